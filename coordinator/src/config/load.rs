@@ -1,0 +1,207 @@
+//! Reads a configuration file, and says which line is wrong.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use cairn_shared::attachment::AttachmentLimits;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::{Failure, Reason};
+use toml::de::{DeTable, DeValue};
+use url::Url;
+
+use super::{Agent, Config, Fault, Size, check};
+use crate::name::Name;
+
+/// `$XDG_DATA_HOME/cairn`, or `~/.local/share/cairn`.
+pub fn default_data_dir() -> Option<PathBuf> {
+    let xdg = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(xdg.or_else(|| Some(env::home_dir()?.join(".local/share")))?.join("cairn"))
+}
+
+impl Config {
+    /// Without a file, every setting has its default.
+    pub fn load(file: Option<&Path>) -> Result<Self, Failure> {
+        let Some(file) = file else { return Self::parse("", Path::new("/")) };
+        let invalid = |message: String| Reason::ConfigInvalid.because(format!("{}: {message}", file.display()));
+        let absolute = std::path::absolute(file).map_err(|error| invalid(error.to_string()))?;
+        let bytes = std::fs::read(file).map_err(|error| invalid(format!("cannot read it: {error}")))?;
+        let text = String::from_utf8(bytes).map_err(|error| {
+            let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
+            invalid(format!("line {line}: this is not UTF-8; save the file as UTF-8"))
+        })?;
+        Self::parse(&text, absolute.parent().unwrap_or(Path::new("/"))).map_err(|failure| invalid(failure.message))
+    }
+
+    /// Relative paths in `text` start at `folder`.
+    pub fn parse(text: &str, folder: &Path) -> Result<Self, Failure> {
+        let text = text.trim_start_matches('\u{feff}');
+        let invalid = |offset: Option<usize>, message: String| {
+            let line = offset.map(|offset| format!("line {}: ", line_at(text.as_bytes(), offset)));
+            Reason::ConfigInvalid.because(line.unwrap_or_default() + &message)
+        };
+        let mut config: Self = toml::from_str(text)
+            .map_err(|error| invalid(error.span().map(|span| span.start), suggest_key(error.message())))?;
+        config.complete(folder).and_then(|()| config.validate()).map_err(|fault| {
+            invalid(offset_of(text, &fault.key), format!("{} {}", fault.key.join("."), fault.message))
+        })?;
+        Ok(config)
+    }
+
+    /// Fills in the defaults that depend on other settings, and makes paths absolute.
+    fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
+        self.data_dir = if self.data_dir.as_os_str().is_empty() {
+            default_data_dir().ok_or_else(|| Fault::new("data_dir", "must be set, since there is no home folder"))?
+        } else {
+            resolve(folder, &self.data_dir)
+        };
+        if let Some(tls) = &mut self.tls {
+            for path in [&mut tls.certificate, &mut tls.key].into_iter().chain(&mut tls.client_ca) {
+                *path = resolve(folder, path);
+            }
+        }
+        if !self.store.url.starts_with("s3://") {
+            let path = match self.store.url.as_str() {
+                "" => Some(self.data_dir.join("store")),
+                url if url.starts_with("file:///") => Url::parse(url).ok().and_then(|url| url.to_file_path().ok()),
+                url => Some(url.trim_start_matches("file://"))
+                    .filter(|path| !path.contains("://"))
+                    .map(|path| resolve(folder, Path::new(path))),
+            };
+            let url = path.and_then(|path| Url::from_file_path(path).ok());
+            self.store.url =
+                url.ok_or_else(|| Fault::new("store.url", "must be s3://bucket/prefix or a folder"))?.into();
+        }
+        for (name, agent) in &mut self.agents {
+            agent.harness = agent.harness.or(name.parse().ok());
+        }
+        if self.default_agents {
+            for harness in HarnessKind::ALL {
+                self.agents.entry(harness.name().to_owned()).or_insert_with(|| Agent::new(harness));
+            }
+        }
+        Ok(())
+    }
+
+    fn validate(&self) -> Result<(), Fault> {
+        let is_address = |text: &str| text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        check(is_address(&self.listen), "listen", "must be HOST:PORT")?;
+        check(self.metrics_listen.as_deref().is_none_or(is_address), "metrics_listen", "must be HOST:PORT")?;
+        let is_postgres = |url: &str| url.starts_with("postgres://") || url.starts_with("postgresql://");
+        let message = "must be a postgres:// URL; leave it out for SQLite in data_dir";
+        check(self.database.as_deref().is_none_or(is_postgres), "database", message)?;
+        check((1..=10_000).contains(&self.workers), "workers", "must be between 1 and 10000")?;
+        check(self.lease.0 >= Duration::from_millis(500), "lease", "must be at least \"500ms\"")?;
+        check(!self.gc_interval.0.is_zero(), "gc_interval", "must be more than 0s")?;
+        for (key, url) in [
+            ("models.anthropic.base_url", Some(&self.models.anthropic.base_url)),
+            ("models.openai.base_url", Some(&self.models.openai.base_url)),
+            ("store.endpoint", self.store.endpoint.as_ref()),
+            ("agentcore.endpoint", self.agentcore.endpoint.as_ref()),
+        ] {
+            let is_http = |url: &String| Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+            check(url.is_none_or(is_http), key, "must be an http:// or https:// URL")?;
+        }
+        check(self.limits.prompt_size <= Size::mib(3), "limits.prompt_size", "can be at most \"3MiB\"")?;
+        let ceiling = AttachmentLimits::CEILING;
+        check(self.limits.attachments <= ceiling.count, "limits.attachments", "can be at most 256")?;
+        let fits = self.limits.attachment_size.as_usize() <= ceiling.bytes;
+        check(fits, "limits.attachment_size", "can be at most \"3MiB\"")?;
+
+        self.agents.iter().try_for_each(|(name, agent)| {
+            let is_name = Name::parse("agents", name).is_ok_and(|parsed| parsed.as_str() == name);
+            check(is_name, "harness", "belongs to an agent whose name is not letters, digits, '.', '_' and '-'")
+                .and_then(|()| check(agent.harness.is_some(), "harness", "must be claude, codex or shell"))
+                .and_then(|()| agent.validate())
+                .map_err(|fault| Fault { key: [vec!["agents".to_owned(), name.clone()], fault.key].concat(), ..fault })
+        })
+    }
+}
+
+fn resolve(folder: &Path, path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => folder.join(path),
+    }
+}
+
+fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}
+
+/// Where the key stands, or else the nearest table around it.
+fn offset_of(text: &str, key: &[String]) -> Option<usize> {
+    let document = DeTable::parse(text).ok()?;
+    let (mut table, mut offset) = (document.get_ref(), None);
+    for part in key {
+        let Some((name, value)) = table.iter().find(|(name, _)| name.get_ref() == part) else { break };
+        offset = Some(name.span().start);
+        let DeValue::Table(inner) = value.get_ref() else { break };
+        table = inner;
+    }
+    offset
+}
+
+/// Turns serde's "unknown field `x`, expected one of `a`, `b`" into a question about the nearest key.
+fn suggest_key(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let (true, Some(unknown)) = (message.starts_with("unknown field"), quoted.next()) else {
+        return message.trim().to_owned();
+    };
+    let likeness = |key: &str| strsim::jaro_winkler(unknown, key);
+    match quoted.max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => format!("unknown key `{unknown}`; did you mean `{nearest}`?"),
+        None => format!("unknown key `{unknown}`"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, Failure> {
+        Config::parse(text, Path::new("/etc/cairn"))
+    }
+
+    #[test]
+    fn a_file_works_as_people_save_it() {
+        let text = "\u{feff}data_dir = '~/data'\r\nlease = '5m'\r\n[store]\r\nurl = 'my packs'\r\n\
+                    [agents.shell]\r\nwarm = '300s'\r\nmemory = '2G'\r\nworkspace_size = '2 GiB'\r\ntmp_size = '1.5gb'\r\n";
+        let config = parse(text).unwrap();
+        assert_eq!(config.data_dir, env::home_dir().unwrap().join("data"));
+        assert_eq!(config.store.url, "file:///etc/cairn/my%20packs");
+        let shell = &config.agents["shell"];
+        assert_eq!((shell.harness(), shell.warm), (HarnessKind::Shell, config.lease));
+        assert_eq!([shell.memory, shell.workspace_size, shell.tmp_size], [2048, 2048, 1536].map(Size::mib));
+        assert_eq!(config.agents.len(), 3);
+    }
+
+    #[test]
+    fn errors_name_the_line_and_the_cause() {
+        for (text, expected) in [
+            ("\nlisen = 'x'", "line 2: unknown key `lisen`; did you mean `listen`?"),
+            ("[agents.shell]\n\nalow_hosts = []", "line 3: unknown key `alow_hosts`; did you mean `allow_hosts`?"),
+            ("lease = 15", "line 1: invalid type: integer `15`, expected a duration with a unit"),
+            ("[agents.shell]\nmemory = 'lots'", "line 2: invalid value: string \"lots\", expected a size"),
+            ("\n[agents.a]\nwarm = '1s'", "line 2: agents.a.harness must be claude, codex or shell"),
+            ("[agents.codex]\nmax_steps = 3", "line 2: agents.codex.max_steps cannot be honoured by the codex"),
+            ("[agents.shell]\nnetwork = 'host'", "line 2: agents.shell.network must be"),
+            ("[agents.shell]\nnetwork = 'container:db'", "line 2: agents.shell.network must be"),
+            ("database = 'mysql://x'", "line 1: database must be a postgres:// URL"),
+            ("[store]\nurl = 'gs://x'", "line 2: store.url must be"),
+            ("listen = \"x", "line 1: "),
+        ] {
+            let failure = parse(text).unwrap_err();
+            assert!(failure.message.starts_with(expected), "{text:?} gave {failure}");
+        }
+    }
+
+    #[test]
+    fn an_agent_survives_being_stored() {
+        let agent = parse("[agents.claude]\ntimeout = '90m'\nrepository = { url = 'https://example.org/a' }")
+            .unwrap()
+            .agents["claude"]
+            .clone();
+        assert_eq!(serde_json::from_str::<Agent>(&serde_json::to_string(&agent).unwrap()).unwrap(), agent);
+    }
+}

@@ -1,0 +1,230 @@
+//! The coordinator's configuration. docs/configuration.md describes every key.
+
+mod agent;
+mod load;
+mod units;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+pub use agent::{Agent, McpServer, ProviderKind, Repository, Storage};
+use cairn_shared::attachment::AttachmentLimits;
+use cairn_shared::{Failure, Reason};
+pub use load::default_data_dir;
+use serde::{Deserialize, Serialize};
+pub use units::{Size, Span};
+
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7411";
+/// In `data_dir`: the admin token that a first start makes.
+pub const TOKEN_FILE: &str = "token";
+
+/// Paths in it are absolute once it is loaded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: String,
+    pub metrics_listen: Option<String>,
+    pub tls: Option<Tls>,
+    pub allow_plaintext: bool,
+    pub data_dir: PathBuf,
+    pub database: Option<String>,
+    pub workers: usize,
+    pub lease: Span,
+    pub drain: Span,
+    pub gc_delay: Span,
+    pub gc_interval: Span,
+    pub store: StoreConfig,
+    pub models: Models,
+    pub docker: DockerConfig,
+    pub agentcore: AgentCoreConfig,
+    pub limits: Limits,
+    pub default_agents: bool,
+    pub agents: BTreeMap<String, Agent>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct StoreConfig {
+    /// `file:///path` or `s3://bucket/prefix`. Never empty once loaded.
+    pub url: String,
+    pub endpoint: Option<String>,
+    pub region: Option<String>,
+    /// The default is true with an endpoint.
+    pub path_style: Option<bool>,
+    pub cache_size: Size,
+    /// How long an outage is waited out.
+    pub retry_for: Span,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Models {
+    pub anthropic: Anthropic,
+    pub openai: OpenAi,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Anthropic {
+    pub base_url: String,
+    pub api_key_env: String,
+    pub oauth_token_env: String,
+    pub retry_for: Span,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OpenAi {
+    pub base_url: String,
+    pub api_key_env: String,
+    pub retry_for: Span,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DockerConfig {
+    /// `unix:///path`. The default is `DOCKER_HOST`, then the usual socket.
+    pub host: Option<String>,
+    pub isolated_subnet: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentCoreConfig {
+    pub endpoint: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub prompt_size: Size,
+    pub attachments: usize,
+    pub attachment_size: Size,
+    pub checkpoint_size: Size,
+    pub checkpoint_entries: u64,
+    pub queued_per_session: u32,
+    pub queued: u32,
+    /// The default is half of the host's memory.
+    pub warm_memory: Option<Size>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: DEFAULT_ADDRESS.to_owned(),
+            metrics_listen: None,
+            tls: None,
+            allow_plaintext: false,
+            data_dir: PathBuf::new(),
+            database: None,
+            workers: 32,
+            lease: Span::seconds(15),
+            drain: Span::seconds(20),
+            gc_delay: Span::seconds(24 * 3600),
+            gc_interval: Span::seconds(300),
+            store: StoreConfig::default(),
+            models: Models::default(),
+            docker: DockerConfig::default(),
+            agentcore: AgentCoreConfig::default(),
+            limits: Limits::default(),
+            default_agents: true,
+            agents: BTreeMap::new(),
+        }
+    }
+}
+
+impl Default for StoreConfig {
+    fn default() -> Self {
+        Self {
+            url: String::new(),
+            endpoint: None,
+            region: None,
+            path_style: None,
+            cache_size: Size::mib(2048),
+            retry_for: Span::seconds(300),
+        }
+    }
+}
+
+impl Default for Anthropic {
+    fn default() -> Self {
+        Self {
+            base_url: "https://api.anthropic.com".to_owned(),
+            api_key_env: "ANTHROPIC_API_KEY".to_owned(),
+            oauth_token_env: "CLAUDE_CODE_OAUTH_TOKEN".to_owned(),
+            retry_for: Span::seconds(180),
+        }
+    }
+}
+
+impl Default for OpenAi {
+    fn default() -> Self {
+        Self {
+            base_url: "https://api.openai.com/v1".to_owned(),
+            api_key_env: "OPENAI_API_KEY".to_owned(),
+            retry_for: Span::seconds(180),
+        }
+    }
+}
+
+impl Default for DockerConfig {
+    fn default() -> Self {
+        Self { host: None, isolated_subnet: "172.29.240.0/20".to_owned() }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            prompt_size: Size::mib(1),
+            attachments: 16,
+            attachment_size: Size(512 << 10),
+            checkpoint_size: Size::mib(20 << 10),
+            checkpoint_entries: 2_000_000,
+            queued_per_session: 100,
+            queued: 10_000,
+            warm_memory: None,
+        }
+    }
+}
+
+impl Limits {
+    pub fn for_attachments(&self) -> AttachmentLimits {
+        AttachmentLimits { count: self.attachments, bytes: self.attachment_size.as_usize() }
+    }
+}
+
+impl Config {
+    pub fn agent(&self, name: &str) -> Result<&Agent, Failure> {
+        self.agents.get(name).ok_or_else(|| {
+            let known = self.agents.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            Reason::AgentNotFound
+                .because(format!("there is no agent {name:?}; use one of {known}, or add it to the configuration"))
+        })
+    }
+}
+
+/// A value that cannot work, by the path of its key.
+#[derive(Debug)]
+struct Fault {
+    key: Vec<String>,
+    message: String,
+}
+
+impl Fault {
+    fn new(dotted_key: &str, message: impl Into<String>) -> Self {
+        Self { key: dotted_key.split('.').map(str::to_owned).collect(), message: message.into() }
+    }
+}
+
+fn check(holds: bool, dotted_key: &str, otherwise: &str) -> Result<(), Fault> {
+    if holds { Ok(()) } else { Err(Fault::new(dotted_key, otherwise)) }
+}

@@ -1,0 +1,67 @@
+//! Where packs live: a local folder or S3. A store knows nothing of what it holds.
+
+use std::ops::Range;
+use std::time::SystemTime;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use cairn_shared::{Failure, Reason};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{0} is not in the store")]
+    Missing(String),
+    #[error("{0} is shorter than it should be")]
+    Truncated(String),
+    #[error("{0}")]
+    Full(String),
+    /// Retrying for `store.retry_for` did not help, or cannot. A write may or may not have happened.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listed {
+    pub key: String,
+    pub size: u64,
+    pub modified: SystemTime,
+}
+
+/// Keys are relative paths of plain ASCII, such as `packs/1f0c…`. What a key holds never changes.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Returns once the store is proven to hold exactly these bytes, durably.
+    async fn put(&self, key: &str, bytes: Bytes) -> Result<(), StoreError>;
+
+    /// Exactly the bytes in `range`, which is not empty. They may come from a cache.
+    async fn get(&self, key: &str, range: Range<u64>) -> Result<Bytes, StoreError>;
+
+    /// The whole object, from the store itself and never from a cache.
+    async fn fetch(&self, key: &str) -> Result<Bytes, StoreError>;
+
+    /// Drops any cached copy, after a reader found it wrong.
+    async fn forget(&self, _key: &str) {}
+
+    /// Succeeds if the key is already gone.
+    async fn delete(&self, key: &str) -> Result<(), StoreError>;
+
+    /// The next page of the objects in `folder` (such as `packs`), in order of key. An empty page is the end.
+    async fn list(&self, folder: &str, after: Option<&str>) -> Result<Vec<Listed>, StoreError>;
+
+    /// Removes what writers that crashed before `before` left half done.
+    async fn remove_unfinished(&self, _before: SystemTime) -> Result<(), StoreError> {
+        Ok(())
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        let rewind = "run `cairn check` to see which turns it affects, and `cairn rewind` to an intact one";
+        match error {
+            StoreError::Missing(_) => Reason::ObjectMissing.because(format!("{error}; {rewind}")),
+            StoreError::Truncated(_) => Reason::ObjectDamaged.because(format!("{error}; {rewind}")),
+            StoreError::Full(message) => Reason::StoreFull.because(message),
+            StoreError::Unavailable(message) => Reason::StoreUnavailable.because(message),
+        }
+    }
+}

@@ -1,0 +1,5 @@
+version: v2
+lint:
+  use: [STANDARD, COMMENT_FIELD, COMMENT_RPC, COMMENT_SERVICE, COMMENT_ENUM_VALUE]
+breaking:
+  use: [PACKAGE]

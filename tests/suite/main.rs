@@ -1,0 +1,1 @@
+//! Every integration test, in one binary so that it is linked once.

@@ -1,11 +1,28 @@
 //! Where packs live: a local folder or S3. A store knows nothing of what it holds.
 
+mod local;
+
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use cairn_shared::{Failure, Reason};
+use url::Url;
+
+use self::local::LocalStore;
+use crate::config::Config;
+
+/// More than any pack, so that a foreign object cannot exhaust memory.
+const OBJECT_BYTES: u64 = 64 << 20;
+
+/// Opens the store that `store.url` names. A folder is made if it is missing.
+pub async fn open(config: &Config) -> Result<Arc<dyn Store>, Failure> {
+    let invalid = || Reason::ConfigInvalid.because("store.url must be s3://bucket/prefix or a folder");
+    let folder = Url::parse(&config.store.url).ok().and_then(|url| url.to_file_path().ok()).ok_or_else(invalid)?;
+    Ok(Arc::new(LocalStore::open(folder).await?))
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -18,6 +35,12 @@ pub enum StoreError {
     /// Retrying for `store.retry_for` did not help, or cannot. A write may or may not have happened.
     #[error("{0}")]
     Unavailable(String),
+}
+
+impl StoreError {
+    fn oversized(key: &str) -> Self {
+        Self::Unavailable(format!("{key} is larger than any object that Cairn writes; put it back from a backup"))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

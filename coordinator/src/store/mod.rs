@@ -1,6 +1,8 @@
 //! Where packs live: a local folder or S3. A store knows nothing of what it holds.
 
+mod cache;
 mod local;
+mod s3;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,20 +13,41 @@ use bytes::Bytes;
 use cairn_shared::{Failure, Reason};
 use url::Url;
 
+use self::cache::Cached;
 use self::local::LocalStore;
+use self::s3::S3Store;
+use crate::aws::Account;
 use crate::config::Config;
 
 /// More than any pack, so that a foreign object cannot exhaust memory.
 const OBJECT_BYTES: u64 = 64 << 20;
 
-/// Opens the store that `store.url` names. A folder is made if it is missing.
+/// Opens the store that `store.url` names. A folder is made if it is missing. S3 is not contacted yet.
 pub async fn open(config: &Config) -> Result<Arc<dyn Store>, Failure> {
-    let invalid = || Reason::ConfigInvalid.because("store.url must be s3://bucket/prefix or a folder");
-    let folder = Url::parse(&config.store.url).ok().and_then(|url| url.to_file_path().ok()).ok_or_else(invalid)?;
-    Ok(Arc::new(LocalStore::open(folder).await?))
+    open_as(config, &Account::Ambient).await
 }
 
-#[derive(Debug, thiserror::Error)]
+pub async fn open_as(config: &Config, account: &Account) -> Result<Arc<dyn Store>, Failure> {
+    let invalid = || Reason::ConfigInvalid.because("store.url must be s3://bucket/prefix or a folder");
+    let Some(location) = config.store.url.strip_prefix("s3://") else {
+        let folder = Url::parse(&config.store.url).ok().and_then(|url| url.to_file_path().ok()).ok_or_else(invalid)?;
+        return Ok(Arc::new(LocalStore::open(folder).await?));
+    };
+    let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
+    if bucket.is_empty() {
+        return Err(invalid());
+    }
+    let store = S3Store::open(&config.store, account, bucket, prefix).await?;
+    Ok(match config.store.cache_size.0 {
+        0 => Arc::new(store),
+        capacity => {
+            let name = store.place().to_owned();
+            Arc::new(Cached::open(Box::new(store), name, config.data_dir.join("cache"), capacity).await?)
+        }
+    })
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("{0} is not in the store")]
     Missing(String),
@@ -87,4 +110,10 @@ impl From<StoreError> for Failure {
             StoreError::Unavailable(message) => Reason::StoreUnavailable.because(message),
         }
     }
+}
+
+/// `range` of `bytes`, if they reach that far. A small part is copied, so that it does not keep the rest in memory.
+fn slice(bytes: &Bytes, range: Range<u64>) -> Option<Bytes> {
+    let part = bytes.get(usize::try_from(range.start).ok()?..usize::try_from(range.end).ok()?)?;
+    Some(if part.len() < bytes.len() / 2 { Bytes::copy_from_slice(part) } else { bytes.slice_ref(part) })
 }

@@ -1,0 +1,136 @@
+//! Real S3 servers, each in a temporary folder and on free loopback ports.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{env, io};
+
+use anyhow::{Context, Result, bail};
+use aws_sdk_s3::config::Region;
+use cairn::config::Span;
+use tempfile::TempDir;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Bucket, KEY_ID, NAME, REGION, SECRET, account};
+
+const START_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Product {
+    /// Checks SHA-256 headers.
+    Minio,
+    /// Accepts wrong ones.
+    SeaweedFs,
+}
+
+/// Stops on drop.
+pub struct RealS3 {
+    pub bucket: Bucket,
+    process: Child,
+    ports: [u16; 8],
+    folder: TempDir,
+}
+
+impl RealS3 {
+    /// `None`, with a notice, if the server is not installed. With `CI` set that is an error.
+    pub async fn start(product: Product) -> Result<Option<Self>> {
+        let name = match product {
+            Product::Minio => "minio",
+            Product::SeaweedFs => "weed",
+        };
+        let Some(program) = find(name) else {
+            let absence = format!("{name} is neither on PATH nor in ~/.cache/cairn/tools/bin; run `make tools`");
+            if env::var_os("CI").is_some() {
+                bail!(absence);
+            }
+            // Written directly, because the test harness hides what a passing test prints.
+            io::Write::write_all(&mut io::stderr(), format!("NOT TESTED on {product:?}: {absence}\n").as_bytes())?;
+            return Ok(None);
+        };
+        let (folder, ports) = (TempDir::new()?, free_ports()?);
+        let data = folder.path().join("data");
+        fs::create_dir(&data)?;
+        let log = File::create(folder.path().join("log"))?;
+        let mut command = Command::new(program);
+        command.env_clear().env("HOME", folder.path()).env("TMPDIR", folder.path()).current_dir(folder.path());
+        match product {
+            Product::Minio => minio(&mut command, &data, ports[0]),
+            Product::SeaweedFs => seaweedfs(&mut command, &data, ports),
+        }
+        let process = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+        let bucket = Bucket { endpoint: format!("http://127.0.0.1:{}", ports[0]) };
+        let mut server = Self { bucket, process, ports, folder };
+        server.wait_until_writable().await.with_context(|| {
+            let log = fs::read_to_string(server.folder.path().join("log")).unwrap_or_default();
+            format!("{product:?} did not start. Its log:\n{log}")
+        })?;
+        Ok(Some(server))
+    }
+
+    async fn wait_until_writable(&mut self) -> Result<()> {
+        let settings = account().settings(Some(Region::new(REGION))).await;
+        let client = aws_sdk_s3::config::Builder::from(&settings).endpoint_url(&self.bucket.endpoint);
+        let client = aws_sdk_s3::Client::from_conf(client.force_path_style(true).build());
+        let deadline = Instant::now() + START_TIMEOUT;
+        while let Err(error) = timeout(START_TIMEOUT, client.create_bucket().bucket(NAME).send()).await? {
+            if self.process.try_wait()?.is_some() || Instant::now() > deadline {
+                return Err(error.into());
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+        let mut config = self.bucket.config(self.folder.path());
+        config.store.retry_for = Span(START_TIMEOUT);
+        let store = cairn::store::open_as(&config, &account()).await?;
+        store.put("ready", "ready".into()).await?;
+        Ok(store.delete("ready").await?)
+    }
+}
+
+impl Drop for RealS3 {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        // SeaweedFS names sockets after its ports, in /tmp whatever TMPDIR says.
+        for entry in fs::read_dir("/tmp").into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with("seaweedfs-") && self.ports.iter().any(|port| name.ends_with(&format!("-{port}.sock")))
+            {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}
+
+fn minio(command: &mut Command, data: &Path, port: u16) {
+    command.arg("server").arg(data).args(["--address", &format!("127.0.0.1:{port}")]);
+    command.envs([("MINIO_ROOT_USER", KEY_ID), ("MINIO_ROOT_PASSWORD", SECRET)]);
+    command.envs([("MINIO_BROWSER", "off"), ("MINIO_UPDATE", "off")]);
+}
+
+fn seaweedfs(command: &mut Command, data: &Path, ports: [u16; 8]) {
+    command.arg("server").arg(format!("-dir={}", data.display()));
+    command.args(["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]);
+    command.args(["-master.volumeSizeLimitMB=256", "-volume.max=100", "-volume.minFreeSpace=0"]);
+    for (part, ports) in ["s3", "master", "volume", "filer"].into_iter().zip(ports.chunks(2)) {
+        command.args([format!("-{part}.port={}", ports[0]), format!("-{part}.port.grpc={}", ports[1])]);
+    }
+    command.envs([("AWS_ACCESS_KEY_ID", KEY_ID), ("AWS_SECRET_ACCESS_KEY", SECRET)]);
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let tools = env::home_dir().map(|home| home.join(".cache/cairn/tools/bin"));
+    env::split_paths(&path).chain(tools).map(|folder| folder.join(program)).find(|file| file.is_file())
+}
+
+fn free_ports<const N: usize>() -> Result<[u16; N]> {
+    // All are held until the last is chosen, so that they differ.
+    let listeners = [(); N].map(|()| TcpListener::bind("127.0.0.1:0"));
+    let mut ports = [0; N];
+    for (port, listener) in ports.iter_mut().zip(&listeners) {
+        *port = listener.as_ref().ok().context("no free port")?.local_addr()?.port();
+    }
+    Ok(ports)
+}

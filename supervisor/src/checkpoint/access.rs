@@ -1,0 +1,127 @@
+//! Reads files and folders whatever their modes, and leaves their times alone.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use cairn_shared::format::{ContentBuilder, Link};
+use rustix::fs::{AtFlags, Mode, OFlags, RawDir, SeekFrom, chmodat, fchmod, openat, seek, statat};
+use rustix::io::Errno;
+
+use super::tree::{Stamp, Time};
+
+/// No file system has smaller holes.
+const SMALLEST_BLOCK: u64 = 512;
+
+/// `None` if there is no such name.
+pub fn stamp(parent: BorrowedFd<'_>, name: &[u8], clock: Time) -> io::Result<Option<Stamp>> {
+    match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
+        Ok(stat) => Ok(Some(Stamp::new(&stat, clock))),
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub fn open(parent: BorrowedFd<'_>, name: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    match openat(parent, name, flags | OFlags::NOATIME, Mode::empty()) {
+        // Only its owner may keep a file's access time still.
+        Err(Errno::PERM) => Ok(openat(parent, name, flags, Mode::empty())?),
+        opened => Ok(opened?),
+    }
+}
+
+/// An open file or folder. If its mode had to be lifted, dropping this puts it back.
+pub struct Opened {
+    file: File,
+    lifted_from: Option<Mode>,
+}
+
+impl Opened {
+    pub fn file(parent: BorrowedFd<'_>, name: &[u8], stamp: &Stamp) -> io::Result<Self> {
+        Self::new(parent, name, stamp, Mode::RUSR, OFlags::RDONLY)
+    }
+
+    pub fn folder(parent: BorrowedFd<'_>, name: &[u8], stamp: &Stamp) -> io::Result<Self> {
+        Self::new(parent, name, stamp, Mode::RUSR | Mode::XUSR, OFlags::DIRECTORY)
+    }
+
+    fn new(parent: BorrowedFd<'_>, name: &[u8], stamp: &Stamp, needed: Mode, flags: OFlags) -> io::Result<Self> {
+        let mode = Mode::from_raw_mode(stamp.permissions());
+        let is_lifted = !mode.contains(needed) && chmodat(parent, name, mode | needed, AtFlags::empty()).is_ok();
+        let opened = open(parent, name, flags);
+        if is_lifted && opened.is_err() {
+            chmodat(parent, name, mode, AtFlags::empty())?;
+        }
+        Ok(Self { file: opened?.into(), lifted_from: is_lifted.then_some(mode) })
+    }
+
+    /// A folder's names, in rising order. Never inlined, to keep its buffer out of the walk's recursion.
+    #[inline(never)]
+    pub fn names(&self) -> io::Result<Vec<Vec<u8>>> {
+        let mut buffer = [MaybeUninit::uninit(); 32 << 10];
+        let mut listing = RawDir::new(&self.file, &mut buffer);
+        let mut names = Vec::new();
+        while let Some(entry) = listing.next() {
+            match entry?.file_name().to_bytes() {
+                b"." | b".." => {}
+                name => names.push(name.to_vec()),
+            }
+        }
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// A file's content, and how many bytes had to be read for it.
+    pub fn content(&self, stamp: &Stamp, mut builder: ContentBuilder<'_>) -> io::Result<(Option<Link>, u64)> {
+        let (mut offset, mut read_bytes) = (0, 0);
+        while offset < stamp.size {
+            let is_dense = stamp.size <= SMALLEST_BLOCK && stamp.has_blocks;
+            let hole = if is_dense { stamp.size } else { self.seek(SeekFrom::Hole(offset), stamp.size)? };
+            builder.data(At { file: &self.file, offset }, hole - offset)?;
+            read_bytes += hole - offset;
+            offset = if hole < stamp.size { self.seek(SeekFrom::Data(hole), stamp.size)? } else { hole };
+            builder.hole(offset - hole);
+        }
+        Ok((builder.finish()?, read_bytes))
+    }
+
+    fn seek(&self, to: SeekFrom, size: u64) -> io::Result<u64> {
+        match seek(&self.file, to) {
+            Ok(offset) => Ok(offset.min(size)),
+            // There is no more data, or the file system knows nothing of holes.
+            Err(Errno::NXIO | Errno::INVAL) => Ok(size),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+impl AsFd for Opened {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        if let Some(mode) = self.lifted_from {
+            // The same call has just succeeded on the same inode.
+            let _ = fchmod(&self.file, mode);
+        }
+    }
+}
+
+struct At<'a> {
+    file: &'a File,
+    offset: u64,
+}
+
+impl Read for At<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read_at(buffer, self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
+    }
+}

@@ -1,0 +1,118 @@
+//! Works out from a checkpoint's nodes where each chunk goes.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+
+use cairn_shared::Failure;
+use cairn_shared::format::{Body, Digest, Entry, FormatError, Kind, Link, Node};
+
+pub type Nodes = HashMap<Digest, Node>;
+
+/// An index into [`Plan::names`].
+pub type NameId = usize;
+
+pub struct Name<'a> {
+    pub entry: &'a Entry,
+    /// An index into the three roots.
+    pub root: usize,
+    pub parent: Option<NameId>,
+    pub children: Vec<NameId>,
+}
+
+#[derive(Default)]
+pub struct Wanted {
+    pub length: u64,
+    /// Files and offsets.
+    pub places: Vec<(NameId, u64)>,
+    pub is_written: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct Plan<'a> {
+    /// The roots come first.
+    pub names: Vec<Name<'a>>,
+    pub chunks: HashMap<Digest, Wanted>,
+    /// The names of each inode that has a link group. The data goes to the first.
+    pub hard_links: HashMap<(usize, Entry), Vec<NameId>>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(roots: [&'a Entry; 3], nodes: &'a Nodes) -> Result<Self, Failure> {
+        let mut plan = Self::default();
+        plan.names.extend((0..).zip(roots).map(|(root, entry)| Name {
+            entry,
+            root,
+            parent: None,
+            children: Vec::new(),
+        }));
+        let mut id = 0;
+        while let Some(&Name { entry, root, .. }) = plan.names.get(id) {
+            let is_first_name = entry.inode_key().is_none_or(|key| {
+                let names = plan.hard_links.entry((root, key)).or_default();
+                names.push(id);
+                names.len() == 1
+            });
+            match &entry.body {
+                Body::Directory(listing) => plan.add_entries(id, listing, nodes)?,
+                Body::File(Some(content)) if is_first_name => plan.add_content(id, 0, content, nodes)?,
+                _ => {}
+            }
+            id += 1;
+        }
+        Ok(plan)
+    }
+
+    /// The names from its root down to it.
+    pub fn steps(&self, id: NameId) -> Vec<&'a [u8]> {
+        let upwards = std::iter::successors(Some(&self.names[id]), |name| name.parent.map(|id| &self.names[id]));
+        let mut steps: Vec<_> = upwards.filter(|name| name.parent.is_some()).map(|name| &*name.entry.name).collect();
+        steps.reverse();
+        steps
+    }
+
+    fn add_entries(&mut self, folder: NameId, listing: &Link, nodes: &'a Nodes) -> Result<(), FormatError> {
+        let entries = match node(listing, nodes)? {
+            Node::Directory(entries) => entries,
+            Node::DirectoryIndex(pages) => {
+                return pages.iter().try_for_each(|page| self.add_entries(folder, &page.link, nodes));
+            }
+            Node::Extents(_) => return Err(FormatError("a folder holds a file's content")),
+        };
+        for entry in entries {
+            let (id, Name { root, children, .. }) = (self.names.len(), &self.names[folder]);
+            if children.last().is_some_and(|last| self.names[*last].entry.name >= entry.name) {
+                return Err(FormatError("entries are repeated or out of order"));
+            }
+            self.names.push(Name { entry, root: *root, parent: Some(folder), children: Vec::new() });
+            self.names[folder].children.push(id);
+        }
+        Ok(())
+    }
+
+    fn add_content(&mut self, file: NameId, mut offset: u64, content: &Link, nodes: &Nodes) -> Result<(), FormatError> {
+        match content.kind {
+            Kind::Hole => {}
+            Kind::Chunk => {
+                let length = content.data_bytes;
+                let wanted =
+                    self.chunks.entry(content.digest).or_insert_with(|| Wanted { length, ..Wanted::default() });
+                if wanted.length != content.length() {
+                    return Err(FormatError("a chunk has two lengths"));
+                }
+                wanted.places.push((file, offset));
+            }
+            _ => {
+                for part in node(content, nodes)?.links() {
+                    self.add_content(file, offset, &part, nodes)?;
+                    offset = offset.saturating_add(part.length());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn node<'a>(link: &Link, nodes: &'a Nodes) -> Result<&'a Node, FormatError> {
+    let node = nodes.get(&link.digest).ok_or(FormatError("a node did not arrive before the chunks"))?;
+    if node.link(link.digest) == *link { Ok(node) } else { Err(FormatError("a link does not match its node")) }
+}

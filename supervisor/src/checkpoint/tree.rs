@@ -1,0 +1,170 @@
+//! The in-memory mirror of a root as it was last captured or restored.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use cairn_shared::format::{Entry, Mtime};
+use rustix::fs::{FileType, Stat};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::watch::WatchId;
+
+/// A device and an inode number.
+pub type Inode = (u64, u64);
+
+pub struct Item {
+    pub entry: Entry,
+    pub stamp: Stamp,
+    pub folder: Option<Box<Folder>>,
+}
+
+#[derive(Default)]
+pub struct Folder {
+    /// In rising order of name.
+    pub children: Vec<Item>,
+    pub watch: Option<WatchId>,
+    /// The first few sockets and devices at any depth, as paths from here.
+    pub skipped: Vec<Vec<u8>>,
+}
+
+impl Folder {
+    pub fn child(&self, name: &[u8]) -> Option<&Item> {
+        self.children.binary_search_by(|child| child.entry.name.as_slice().cmp(name)).ok().map(|at| &self.children[at])
+    }
+
+    pub fn subfolders(&self) -> impl Iterator<Item = (&[u8], &Self)> {
+        self.children.iter().filter_map(|child| Some((child.entry.name.as_slice(), child.folder.as_deref()?)))
+    }
+}
+
+/// Seconds and nanoseconds since 1970.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(i64, u32);
+
+impl Time {
+    /// The clock that file systems stamp with. No later change gets an earlier time.
+    pub fn coarse() -> Self {
+        Self::read(ClockId::RealtimeCoarse)
+    }
+
+    /// A time that is after every change so far. Nothing may change until [`Self::wait`] has returned.
+    pub fn next_tick() -> Self {
+        let Self(seconds, nanos) = Self::read(ClockId::Realtime);
+        Self(seconds, nanos + 1)
+    }
+
+    /// Waits for the coarse clock to get here, which takes one tick unless the clock was set back.
+    pub fn wait(self) {
+        for _ in (0..50).take_while(|_| Self::coarse() < self) {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+
+    fn read(clock: ClockId) -> Self {
+        let now = clock_gettime(clock);
+        Self::new(now.tv_sec, now.tv_nsec)
+    }
+
+    fn new(seconds: i64, nanos: impl TryInto<u32>) -> Self {
+        Self(seconds, nanos.try_into().unwrap_or(0))
+    }
+
+    fn is_before(self, clock: Self) -> bool {
+        // No nanoseconds suggests a file system that keeps whole seconds.
+        if self.1 == 0 { self.0 < clock.0 } else { self < clock }
+    }
+}
+
+/// What `stat` said about an inode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub inode: Inode,
+    pub size: u64,
+    pub has_blocks: bool,
+    mode: u32,
+    links: u32,
+    mtime: Time,
+    ctime: Time,
+    pub atime: Time,
+    /// Whether the clock had left these times behind, so that any later change must move one of them.
+    pub is_settled: bool,
+}
+
+impl Stamp {
+    /// `clock` must have been read before the content that this vouches for.
+    pub fn new(stat: &Stat, clock: Time) -> Self {
+        let (ctime, atime) =
+            (Time::new(stat.st_ctime, stat.st_ctime_nsec), Time::new(stat.st_atime, stat.st_atime_nsec));
+        let mut stamp = Self {
+            inode: (stat.st_dev, stat.st_ino),
+            size: stat.st_size.cast_unsigned(),
+            has_blocks: stat.st_blocks > 0,
+            mode: stat.st_mode,
+            links: u32::try_from(stat.st_nlink).unwrap_or(u32::MAX),
+            mtime: Time::new(stat.st_mtime, stat.st_mtime_nsec),
+            ctime,
+            atime,
+            is_settled: false,
+        };
+        stamp.settle(clock);
+        stamp
+    }
+
+    pub fn settle(&mut self, clock: Time) {
+        self.is_settled = self.ctime.is_before(clock) && self.atime.is_before(clock);
+    }
+
+    pub fn file_type(&self) -> FileType {
+        FileType::from_raw_mode(self.mode)
+    }
+
+    pub fn permissions(&self) -> u32 {
+        self.mode & 0o7777
+    }
+
+    pub fn mtime(&self) -> Mtime {
+        Mtime { seconds: self.mtime.0, nanos: self.mtime.1 }
+    }
+
+    pub fn is_hard_link(&self) -> bool {
+        self.links > 1 && self.file_type() != FileType::Directory
+    }
+
+    /// Compares all but the access time, which mere reading moves.
+    pub fn matches(&self, other: &Self) -> bool {
+        let key = |stamp: &Self| (stamp.inode, stamp.size, stamp.mode, stamp.links, stamp.mtime, stamp.ctime);
+        key(self) == key(other)
+    }
+}
+
+/// Numbers the inodes that have several names. A restore brings its numbers along, so that moving changes no entry.
+#[derive(Default)]
+pub struct LinkGroups {
+    groups: HashMap<Inode, Group>,
+    highest: u64,
+}
+
+struct Group {
+    number: u64,
+    /// It was restored with one name, as its others were outside the checkpoint.
+    is_kept_alone: bool,
+}
+
+impl LinkGroups {
+    pub fn seed(&mut self, stamp: &Stamp, number: u64) {
+        self.groups.insert(stamp.inode, Group { number, is_kept_alone: !stamp.is_hard_link() });
+        self.highest = self.highest.max(number);
+    }
+
+    pub fn number(&mut self, stamp: &Stamp) -> u64 {
+        match self.groups.get(&stamp.inode) {
+            Some(group) if group.is_kept_alone || stamp.is_hard_link() => group.number,
+            None if stamp.is_hard_link() => {
+                let number = self.highest.wrapping_add(1).max(1);
+                self.seed(stamp, number);
+                number
+            }
+            _ => 0,
+        }
+    }
+}

@@ -1,5 +1,8 @@
 //! Where sandboxes run. A provider knows nothing of sessions, and cannot be fenced.
 
+pub mod docker;
+pub mod greeting;
+
 use std::time::Duration;
 
 use async_trait::async_trait;

@@ -1,0 +1,146 @@
+//! The one door to hosts that a sandbox names.
+//!
+//! A name that is not listed is never looked up, since a look-up itself carries data out. A listed one is looked up
+//! once, all of its addresses are checked, and the connection goes to one of those.
+
+mod address;
+mod policy;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use cairn_shared::failure::chain;
+use cairn_shared::limits::KIB;
+use cairn_shared::proto::v1::HostRefused;
+use futures::future::select_ok;
+use http::StatusCode;
+use http_body_util::BodyExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::body::Body;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+use url::Host;
+
+use self::policy::Refusal;
+pub use self::policy::{Destination, Policy};
+use super::message::Rejection;
+use super::notice::Notices;
+use crate::provider::Pipe;
+
+const WAIT_FOR_ADDRESSES: Duration = Duration::from_secs(10);
+const WAIT_FOR_CONNECTION: Duration = Duration::from_secs(15);
+/// How long one address has to itself before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+const ADDRESSES_TRIED: u32 = 8;
+const HEAD_BYTES: usize = 128 * KIB;
+
+/// The resolver and the connector.
+#[async_trait]
+pub trait Network: Send + Sync {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
+    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Pipe>>;
+}
+
+pub struct SystemNetwork;
+
+#[async_trait]
+impl Network for SystemNetwork {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        Ok(tokio::net::lookup_host((name, 0)).await?.map(|address| address.ip()).collect())
+    }
+
+    async fn connect(&self, address: SocketAddr) -> io::Result<Box<dyn Pipe>> {
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        Ok(Box::new(stream))
+    }
+}
+
+pub struct Egress {
+    policy: Policy,
+    network: Arc<dyn Network>,
+    notices: Arc<Notices>,
+}
+
+impl Egress {
+    pub fn new(policy: Policy, network: Arc<dyn Network>, notices: Arc<Notices>) -> Self {
+        Self { policy, network, notices }
+    }
+
+    /// A refusal is also reported to the run.
+    pub async fn open(&self, destination: &Destination) -> Result<Box<dyn Pipe>, Rejection> {
+        let Refusal { message, remedy } = match self.admit(destination).await {
+            Ok(addresses) => return self.dial(&addresses, destination).await,
+            Err(refusal) => refusal,
+        };
+        let advice =
+            if remedy.is_empty() { String::new() } else { format!("; an operator can allow it with {remedy}") };
+        let rejection = Rejection::new(StatusCode::FORBIDDEN, format!("{message}{advice}"));
+        let (host, port) = (destination.host.to_string(), destination.port.into());
+        self.notices.refusal(HostRefused { host, port, message, remedy }).await;
+        Err(rejection)
+    }
+
+    /// The addresses that may be dialled, of which there is at least one.
+    async fn admit(&self, destination: &Destination) -> Result<Vec<IpAddr>, Refusal> {
+        let addresses = match &destination.host {
+            Host::Ipv4(address) => vec![IpAddr::V4(*address)],
+            Host::Ipv6(address) => vec![IpAddr::V6(*address)],
+            Host::Domain(name) => {
+                self.policy.check_name(destination)?;
+                let found = timeout(WAIT_FOR_ADDRESSES, self.network.resolve(name)).await;
+                found.ok().and_then(Result::ok).unwrap_or_default()
+            }
+        };
+        self.policy.check_addresses(destination, &addresses).map(|()| addresses)
+    }
+
+    async fn dial(&self, addresses: &[IpAddr], destination: &Destination) -> Result<Box<dyn Pipe>, Rejection> {
+        let attempts = (0..ADDRESSES_TRIED).zip(addresses).map(|(place, address)| {
+            Box::pin(async move {
+                if place > 0 {
+                    tokio::time::sleep(HEAD_START * place).await;
+                }
+                self.network.connect(SocketAddr::new(*address, destination.port)).await
+            })
+        });
+        let attempts: Vec<_> = attempts.collect();
+        match timeout(WAIT_FOR_CONNECTION, select_ok(attempts)).await {
+            Ok(Ok((pipe, _))) => Ok(pipe),
+            Ok(Err(error)) => Err(unreachable(destination, &error)),
+            Err(elapsed) => Err(unreachable(destination, &elapsed)),
+        }
+    }
+}
+
+/// Sends one request over a connection, which lives as long as the response's body.
+pub async fn exchange<B>(
+    connection: Box<dyn Pipe>,
+    destination: &Destination,
+    request: http::Request<B>,
+) -> Result<http::Response<UnsyncBoxBody<Bytes, hyper::Error>>, Rejection>
+where
+    B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+{
+    let broken = |error: hyper::Error| unreachable(destination, &error);
+    let handshake = http1::Builder::new().max_buf_size(HEAD_BYTES).handshake(TokioIo::new(connection));
+    let (mut sender, connection) = handshake.await.map_err(broken)?;
+    let driver = AbortOnDropHandle::new(tokio::spawn(connection));
+    let response = sender.send_request(request).await.map_err(broken)?;
+    let keep_driving = move |frame| {
+        let _ = &driver;
+        frame
+    };
+    Ok(response.map(|body| body.map_frame(keep_driving).boxed_unsync()))
+}
+
+pub fn unreachable(destination: &Destination, error: &dyn std::error::Error) -> Rejection {
+    Rejection::new(StatusCode::BAD_GATEWAY, format!("cannot reach {destination}: {}", chain(error)))
+}

@@ -1,0 +1,202 @@
+//! Carries a harness's inference requests to its model, with the real credential, and waits out the model's bad spells.
+
+mod api;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use cairn_shared::failure::chain;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::limits::KIB;
+use cairn_shared::{Failure, Reason};
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, Method, StatusCode};
+use http_body_util::Full;
+use jiff::Timestamp;
+use jiff::fmt::rfc2822::DateTimeParser;
+use reqwest::{Client, RequestBuilder};
+use tokio::time::Instant;
+
+use self::api::{Api, COUNT_TOKENS};
+use super::budget::{Budget, RUN_BYTES};
+use super::clients::Clients;
+use super::message::{self, Rejection, Request, Response};
+use super::notice::Notices;
+use crate::config::{Agent, Models, Span};
+use crate::repository::is_loopback;
+use crate::secret::Secrets;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(20);
+const ERROR_BYTES: usize = 64 * KIB;
+
+/// The sandbox has no say in who is calling, who pays or what is called. Answers come plain, so that errors can be read.
+const DROPPED_HEADERS: [&str; 13] = [
+    "accept-encoding",
+    "api-key",
+    "authorization",
+    "content-length",
+    "cookie",
+    "host",
+    "openai-organization",
+    "openai-project",
+    "x-api-key",
+    "x-forwarded-host",
+    "x-http-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+];
+
+pub struct Model {
+    api: Api,
+    client: Client,
+    notices: Arc<Notices>,
+}
+
+/// Why one attempt gave nothing for the harness.
+enum Setback {
+    Passing { cause: String, retry_after: Option<Duration> },
+    Lasting(Failure),
+}
+
+impl Model {
+    /// `None` for an agent that needs no model from the gateway.
+    pub fn for_agent(
+        agent: &Agent,
+        models: &Models,
+        secrets: &Secrets,
+        clients: &Clients,
+        notices: Arc<Notices>,
+    ) -> Result<Option<Self>, Failure> {
+        let api = match agent.harness() {
+            HarnessKind::Claude if !agent.direct_model => Api::anthropic(&models.anthropic, secrets)?,
+            HarnessKind::Codex if !agent.direct_model => Api::openai(&models.openai, secrets)?,
+            _ => return Ok(None),
+        };
+        Ok(Some(Self { client: clients.choose(is_loopback(&api.base_url)), api, notices }))
+    }
+
+    pub fn serves(&self, request: &Request) -> bool {
+        let path = request.uri().path().strip_prefix(self.api.prefix);
+        request.method() == Method::POST && path.is_some_and(|path| self.api.paths.contains(&path))
+    }
+
+    pub async fn forward(&self, request: Request, budget: &Budget) -> Result<Response, Rejection> {
+        let (head, body) = request.into_parts();
+        let body = budget.read(body, RUN_BYTES).await?;
+        let path = head.uri.path().strip_prefix(self.api.prefix).unwrap_or_default();
+        let url = self.api.url(path, head.uri.query());
+        let mut headers = message::pass_on(&head.headers, |name, _| !DROPPED_HEADERS.contains(&name));
+        self.api.credential.add_to(&mut headers);
+        let request = || self.client.post(url.clone()).headers(headers.clone()).body(Bytes::clone(&body));
+
+        if path == COUNT_TOKENS {
+            // A turn goes on without a count, and not every compatible server can give one.
+            let uncounted = |_| Rejection::new(StatusCode::BAD_GATEWAY, "the model's server did not count the tokens");
+            return self.attempt(request()).await.map_err(uncounted);
+        }
+        match self.persist(request).await {
+            Ok(response) => Ok(response),
+            Err(failure) => {
+                // A status that neither harness retries.
+                let rejection = Rejection::new(StatusCode::BAD_REQUEST, failure.to_string());
+                self.notices.fatal(failure).await;
+                Err(rejection)
+            }
+        }
+    }
+
+    async fn persist(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, Failure> {
+        let (mut deadline, mut pause) = (None, FIRST_PAUSE);
+        loop {
+            let (cause, retry_after) = match self.attempt(request()).await {
+                Ok(response) => return Ok(response),
+                Err(Setback::Lasting(failure)) => return Err(failure),
+                Err(Setback::Passing { cause, retry_after }) => (cause, retry_after),
+            };
+            let now = Instant::now();
+            let left = deadline.get_or_insert(now + self.api.retry_for).saturating_duration_since(now);
+            if left.is_zero() || retry_after.is_some_and(|asked| asked > left) {
+                return Err(self.unavailable(&cause, retry_after));
+            }
+            // Runs that were turned away together should not come back together.
+            let wait = pause.mul_f64(rand::random_range(0.75..1.0)).max(retry_after.unwrap_or_default()).min(left);
+            let seconds = wait.as_secs_f64();
+            self.notices.status(format!("the model's server {cause}; trying again in {seconds:.1}s")).await;
+            tokio::time::sleep(wait).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    async fn attempt(&self, request: RequestBuilder) -> Result<Response, Setback> {
+        let secret = &self.api.credential.secret;
+        let answer = request.send().await.map_err(|error| Setback::Passing {
+            cause: format!("could not be reached ({})", chain(&error.without_url())),
+            retry_after: None,
+        })?;
+        let status = answer.status();
+        let headers = message::pass_on(answer.headers(), |name, value| {
+            !["content-length", "set-cookie"].contains(&name) && !secret.is_in(value.as_bytes())
+        });
+        let body = reqwest::Body::from(answer);
+        if status.is_success() {
+            return Ok(message::streamed(status, headers, body));
+        }
+        let text = match message::read_start(body, ERROR_BYTES).await {
+            Ok((bytes, false)) => secret.redact(&String::from_utf8_lossy(&bytes)),
+            // Text that is cut could end in part of the key.
+            _ => String::new(),
+        };
+        match self.judge(status, &headers, &text) {
+            Some(setback) => Err(setback),
+            None => Ok(message::streamed(status, headers, Full::new(text.into()))),
+        }
+    }
+
+    /// `None` for an error that is the harness's to handle, such as a conversation that has grown too long.
+    fn judge(&self, status: StatusCode, headers: &HeaderMap, text: &str) -> Option<Setback> {
+        let error = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
+        let detail = error["error"]["message"].as_str().map(|message| format!(" ({message:.300})"));
+        let (code, origin) = (status.as_u16(), self.api.origin());
+        let cause = format!("answered {code}{}", detail.unwrap_or_default());
+        let variable = &self.api.credential.secret.variable;
+        let rejected = |cause: &str| {
+            Reason::ModelKeyRejected.because(format!(
+                "{origin} rejected the key: it {cause}; set {variable} to a valid one where `cairn serve` runs, and restart it"
+            ))
+        };
+        Some(Setback::Lasting(match code {
+            // Its message often quotes part of the key.
+            401 => rejected("answered 401"),
+            403 => rejected(&cause),
+            429 if error["error"]["code"] == "insufficient_quota" => Reason::ModelUnavailable
+                .because(format!("{origin} {cause}; add credit to the account that {variable} belongs to")),
+            408 | 429 | 500.. => return Some(Setback::Passing { cause, retry_after: retry_after(headers) }),
+            300..=399 => Reason::ModelError.because(format!(
+                "{origin} answered with a redirect, which the key may not follow; correct {}.base_url",
+                self.api.table
+            )),
+            _ => return None,
+        }))
+    }
+
+    fn unavailable(&self, cause: &str, retry_after: Option<Duration>) -> Failure {
+        let (origin, table, retry_for) = (self.api.origin(), self.api.table, Span(self.api.retry_for));
+        let asked = retry_after.map(|wait| format!(" and asks for a wait of {}", Span::seconds(wait.as_secs())));
+        Reason::ModelUnavailable.because(format!(
+            "{origin} {cause}{}, and {table}.retry_for allows only {retry_for} of retries; \
+             send the prompt again later, or check {table}.base_url",
+            asked.unwrap_or_default()
+        ))
+    }
+}
+
+/// The header holds either seconds or a date.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => DateTimeParser::new().parse_timestamp(text).ok()?.duration_since(Timestamp::now()).try_into().ok(),
+    }
+}

@@ -1,0 +1,58 @@
+//! What the gateway has to tell a run. A sandbox can provoke these, so their number is bounded.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use cairn_shared::Failure;
+use cairn_shared::proto::v1::HostRefused;
+use tokio::sync::{Mutex, mpsc};
+
+const MOST_STATUSES: usize = 200;
+const MOST_REFUSALS: usize = 100;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Notice {
+    Status(String),
+    HostRefused(HostRefused),
+    /// Fails the run at once. It is sent before the harness sees the error.
+    Fatal(Failure),
+}
+
+pub struct Notices {
+    sender: mpsc::Sender<Notice>,
+    statuses: AtomicUsize,
+    refused: Mutex<HashSet<(String, i32)>>,
+}
+
+impl Notices {
+    pub fn new(sender: mpsc::Sender<Notice>) -> Self {
+        Self { sender, statuses: AtomicUsize::new(0), refused: Mutex::default() }
+    }
+
+    pub async fn status(&self, text: String) {
+        if self.statuses.fetch_add(1, Ordering::Relaxed) < MOST_STATUSES {
+            self.send(Notice::Status(text)).await;
+        }
+    }
+
+    /// Reports each host and port once.
+    pub async fn refusal(&self, refusal: HostRefused) {
+        let mut refused = self.refused.lock().await;
+        if refused.len() == MOST_REFUSALS || !refused.insert((refusal.host.clone(), refusal.port)) {
+            return;
+        }
+        self.send(Notice::HostRefused(refusal)).await;
+        if refused.len() == MOST_REFUSALS {
+            self.send(Notice::Status(format!("{MOST_REFUSALS} hosts were refused; no more will be listed"))).await;
+        }
+    }
+
+    pub async fn fatal(&self, failure: Failure) {
+        self.send(Notice::Fatal(failure)).await;
+    }
+
+    async fn send(&self, notice: Notice) {
+        // Nobody listens once the run is over.
+        let _ = self.sender.send(notice).await;
+    }
+}

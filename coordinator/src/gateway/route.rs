@@ -1,0 +1,87 @@
+//! Serves one connection from a sandbox, and sends its request to the part that deals with it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cairn_shared::Failure;
+use cairn_shared::gateway::GIT;
+use cairn_shared::limits::KIB;
+use http::header::CONNECTION;
+use http::{HeaderValue, Method, StatusCode};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::sync::Mutex;
+
+use super::budget::Budget;
+use super::egress::Egress;
+use super::git;
+use super::message::{self, Rejection, Request, Response};
+use super::model::Model;
+use super::proxy::{self, Tunnel};
+use crate::provider::Pipe;
+use crate::repository::Remote;
+
+const HEAD_BYTES: usize = 64 * KIB;
+const WAIT_FOR_HEAD: Duration = Duration::from_secs(30);
+
+/// All that one run's sandbox can reach.
+pub struct Route {
+    pub(super) model: Option<Model>,
+    /// An error if the session's repository is not one that this agent may use, as after a fork to another agent.
+    pub(super) remote: Option<Result<Remote, Failure>>,
+    pub(super) egress: Egress,
+    pub(super) budget: Budget,
+}
+
+impl Route {
+    /// Serves one connection to its end. Dropping the future ends all of its work.
+    pub async fn serve(self: Arc<Self>, connection: impl Pipe + 'static) {
+        let tunnel = Mutex::new(None);
+        let service = service_fn(|request| async { Ok::<_, Infallible>(self.answer(request, &tunnel).await) });
+        let served = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(WAIT_FOR_HEAD)
+            .max_buf_size(HEAD_BYTES)
+            .serve_connection(TokioIo::new(connection), service)
+            .with_upgrades()
+            .await;
+        if let Err(error) = served {
+            tracing::debug!(%error, "a connection from a sandbox ended early");
+        } else if let Some(tunnel) = tunnel.into_inner() {
+            tunnel.carry().await;
+        }
+    }
+
+    async fn answer(&self, request: Request, tunnel: &Mutex<Option<Tunnel>>) -> Response {
+        let answer = if request.method() == Method::CONNECT {
+            match proxy::connect(&self.egress, request).await {
+                Ok(opened) => {
+                    *tunnel.lock().await = Some(opened);
+                    return message::empty(StatusCode::OK);
+                }
+                Err(rejection) => Err(rejection),
+            }
+        } else {
+            self.dispatch(request).await
+        };
+        let mut response = answer.unwrap_or_else(Rejection::into_response);
+        // An open connection then always means work under way, which a coordinator that is stopping can wait for.
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        response
+    }
+
+    async fn dispatch(&self, request: Request) -> Result<Response, Rejection> {
+        let path = request.uri().path();
+        if request.uri().authority().is_some() {
+            proxy::forward(&self.egress, request).await
+        } else if let Some(model) = self.model.as_ref().filter(|model| model.serves(&request)) {
+            model.forward(request, &self.budget).await
+        } else if let Some(remote) = self.remote.as_ref().filter(|_| path.starts_with(GIT)) {
+            git::forward(remote.as_ref().map_err(git::rejection)?, request, &self.budget).await
+        } else {
+            Err(Rejection::new(StatusCode::NOT_FOUND, "the gateway serves no such request for this agent"))
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Credentials from the coordinator's environment, in a form that cannot be printed by accident.
+
+use std::collections::HashMap;
+
+use http::HeaderValue;
+
+/// The variables that secrets are looked up in.
+#[derive(Default)]
+pub struct Secrets(HashMap<String, String>);
+
+/// It has neither `Debug` nor `Display`.
+#[derive(Clone)]
+pub struct Secret {
+    /// Where it came from, for messages.
+    pub variable: String,
+    value: String,
+}
+
+impl Secrets {
+    pub fn from_environment() -> Self {
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
+    }
+
+    /// Ignores the white space that pasting adds. An empty variable counts as unset.
+    pub fn get(&self, variable: &str) -> Option<Secret> {
+        let value = self.0.get(variable).map(|value| value.trim()).filter(|value| !value.is_empty())?;
+        Some(Secret { variable: variable.to_owned(), value: value.to_owned() })
+    }
+}
+
+impl<Name: Into<String>, Value: Into<String>> FromIterator<(Name, Value)> for Secrets {
+    fn from_iter<I: IntoIterator<Item = (Name, Value)>>(variables: I) -> Self {
+        Self(variables.into_iter().map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+impl Secret {
+    /// The secret as `spell` writes it. `None` if that cannot stand in a header.
+    pub fn header(&self, spell: impl FnOnce(&str) -> String) -> Option<HeaderValue> {
+        let mut header = HeaderValue::try_from(spell(&self.value)).ok()?;
+        header.set_sensitive(true);
+        Some(header)
+    }
+
+    /// For text from a server that was sent the secret, and may quote it.
+    pub fn redact(&self, text: &str) -> String {
+        text.replace(&self.value, "[redacted]")
+    }
+
+    pub fn is_in(&self, text: &[u8]) -> bool {
+        String::from_utf8_lossy(text).contains(&self.value)
+    }
+}

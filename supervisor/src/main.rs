@@ -1,12 +1,45 @@
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, io};
 
 use cairn_shared::handshake;
+use cairn_supervisor::{Supervisor, docker, process};
+
+const USAGE: &str = "usage: cairn-supervisor docker | agentcore | relay | version";
 
 fn main() -> ExitCode {
-    if std::env::args().nth(1).as_deref() == Some("version") {
-        println!("cairn-supervisor {} protocol {}", env!("CARGO_PKG_VERSION"), handshake::VERSION);
-        return ExitCode::SUCCESS;
-    }
-    eprintln!("usage: cairn-supervisor version");
-    ExitCode::from(2)
+    let mut arguments = env::args_os().skip(1);
+    let result = match arguments.next().unwrap_or_default().to_str() {
+        Some("docker") => supervise(docker::serve),
+        Some("relay") => docker::relay(),
+        Some(process::LAUNCH_MODE) => Err(process::launch(arguments)),
+        Some("version") => {
+            println!("cairn-supervisor {} protocol {}", env!("CARGO_PKG_VERSION"), handshake::VERSION);
+            Ok(())
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    result.inspect_err(|error| eprintln!("cairn-supervisor: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// Serves coordinators until none wants the sandbox any more.
+fn supervise(serve: impl AsyncFnOnce(Arc<Supervisor>) -> io::Result<()>) -> io::Result<()> {
+    process::shield()?;
+    // On one thread, nothing comes between a call's epoch check and its effect. Blocking threads are kept, since the
+    // agent may use up the sandbox's processes.
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(Duration::MAX).build()?;
+    let result = runtime.block_on(async {
+        let supervisor = Supervisor::new()?;
+        tokio::select! {
+            result = serve(supervisor.clone()) => result,
+            () = supervisor.unwanted() => Ok(()),
+        }
+    });
+    runtime.shutdown_background();
+    result.and(process::tree::kill_all())
 }

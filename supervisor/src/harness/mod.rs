@@ -1,0 +1,102 @@
+//! The programs that take turns, behind one trait. docs/harnesses.md says how each is driven.
+
+mod shell;
+pub mod transcript;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+use cairn_shared::format::Conversation;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::limits::ANSWER_BYTES;
+use cairn_shared::proto::supervisor::v1::Settings;
+use cairn_shared::proto::v1::StopReason;
+use cairn_shared::{Failure, Reason};
+use rustix::process::Pid;
+
+use crate::events::{Events, cut};
+use crate::process::{Environment, Reaper};
+
+/// A harness that holds one conversation. After a failure it is not used again.
+#[async_trait]
+pub trait Harness: Send {
+    /// Returns once the transcript holds the whole turn.
+    async fn take_turn(&mut self, prompt: &Prompt, events: &Events) -> Result<Answer, Failure>;
+
+    /// Whether it can take this next turn, or must be started anew.
+    fn can_take(&self, prompt: &Prompt) -> bool;
+
+    fn conversation(&self) -> Conversation;
+
+    /// The Unix session of its own long-lived processes, if it has any. Tools run in other sessions.
+    fn session(&self) -> Option<Pid>;
+}
+
+pub struct Launch<'a> {
+    pub reaper: &'a Reaper,
+    pub gateway_url: &'a str,
+    pub settings: &'a Settings,
+    pub environment: Environment,
+    /// The conversation to resume, whose transcript is known to be there.
+    pub conversation: Option<Conversation>,
+    pub output_schema: &'a str,
+}
+
+/// Returns when the harness is ready for a prompt.
+pub async fn start(kind: HarnessKind, launch: Launch<'_>) -> Result<Box<dyn Harness>, Failure> {
+    Ok(match kind {
+        HarnessKind::Claude | HarnessKind::Codex => return Err(Failure::internal("not yet")),
+        HarnessKind::Shell => Box::new(shell::Shell::start(launch).await?),
+    })
+}
+
+pub struct Prompt {
+    pub text: String,
+    pub attachments: Vec<StagedFile>,
+    /// JSON text, or empty.
+    pub output_schema: String,
+}
+
+pub struct StagedFile {
+    pub path: PathBuf,
+    pub content: Vec<u8>,
+}
+
+pub struct Answer {
+    pub stop_reason: StopReason,
+    pub text: String,
+    pub is_truncated: bool,
+    pub structured_output: String,
+}
+
+impl Answer {
+    fn new(stop_reason: StopReason, text: &str) -> Self {
+        let (text, is_truncated) = cut(text, ANSWER_BYTES);
+        Self { stop_reason, text, is_truncated, structured_output: String::new() }
+    }
+
+    fn with_structured_output(self, json: &str) -> Result<Self, Failure> {
+        if json.len() > ANSWER_BYTES {
+            let message = "the structured answer is longer than 256 KiB; have the agent write it to a file instead";
+            return Err(Reason::OutputTooLarge.because(message));
+        }
+        Ok(Self { structured_output: json.trim().to_owned(), ..self })
+    }
+}
+
+/// Tells versions of the workspace's instruction files apart. A harness reads them as it starts, so without this a
+/// warm turn would follow old instructions where a cold one follows the new.
+#[derive(PartialEq, Eq)]
+pub struct InstructionFiles(Vec<Option<(u64, u64, i64, i64)>>);
+
+impl InstructionFiles {
+    pub fn inspect(workspace: &Path) -> Self {
+        let version = |name| {
+            let file = fs::metadata(workspace.join(name)).ok()?;
+            Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+        };
+        Self(["AGENTS.md", "AGENTS.override.md", "CLAUDE.md", ".claude/CLAUDE.md"].map(version).into())
+    }
+}

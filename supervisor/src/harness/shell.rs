@@ -1,0 +1,139 @@
+//! Runs each prompt as a bash script. Its standard output is the answer, and its standard error is news.
+
+use std::io::Write;
+
+use async_trait::async_trait;
+use cairn_shared::format::Conversation;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::limits::{ANSWER_BYTES, KIB};
+use cairn_shared::proto::v1::StopReason;
+use cairn_shared::{Failure, Reason};
+use rustix::fs::OFlags;
+use rustix::process::Pid;
+use serde_json::json;
+use uuid::Uuid;
+
+use super::{Answer, Harness, Launch, Prompt, transcript};
+use crate::events::Events;
+use crate::job::blocking;
+use crate::layout;
+use crate::process::{Environment, Output, Reaper, Tail};
+
+const KIND: HarnessKind = HarnessKind::Shell;
+const MESSAGE_ID: &str = "stdout";
+/// Standard error is reported in whole lines, unless one is longer than this.
+const LINE_BYTES: usize = 16 * KIB;
+
+pub struct Shell {
+    reaper: Reaper,
+    environment: Environment,
+    conversation: Conversation,
+}
+
+impl Shell {
+    pub async fn start(launch: Launch<'_>) -> Result<Self, Failure> {
+        let is_new = launch.conversation.is_none();
+        let mut conversation = launch.conversation.unwrap_or_else(|| {
+            let native_id = Uuid::new_v4().to_string();
+            let transcript = format!("{native_id}.jsonl");
+            Conversation { harness: KIND.name().to_owned(), native_id, transcript, ..Conversation::default() }
+        });
+        conversation.harness_version = env!("CARGO_PKG_VERSION").to_owned();
+        if is_new {
+            append(&conversation, OFlags::CREATE, json!({ "conversation": conversation.native_id })).await?;
+        }
+        Ok(Self { reaper: launch.reaper.clone(), environment: launch.environment, conversation })
+    }
+}
+
+#[async_trait]
+impl Harness for Shell {
+    async fn take_turn(&mut self, prompt: &Prompt, events: &Events) -> Result<Answer, Failure> {
+        let mut environment = self.environment.clone();
+        if let Some(folder) = prompt.attachments.first().and_then(|file| file.path.parent()) {
+            environment.insert("CAIRN_ATTACHMENTS".to_owned(), folder.display().to_string());
+        }
+        // A file, because an argument holds only 128 KiB and the script's commands may read standard input.
+        let script = layout::generate("prompt.sh", prompt.text.as_str()).await;
+        let child =
+            script
+                .and_then(|script| self.reaper.spawn(&["bash".as_ref(), script.as_os_str()], &environment))
+                .map_err(|error| Reason::HarnessFailed.because(format!("cannot start bash: {error}; run it again")))?;
+        drop(child.stdin);
+
+        let (exit, output, errors) =
+            tokio::join!(child.exit, stream_output(child.stdout, events), stream_errors(child.stderr, events));
+        if !exit.is_success() {
+            return Err(Reason::ScriptFailed.because(format!("the script {exit}{}", errors.as_suffix())));
+        }
+        let answer = Answer::new(StopReason::EndTurn, &output);
+        append(&self.conversation, OFlags::empty(), json!({ "prompt": prompt.text, "answer": answer.text })).await?;
+        if prompt.output_schema.is_empty() { Ok(answer) } else { answer.with_structured_output(&output) }
+    }
+
+    fn can_take(&self, _: &Prompt) -> bool {
+        true
+    }
+
+    fn conversation(&self) -> Conversation {
+        self.conversation.clone()
+    }
+
+    fn session(&self) -> Option<Pid> {
+        None
+    }
+}
+
+async fn append(conversation: &Conversation, flags: OFlags, record: serde_json::Value) -> Result<(), Failure> {
+    let path = transcript::path(KIND, conversation);
+    blocking(move || {
+        let file = transcript::open(&path, flags | OFlags::WRONLY | OFlags::APPEND);
+        let written = file.and_then(|mut file| file.write_all(format!("{record}\n").as_bytes()));
+        written.map_err(|error| transcript::lost(KIND, error))
+    })
+    .await
+}
+
+/// Returns enough of the output to fill an answer and to show whether there was more.
+async fn stream_output(mut stdout: Output, events: &Events) -> String {
+    let (mut kept, mut pending) = (String::new(), Vec::new());
+    loop {
+        let is_last = stdout.read().await.map(|bytes| pending.extend_from_slice(bytes)).is_none();
+        let whole = if is_last { pending.len() } else { whole_characters(&pending) };
+        let text = String::from_utf8_lossy(&pending[..whole]);
+        events.text(MESSAGE_ID, &text).await;
+        if kept.len() <= ANSWER_BYTES {
+            kept.push_str(&text);
+        }
+        if is_last {
+            return kept;
+        }
+        pending.drain(..whole);
+    }
+}
+
+async fn stream_errors(mut stderr: Output, events: &Events) -> Tail {
+    let (mut tail, mut pending) = (Tail::default(), Vec::new());
+    loop {
+        let is_last = stderr.read().await.map(|bytes| pending.extend_from_slice(bytes)).is_none();
+        let whole = match memchr::memrchr(b'\n', &pending) {
+            _ if is_last => pending.len(),
+            Some(newline) => newline + 1,
+            None if pending.len() > LINE_BYTES => whole_characters(&pending),
+            None => 0,
+        };
+        let lines = String::from_utf8_lossy(pending[..whole].trim_ascii_end());
+        if !lines.is_empty() {
+            events.status(&lines).await;
+        }
+        tail.push(pending.drain(..whole).as_slice());
+        if is_last {
+            return tail;
+        }
+    }
+}
+
+/// The length of `bytes`, less a last character that the next read may complete.
+fn whole_characters(bytes: &[u8]) -> usize {
+    bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len())
+}

@@ -1,0 +1,57 @@
+//! Checks on a conversation's transcript. Both CLIs would quietly carry on without one.
+
+use std::fs::File;
+use std::io;
+use std::path::{Component, Path, PathBuf};
+
+use cairn_shared::format::Conversation;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::{Failure, Reason};
+use rustix::fs::{Mode, OFlags};
+
+use crate::layout;
+
+/// Fails unless the conversation can be resumed by this harness. It blocks.
+pub fn require(kind: HarnessKind, conversation: &Conversation) -> Result<(), Failure> {
+    if conversation.harness != kind.name() {
+        return Err(Reason::HarnessMismatch.because(format!(
+            "the conversation belongs to {}, not {kind}; fork it with --files-only to change harness",
+            conversation.harness
+        )));
+    }
+    let is_below_root =
+        Path::new(&conversation.transcript).components().all(|part| matches!(part, Component::Normal(_)));
+    let length =
+        open(&path(kind, conversation), OFlags::RDONLY).and_then(|file| file.metadata()).map(|file| file.len());
+    match length {
+        Ok(1..) if is_below_root => Ok(()),
+        _ => Err(missing(conversation, "is missing or empty")),
+    }
+}
+
+pub fn missing(conversation: &Conversation, fault: &str) -> Failure {
+    Reason::NativeStateMissing.because(format!(
+        "the transcript of the {} conversation {} {fault}; rewind to an earlier turn, or fork with --files-only",
+        conversation.harness, conversation.native_id
+    ))
+}
+
+/// The transcript did not survive the turn, though the head's is intact.
+pub(super) fn lost(kind: HarnessKind, cause: impl std::fmt::Display) -> Failure {
+    let folder = layout::native_root(kind);
+    Reason::NativeStateMissing.because(format!(
+        "the turn is not in the transcript ({cause}); run it again, and keep the agent out of {}",
+        folder.display()
+    ))
+}
+
+pub(super) fn path(kind: HarnessKind, conversation: &Conversation) -> PathBuf {
+    layout::native_root(kind).join(&conversation.transcript)
+}
+
+/// Opens a regular file, and neither follows a link nor waits on a FIFO that stands in its place.
+pub(super) fn open(path: &Path, flags: OFlags) -> io::Result<File> {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(0o644))?);
+    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a file")) }
+}

@@ -1,0 +1,119 @@
+//! The agent's processes: starting, reaping, freezing and killing them.
+
+mod launch;
+mod output;
+mod shield;
+pub mod tree;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::{fmt, io};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use rustix::process::{Pid, WaitOptions, WaitStatus};
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+pub use launch::{LAUNCH_MODE, launch};
+pub use output::{Output, Tail};
+pub use shield::shield;
+
+use crate::{layout, lock};
+
+pub type Environment = BTreeMap<String, String>;
+
+/// Starts children, and reaps them along with every orphan. Nothing else in the process may wait for a child.
+#[derive(Clone)]
+pub struct Reaper {
+    watched: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
+}
+
+/// A child that leads its own session.
+pub struct Child {
+    pub pid: Pid,
+    pub exit: Exited,
+    pub stdin: pipe::Sender,
+    pub stdout: Output,
+    pub stderr: Output,
+}
+
+pub type Exited = Shared<BoxFuture<'static, Exit>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Reaper {
+    pub fn start() -> io::Result<Self> {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let mut changes = signal(SignalKind::child())?;
+        let reaper = Self { watched: Arc::default() };
+        let background = reaper.clone();
+        tokio::spawn(async move {
+            while changes.recv().await.is_some() {
+                background.reap();
+            }
+        });
+        Ok(reaper)
+    }
+
+    fn reap(&self) {
+        let mut watched = lock(&self.watched);
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if let Some(watcher) = watched.remove(&pid) {
+                watcher.send(status.into()).ok();
+            }
+        }
+    }
+
+    /// Runs `command` in the workspace, with exactly this environment.
+    pub fn spawn(&self, command: &[impl AsRef<OsStr>], environment: &Environment) -> io::Result<Child> {
+        let ((child_stdin, stdin), (stdout, child_stdout)) = (io::pipe()?, io::pipe()?);
+        let (stderr, child_stderr) = io::pipe()?;
+        let mut launcher = Command::new("/proc/self/exe");
+        launcher.args([LAUNCH_MODE, layout::WORKSPACE]).args(command).env_clear().envs(environment);
+        launcher.stdin(Stdio::from(child_stdin)).stdout(child_stdout).stderr(child_stderr);
+
+        // The lock is taken first, so that the child cannot be reaped before it is watched.
+        let mut watched = lock(&self.watched);
+        let pid = Pid::from_child(&launcher.spawn()?);
+        let (watcher, exit) = oneshot::channel();
+        watched.insert(pid, watcher);
+        let exit = exit.map(|exit| exit.unwrap_or(Exit::Code(-1))).boxed().shared();
+        Ok(Child {
+            pid,
+            stdin: pipe::Sender::from_owned_fd(OwnedFd::from(stdin))?,
+            stdout: Output::new(stdout.into(), exit.clone())?,
+            stderr: Output::new(stderr.into(), exit.clone())?,
+            exit,
+        })
+    }
+}
+
+impl Exit {
+    pub fn is_success(self) -> bool {
+        self == Self::Code(0)
+    }
+}
+
+impl From<WaitStatus> for Exit {
+    fn from(status: WaitStatus) -> Self {
+        status.terminating_signal().map_or_else(|| Self::Code(status.exit_status().unwrap_or(-1)), Self::Signal)
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(formatter, "exited with status {code}"),
+            Self::Signal(signal) => write!(formatter, "was killed by signal {signal}"),
+        }
+    }
+}

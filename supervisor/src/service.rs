@@ -1,0 +1,102 @@
+//! The gRPC edge. Every call passes the epoch's fence first.
+
+use std::sync::Arc;
+
+use cairn_shared::Failure;
+use cairn_shared::limits::{SUPERVISOR_MESSAGE_BYTES, SUPERVISOR_WINDOW_BYTES};
+use cairn_shared::proto::supervisor::v1::supervisor_service_server::{SupervisorService, SupervisorServiceServer};
+use cairn_shared::proto::supervisor::v1::*;
+use hyper::server::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::Supervisor;
+
+/// Each of the agent's connections is a stream.
+const STREAMS: u32 = 2048;
+/// Far wider than a stream's window, so that downloads which the agent does not read cannot hold up other calls.
+const CONNECTION_WINDOW_BYTES: u32 = 64 * SUPERVISOR_WINDOW_BYTES;
+const FRAME_BYTES: u32 = 256 << 10;
+const TUNNEL_MESSAGES: usize = 4;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+/// Serves one authenticated connection until it ends, in whatever way.
+pub async fn serve(supervisor: Arc<Supervisor>, connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+    let service = SupervisorServiceServer::new(Service(supervisor)).max_decoding_message_size(SUPERVISOR_MESSAGE_BYTES);
+    http2::Builder::new(TokioExecutor::new())
+        .initial_stream_window_size(SUPERVISOR_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .max_concurrent_streams(STREAMS)
+        .max_pending_accept_reset_streams(STREAMS as usize)
+        .serve_connection(TokioIo::new(connection), TowerToHyperService::new(service))
+        .await
+        .ok();
+}
+
+struct Service(Arc<Supervisor>);
+
+impl Service {
+    async fn reply<T>(&self, epoch: i64, work: impl Future<Output = Result<T, Failure>>) -> Reply<T> {
+        Ok(Response::new(self.0.fenced(epoch, work).await?))
+    }
+}
+
+#[tonic::async_trait]
+impl SupervisorService for Service {
+    async fn ping(&self, request: Request<PingRequest>) -> Reply<PingResponse> {
+        self.reply(request.get_ref().epoch, async { Ok(PingResponse {}) }).await
+    }
+
+    async fn restore(&self, request: Request<RestoreRequest>) -> Reply<RestoreResponse> {
+        let request = request.into_inner();
+        self.reply(request.epoch, async { self.0.sandbox.restore(request).await.map(|()| RestoreResponse {}) }).await
+    }
+
+    async fn prepare(&self, request: Request<PrepareRequest>) -> Reply<PrepareResponse> {
+        let request = request.into_inner();
+        self.reply(request.epoch, async { self.0.sandbox.prepare(request).await.map(|()| PrepareResponse {}) }).await
+    }
+
+    async fn start(&self, request: Request<StartRequest>) -> Reply<StartResponse> {
+        let StartRequest { epoch, run } = request.into_inner();
+        self.reply(epoch, async { self.0.sandbox.turn(&run)?.start().await.map(|()| StartResponse {}) }).await
+    }
+
+    async fn read_events(&self, request: Request<ReadEventsRequest>) -> Reply<ReadEventsResponse> {
+        let ReadEventsRequest { epoch, run, after } = request.into_inner();
+        self.reply(epoch, async { self.0.sandbox.turn(&run)?.events.read(after).await }).await
+    }
+
+    async fn read_capture(&self, request: Request<ReadCaptureRequest>) -> Reply<ReadCaptureResponse> {
+        let ReadCaptureRequest { epoch, run, capture, after, full } = request.into_inner();
+        self.reply(epoch, async { self.0.sandbox.turn(&run)?.capture(&capture, full)?.read(after).await }).await
+    }
+
+    async fn park(&self, request: Request<ParkRequest>) -> Reply<ParkResponse> {
+        self.reply(request.get_ref().epoch, async { Ok(ParkResponse { memory_bytes: self.0.sandbox.park() }) }).await
+    }
+
+    type TunnelStream = ReceiverStream<Result<TunnelResponse, Status>>;
+
+    async fn tunnel(&self, request: Request<Streaming<TunnelRequest>>) -> Reply<Self::TunnelStream> {
+        let mut requests = request.into_inner();
+        let epoch = requests.message().await?.ok_or_else(|| Failure::internal("the tunnel has no epoch"))?.epoch;
+        let (responses, stream) = mpsc::channel(TUNNEL_MESSAGES);
+        let reply = self.reply(epoch, async { Ok(ReceiverStream::new(stream)) }).await?;
+        let supervisor = self.0.clone();
+        tokio::spawn(async move {
+            let carry =
+                async { supervisor.sandbox.gateway().carry(requests, &responses).await.map_err(Failure::internal) };
+            if let Err(failure) = supervisor.fenced(epoch, carry).await {
+                responses.send(Err(failure.into())).await.ok();
+            }
+        });
+        Ok(reply)
+    }
+}

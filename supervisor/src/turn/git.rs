@@ -1,0 +1,108 @@
+//! Git in the sandbox: its configuration, and a session's first checkout.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use cairn_shared::proto::supervisor::v1::Checkout;
+use cairn_shared::{Failure, Reason, gateway};
+
+use crate::layout;
+use crate::process::{Environment, Reaper};
+
+const DEFAULTS: &str = "\
+[user]\nname = Cairn agent\nemail = agent@cairn.invalid\n\
+[init]\ndefaultBranch = main\n\
+[include]\npath = /etc/gitconfig\n";
+/// A takeover cuts a fetch that is under way.
+const FETCH_ATTEMPTS: usize = 3;
+
+/// Writes git's system configuration, which the agent's own overrides.
+pub async fn configure(gateway_url: &str, repository_url: &str) -> Result<PathBuf, Failure> {
+    let mut config = DEFAULTS.to_owned();
+    if !repository_url.is_empty() {
+        let mut rewrite =
+            |from: &str, to: &str| _ = writeln!(config, "[url {}]\ninsteadOf = {}", quote(to), quote(from));
+        let url = repository_url.trim_end_matches('/');
+        let url = url.strip_suffix(".git").unwrap_or(url);
+        for spelling in [url.to_owned(), format!("{url}.git")] {
+            rewrite(&spelling, &format!("{gateway_url}{}", gateway::GIT));
+        }
+        // The longest prefix wins, so these keep `app` from catching its neighbour `app-docs`.
+        for next in ('a'..='z').chain('A'..='Z').chain('0'..='9').chain(['-', '_', '.']) {
+            rewrite(&format!("{url}{next}"), &format!("{url}{next}"));
+        }
+    }
+    let written = layout::generate("gitconfig", config).await;
+    written.map_err(|error| Failure::internal(format!("cannot write git's configuration: {error}")))
+}
+
+fn quote(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', ""))
+}
+
+/// Leaves the workspace as a clone would: at the pinned commit, on a branch that tracks the remote's.
+pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Checkout) -> Result<(), Failure> {
+    let pin = checkout.pin.as_ref().ok_or_else(|| Failure::internal("the checkout has no pin"))?;
+    let (url, branch, commit) = (pin.url.as_str(), pin.branch.as_str(), pin.commit.as_str());
+    if !matches!(commit.len(), 40 | 64) || !commit.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Err(Reason::RepositoryInvalid.because(format!("{commit:?} is no commit id; give all of its digits")));
+    }
+    let mut git = Git { reaper, environment: environment.clone() };
+    // Errors are told apart by their English text, and the gateway does not serve large file storage.
+    git.environment.extend([("LC_ALL", "C"), ("GIT_LFS_SKIP_SMUDGE", "1")].map(|(k, v)| (k.to_owned(), v.to_owned())));
+    let failed = |cause: String| {
+        Reason::CheckoutFailed.because(format!("cannot check out {url}: {cause}; check the repository, then run again"))
+    };
+
+    let format = if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
+    git.run(&["init", "--quiet", format]).await.map_err(failed)?;
+    git.run(&["config", "--", "remote.origin.url", url]).await.map_err(failed)?;
+    git.run(&["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"]).await.map_err(failed)?;
+    if !git.fetch_commit(commit, checkout.depth).await.map_err(failed)? {
+        return Err(Reason::CommitNotFound.because(format!("{url} has no commit {commit}; check the id, and push it")));
+    }
+    if branch.is_empty() {
+        return git.run(&["checkout", "--quiet", "--detach", commit]).await.map_err(failed);
+    }
+    let upstream = format!("refs/remotes/origin/{branch}");
+    git.run(&["update-ref", &upstream, commit]).await.map_err(failed)?;
+    git.run(&["checkout", "--quiet", "-B", branch, "--track", &upstream]).await.map_err(failed)
+}
+
+struct Git<'a> {
+    reaper: &'a Reaper,
+    environment: Environment,
+}
+
+impl Git<'_> {
+    /// Says whether the remote has the commit.
+    async fn fetch_commit(&self, commit: &str, depth: u32) -> Result<bool, String> {
+        let extent = if depth == 0 { "--tags".to_owned() } else { format!("--depth={depth}") };
+        match self.fetch(&[&extent, "origin", commit]).await {
+            Ok(()) => {}
+            Err(cause) if cause.contains("not our ref") => return Ok(false),
+            // An old server gives out only the tips of its branches, with all that is behind them.
+            Err(cause) if cause.contains("unadvertised object") => self.fetch(&["origin"]).await?,
+            Err(cause) => return Err(cause),
+        }
+        Ok(self.run(&["cat-file", "-e", &format!("{commit}^{{commit}}")]).await.is_ok())
+    }
+
+    async fn fetch(&self, arguments: &[&str]) -> Result<(), String> {
+        let command = [&["-c", "maintenance.auto=false", "-c", "gc.auto=0", "fetch", "--quiet"], arguments].concat();
+        for _ in 1..FETCH_ATTEMPTS {
+            if self.run(&command).await.is_ok() {
+                return Ok(());
+            }
+        }
+        self.run(&command).await
+    }
+
+    async fn run(&self, arguments: &[&str]) -> Result<(), String> {
+        let child = self.reaper.spawn(&[&["git"], arguments].concat(), &self.environment);
+        let child = child.map_err(|error| format!("cannot start git: {error}"))?;
+        drop(child.stdin);
+        let (exit, _, errors) = tokio::join!(child.exit, child.stdout.tail(), child.stderr.tail());
+        if exit.is_success() { Ok(()) } else { Err(format!("git {exit}{}", errors.as_suffix())) }
+    }
+}

@@ -11,6 +11,7 @@ use hyper::body::{Body, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::message::Rejection;
+use crate::config::Size;
 
 /// For one run, and so also for one request. The model APIs take less than this.
 pub const RUN_BYTES: usize = 64 * MIB;
@@ -83,5 +84,5 @@ async fn collect(mut body: Incoming, declared: Option<usize>, limit: usize) -> R
 }
 
 fn too_large(limit: usize) -> Rejection {
-    Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, format!("a request can be at most {} MiB", limit / MIB))
+    Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, format!("this request can be at most {}", Size(limit as u64)))
 }

@@ -11,6 +11,7 @@ mod model;
 mod notice;
 mod proxy;
 mod route;
+mod web_fetch;
 
 use std::sync::Arc;
 
@@ -26,6 +27,7 @@ use self::model::Model;
 pub use self::notice::Notice;
 use self::notice::Notices;
 pub use self::route::Route;
+use self::web_fetch::WebFetch;
 use crate::config::{Agent, Config, Models};
 use crate::repository::{self, Location, Remote};
 use crate::secret::Secrets;
@@ -61,6 +63,7 @@ impl Gateway {
             model: Model::for_agent(agent, &self.models, &self.secrets, &self.clients, notices.clone())?,
             remote: repository.map(|pin| self.remote(agent, pin)),
             egress: Egress::new(policy, self.network.clone(), notices),
+            web_fetch: agent.web_fetch.then(|| WebFetch::new(self.clients.tls.clone())),
             budget: Budget::new(&self.memory),
         }))
     }

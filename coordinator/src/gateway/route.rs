@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::Failure;
-use cairn_shared::gateway::GIT;
+use cairn_shared::gateway::{GIT, MCP};
 use cairn_shared::limits::KIB;
 use http::header::CONNECTION;
 use http::{HeaderValue, Method, StatusCode};
@@ -20,6 +20,7 @@ use super::git;
 use super::message::{self, Rejection, Request, Response};
 use super::model::Model;
 use super::proxy::{self, Tunnel};
+use super::web_fetch::WebFetch;
 use crate::provider::Pipe;
 use crate::repository::Remote;
 
@@ -32,6 +33,7 @@ pub struct Route {
     /// An error if the session's repository is not one that this agent may use, as after a fork to another agent.
     pub(super) remote: Option<Result<Remote, Failure>>,
     pub(super) egress: Egress,
+    pub(super) web_fetch: Option<WebFetch>,
     pub(super) budget: Budget,
 }
 
@@ -80,6 +82,8 @@ impl Route {
             model.forward(request, &self.budget).await
         } else if let Some(remote) = self.remote.as_ref().filter(|_| path.starts_with(GIT)) {
             git::forward(remote.as_ref().map_err(git::rejection)?, request, &self.budget).await
+        } else if let Some(web_fetch) = self.web_fetch.as_ref().filter(|_| path == MCP) {
+            web_fetch.serve(request, &self.egress, &self.budget).await
         } else {
             Err(Rejection::new(StatusCode::NOT_FOUND, "the gateway serves no such request for this agent"))
         }

@@ -1,0 +1,113 @@
+//! Downloads one page. Each redirect goes through the same door as the first request.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use cairn_shared::limits::MIB;
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
+use http::{HeaderMap, HeaderName, StatusCode};
+use http_body_util::Empty;
+use rustls::pki_types::ServerName;
+use tokio_rustls::TlsConnector;
+use url::{Host, Position, Url};
+
+use super::html;
+use crate::gateway::egress::{self, Destination, Egress};
+use crate::gateway::message::{self, Rejection};
+use crate::provider::Pipe;
+
+pub const DOWNLOAD_BYTES: usize = 2 * MIB;
+const PATIENCE: Duration = Duration::from_secs(30);
+const REDIRECTS: usize = 5;
+const LONGEST_URL: usize = 8192;
+
+pub struct Page {
+    /// After any redirects.
+    pub url: Url,
+    pub status: StatusCode,
+    pub is_cut: bool,
+    headers: HeaderMap,
+    body: Vec<u8>,
+}
+
+pub async fn get(url: &str, egress: &Egress, tls: &TlsConnector) -> Result<Page, String> {
+    let following = async {
+        let mut url = Url::parse(url.trim());
+        for _ in 0..=REDIRECTS {
+            let checked = check(url.map_err(|error| format!("that is not a whole URL: {error}"))?)?;
+            let page = get_once(checked, egress, tls).await.map_err(|rejection| rejection.message)?;
+            match page.header(LOCATION) {
+                Some(next) if page.status.is_redirection() => url = page.url.join(next),
+                _ => return Ok(page),
+            }
+        }
+        Err(format!("the page redirects more than {REDIRECTS} times"))
+    };
+    let outcome = tokio::time::timeout(PATIENCE, following).await;
+    outcome.unwrap_or_else(|_| Err(format!("the page did not arrive within {} seconds", PATIENCE.as_secs())))
+}
+
+fn check(url: Url) -> Result<Url, &'static str> {
+    if !matches!(url.scheme(), "http" | "https") {
+        Err("only http:// and https:// URLs can be fetched")
+    } else if !url.username().is_empty() || url.password().is_some() {
+        Err("a URL with credentials in it cannot be fetched")
+    } else if url.as_str().len() > LONGEST_URL {
+        Err("the URL is too long")
+    } else {
+        Ok(url)
+    }
+}
+
+async fn get_once(url: Url, egress: &Egress, tls: &TlsConnector) -> Result<Page, Rejection> {
+    let port = url.port_or_known_default().unwrap_or_default();
+    let destination = Destination::parse(url.host_str().unwrap_or_default(), port)?;
+    let request = http::Request::get(&url[Position::BeforePath..Position::AfterQuery])
+        .header(HOST, &url[Position::BeforeHost..Position::AfterPort])
+        .header(USER_AGENT, concat!("cairn-web-fetch/", env!("CARGO_PKG_VERSION")))
+        .header(ACCEPT, "text/html, text/*;q=0.9, */*;q=0.5")
+        .header(ACCEPT_ENCODING, "identity")
+        .body(Empty::<Bytes>::new())
+        .map_err(|error| Rejection::new(StatusCode::BAD_REQUEST, format!("the URL cannot be requested: {error}")))?;
+    let mut connection = egress.open(&destination).await?;
+    if url.scheme() == "https" {
+        connection = encrypt(connection, &destination, tls).await?;
+    }
+    let (head, body) = egress::exchange(connection, &destination, request).await?.into_parts();
+    let read = message::read_start(body, DOWNLOAD_BYTES).await;
+    let (body, is_cut) = read.map_err(|error| egress::unreachable(&destination, &error))?;
+    Ok(Page { url, status: head.status, is_cut, headers: head.headers, body })
+}
+
+async fn encrypt(plain: Box<dyn Pipe>, to: &Destination, tls: &TlsConnector) -> Result<Box<dyn Pipe>, Rejection> {
+    let name = match &to.host {
+        Host::Domain(name) => ServerName::try_from(name.clone()).map_err(|error| egress::unreachable(to, &error))?,
+        Host::Ipv4(address) => (*address).into(),
+        Host::Ipv6(address) => (*address).into(),
+    };
+    Ok(Box::new(tls.connect(name, plain).await.map_err(|error| egress::unreachable(to, &error))?))
+}
+
+impl Page {
+    /// May block for seconds.
+    pub fn text(&self) -> Result<String, String> {
+        let content_type = self.header(CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
+        let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
+        let is_compressed = self.header(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
+        let is_media = ["image/", "audio/", "video/", "font/", "application/pdf"].iter().any(|k| kind.starts_with(k));
+        if is_compressed || is_media || self.body.contains(&0) {
+            return Err(format!("{} is not plain text ({kind:.100}); download it with curl instead", self.url));
+        }
+        let text: String = if parameters.contains("iso-8859-1") || parameters.contains("windows-1252") {
+            self.body.iter().copied().map(char::from).collect()
+        } else {
+            String::from_utf8_lossy(&self.body).into_owned()
+        };
+        let is_html = kind.contains("html") || kind.is_empty() && text.trim_start().starts_with('<');
+        if is_html { html::to_text(&text, &self.url) } else { Ok(text) }
+    }
+
+    fn header(&self, name: HeaderName) -> Option<&str> {
+        str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
+    }
+}

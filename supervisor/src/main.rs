@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use cairn_shared::handshake;
-use cairn_supervisor::{Supervisor, docker, process};
+use cairn_supervisor::{Supervisor, agentcore, docker, process};
 
 const USAGE: &str = "usage: cairn-supervisor docker | agentcore | relay | version";
 
@@ -12,6 +12,7 @@ fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
     let result = match arguments.next().unwrap_or_default().to_str() {
         Some("docker") => supervise(docker::serve),
+        Some("agentcore") => supervise(agentcore::serve),
         Some("relay") => docker::relay(),
         Some(process::LAUNCH_MODE) => Err(process::launch(arguments)),
         Some("version") => {

@@ -225,6 +225,7 @@ impl Agent {
             }
             ProviderKind::AgentCore => {
                 check(self.runtime_arn.is_some(), "provider", "\"agentcore\" needs a runtime_arn")?;
+                crate::provider::agentcore::validate(self).map_err(|(key, message)| Fault::new(key, message))?;
                 let message = "must be longer than timeout, or no turn could be sure to finish";
                 check(self.runtime_lifetime.0 > self.timeout.0, "runtime_lifetime", message)
             }

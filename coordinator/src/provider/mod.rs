@@ -1,5 +1,6 @@
 //! Where sandboxes run. A provider knows nothing of sessions, and cannot be fenced.
 
+pub mod agentcore;
 pub mod docker;
 pub mod greeting;
 

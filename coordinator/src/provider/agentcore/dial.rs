@@ -1,0 +1,126 @@
+//! Opens the SigV4-signed WebSocket to a session, for which the SDK has no operation.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
+use aws_sigv4::sign::v4::SigningParams;
+use cairn_shared::agentcore::websocket;
+use cairn_shared::{Failure, Reason};
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::tungstenite::handshake::client::Request;
+use tokio_tungstenite::{client_async_with_config, tungstenite};
+use url::{Position, Url};
+
+use super::retry::Fault;
+use super::runtime::Runtime;
+use crate::aws::CONNECT_TIMEOUT;
+use crate::provider::Pipe;
+
+const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
+/// Credentials are fetched again this long before they expire.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(300);
+
+type AnyError = Box<dyn Error + Send + Sync>;
+
+pub struct Dialer {
+    endpoint: Url,
+    tls: Option<TlsConnector>,
+    provider: SharedCredentialsProvider,
+    credentials: Mutex<Option<Credentials>>,
+}
+
+impl Dialer {
+    pub async fn new(endpoint: &str, provider: SharedCredentialsProvider) -> Result<Self, Failure> {
+        let invalid = |_| Reason::ConfigInvalid.because("agentcore.endpoint must be an http:// or https:// URL");
+        let endpoint = Url::parse(endpoint).map_err(invalid)?;
+        let tls = match endpoint.scheme() {
+            "http" => None,
+            _ => Some(tokio::task::spawn_blocking(trust_this_hosts_roots).await?.map_err(Failure::internal)?),
+        };
+        Ok(Self { endpoint, tls, provider, credentials: Mutex::default() })
+    }
+
+    /// Boots a microVM if the session has none.
+    pub async fn open(&self, runtime: &Runtime, session: &str) -> Result<Box<dyn Pipe>, Fault> {
+        let prepared = async { Ok((self.signed_request(runtime, session).await?, self.connect().await?)) };
+        let (request, stream) = prepared.await.map_err(|error: AnyError| Fault::unanswered(&*error))?;
+        let (socket, _) =
+            client_async_with_config(request, stream, Some(websocket::config())).await.map_err(refusal)?;
+        let (pipe, carry) = websocket::pipe(socket);
+        let session = session.to_owned();
+        tokio::spawn(async move {
+            if let Err(error) = carry.await {
+                tracing::info!(session, %error, "a tunnel to AgentCore was cut");
+            }
+        });
+        Ok(Box::new(pipe))
+    }
+
+    async fn signed_request(&self, runtime: &Runtime, session: &str) -> Result<Request, AnyError> {
+        let scheme = if self.tls.is_some() { "wss" } else { "ws" };
+        let host = &self.endpoint[Position::BeforeHost..Position::AfterPort];
+        let url =
+            format!("{scheme}://{host}{}{}", self.endpoint.path().trim_end_matches('/'), runtime.websocket_path());
+
+        let identity = self.credentials().await?.into();
+        let signer = SigningParams::builder().identity(&identity).region(&runtime.region).name("bedrock-agentcore");
+        let signer = signer.time(SystemTime::now()).settings(SigningSettings::default()).build()?;
+        let headers = [("host", host), (SESSION_HEADER, session)];
+        let signable = SignableRequest::new("GET", &url, headers.into_iter(), SignableBody::empty())?;
+        let (signature, _) = sign(signable, &signer.into())?.into_parts();
+
+        let mut request = url.into_client_request()?;
+        request.headers_mut().insert(SESSION_HEADER, session.try_into()?);
+        request.headers_mut().insert("user-agent", concat!("cairn/", env!("CARGO_PKG_VERSION")).try_into()?);
+        signature.apply_to_request_http1x(&mut request);
+        Ok(request)
+    }
+
+    /// The SDK's cache serves only the SDK's calls, and a provider may ask STS every time.
+    async fn credentials(&self) -> Result<Credentials, AnyError> {
+        let mut kept = self.credentials.lock().await;
+        let is_fresh = |kept: &Credentials| kept.expiry().is_none_or(|end| SystemTime::now() + EXPIRY_MARGIN < end);
+        match kept.clone().filter(is_fresh) {
+            Some(credentials) => Ok(credentials),
+            None => Ok(kept.insert(self.provider.provide_credentials().await?).clone()),
+        }
+    }
+
+    async fn connect(&self) -> Result<Box<dyn Pipe>, AnyError> {
+        let host = self.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let port = self.endpoint.port_or_known_default().unwrap_or_default();
+        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
+        stream.set_nodelay(true)?;
+        Ok(match &self.tls {
+            Some(tls) => Box::new(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?),
+            None => Box::new(stream),
+        })
+    }
+}
+
+fn trust_this_hosts_roots() -> Result<TlsConnector, rustls::Error> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let config = ClientConfig::builder_with_provider(Arc::new(cairn_shared::identity::crypto()));
+    Ok(Arc::new(config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
+        .into())
+}
+
+fn refusal(error: tungstenite::Error) -> Fault {
+    let tungstenite::Error::Http(response) = error else { return Fault::unanswered(&error) };
+    let name = response.headers().get("x-amzn-errortype").and_then(|name| name.to_str().ok()?.split(':').next());
+    let body: serde_json::Value =
+        serde_json::from_slice(response.body().as_deref().unwrap_or_default()).unwrap_or_default();
+    let message = body["message"].as_str().or(body["Message"].as_str());
+    Fault::from_status(response.status().as_u16(), name.unwrap_or_default(), message.unwrap_or_default())
+}

@@ -25,7 +25,7 @@ use crate::provider::Pipe;
 use crate::repository::Remote;
 
 const HEAD_BYTES: usize = 64 * KIB;
-const WAIT_FOR_HEAD: Duration = Duration::from_secs(30);
+const WAIT_FOR_HEAD: Duration = Duration::from_secs(15);
 
 /// All that one run's sandbox can reach.
 pub struct Route {

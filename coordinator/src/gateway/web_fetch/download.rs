@@ -17,7 +17,7 @@ use crate::gateway::message::{self, Rejection};
 use crate::provider::Pipe;
 
 pub const DOWNLOAD_BYTES: usize = 2 * MIB;
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(15);
 const REDIRECTS: usize = 5;
 const LONGEST_URL: usize = 8192;
 

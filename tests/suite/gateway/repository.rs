@@ -1,0 +1,219 @@
+//! Choosing and pinning a repository, and the route that real git fetches it by.
+
+use cairn::repository::choose;
+use cairn_shared::Reason;
+use cairn_shared::proto::v1;
+use cairn_tests::git::{GitServer, clean};
+use cairn_tests::web::{dead_end, reply};
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::*;
+
+const TOKEN: &str = "ghp_canary0123456789";
+const APP: &str = "acme/app.git";
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+fn setup(repository: &str, secrets: &[(&str, &str)]) -> Setup {
+    Setup::new(&format!("[agents.a]\nharness = 'shell'\nrepository = {{ {repository} }}"), secrets, Arc::default())
+}
+
+fn ask(url: &str, branch: &str, commit: &str) -> v1::Repository {
+    v1::Repository { url: url.to_owned(), branch: branch.to_owned(), commit: commit.to_owned() }
+}
+
+fn pin(url: &str, branch: &str, commit: &str) -> RepositoryPin {
+    RepositoryPin { url: url.to_owned(), branch: branch.to_owned(), commit: commit.to_owned() }
+}
+
+async fn resolve(setup: &Setup, asked: v1::Repository) -> Result<RepositoryPin, Failure> {
+    setup.gateway.resolve(&setup.agent, &choose(&setup.agent, Some(&asked), None)?.unwrap()).await
+}
+
+#[test]
+fn a_session_chooses_within_what_the_agent_allows() {
+    let settings = "url = 'https://git.example/acme/app', branch = 'main', \
+                    allow_urls = ['https://git.example/acme/lib-*', 'https://git.example/open/*', 'https://lab.example/group/**']";
+    let agent = setup(settings, &[]).agent;
+    let chosen = |url: &str, branch: &str, commit: &str| {
+        choose(&agent, Some(&ask(url, branch, commit)), None).map(Option::unwrap)
+    };
+    let app = "https://git.example/acme/app";
+    assert_eq!(choose(&agent, None, None), Ok(Some(pin(app, "main", ""))));
+    assert_eq!(chosen("", "refs/heads/fix/it", ""), Ok(pin(app, "fix/it", "")));
+    assert_eq!(chosen("", "", &COMMIT.to_uppercase()), Ok(pin(app, "", COMMIT)));
+    for pasted in [" https://GIT.example:443/acme/app/ ", "git.example/acme/app", "https://git.example/acme/app.git/"] {
+        let chosen = chosen(pasted, "", "").unwrap();
+        assert_eq!((chosen.url.trim_end_matches(".git"), &*chosen.branch), (app, "main"));
+    }
+    for other in
+        ["https://git.example/acme/lib-a.git", "https://git.example/open/My%20App", "https://lab.example/group/a/b"]
+    {
+        assert_eq!(chosen(other, "", ""), Ok(pin(other, "", "")));
+    }
+
+    let foreign = "git.example/acme/app2 git.example/acme/app/sub git.example/open-not/a git.example/open/a/b \
+        git.example/open git.example/open/.git git.example.evil.example/open/a evilgit.example/open/a \
+        git.example:8443/open/a git.example/open/../secret/a git.example/open/%2e%2e/secret git.example/open/.%2E/secret \
+        lab.example/group/a/../../secret lab.example/group\\..\\secret evil.example/git.example/open/a lab.example/groupie/a";
+    let malformed = "git.example/open/..%2fsecret git.example/open/..%5csecret lab.example/group/%252e%252e/secret \
+        lab.example/group/..;/secret git.example/open/...git git.example/open/%c0%ae%c0%ae git.example/open/a%00 \
+        git.example/open/a?x=/../b git.example/open/a#b lab.example/group//a git.example@evil.example/open/a git.example";
+    for (urls, reason) in [(foreign, Reason::RepositoryNotAllowed), (malformed, Reason::RepositoryInvalid)] {
+        for url in urls.split(' ').map(|url| format!("https://{url}")) {
+            let outcome = choose(&agent, Some(&ask(&url, "", "")), None);
+            assert_eq!(outcome.map_err(|failure| failure.reason), Err(reason), "{url}");
+        }
+    }
+}
+
+#[test]
+fn bad_requests_say_what_to_write_and_repeat_no_password() {
+    let agent = setup("url = 'https://git.example/acme/app'", &[]).agent;
+    for (asked, advice) in [
+        (ask("https://me:hunter2@git.example/acme/app", "", ""), "holds credentials"),
+        (ask("https://hunter2@git.example/acme/app", "", ""), "holds credentials"),
+        (ask("http://git.example/acme/app", "", ""), "must use https://"),
+        (ask("git@git.example:acme/app.git", "", ""), "SSH is not supported"),
+        (ask("file:///srv/app", "", ""), "must look like https://"),
+        (ask("/srv/app", "", ""), "must have a host"),
+        (ask("", "--upload-pack=x", ""), "does not allow a branch"),
+        (ask("", "a..b", ""), "does not allow a branch"),
+        (ask("", "a:b", ""), "does not allow a branch"),
+        (ask("", "", "0123abc"), "full id"),
+    ] {
+        let failure = choose(&agent, Some(&asked), None).unwrap_err();
+        assert_eq!(failure.reason, Reason::RepositoryInvalid);
+        assert!(failure.message.contains(advice) && !failure.message.contains("hunter2"), "{failure}");
+    }
+    let without = Agent::default();
+    assert_eq!(choose(&without, Some(&ask("", "", "")), None), Ok(None));
+    assert_eq!(choose(&without, Some(&ask("", "main", "")), None).unwrap_err().reason, Reason::RepositoryInvalid);
+    assert_eq!(
+        choose(&without, Some(&ask("a.example/b", "", "")), None).unwrap_err().reason,
+        Reason::RepositoryNotAllowed
+    );
+
+    for (settings, advice) in [
+        ("branch = 'main'", "needs a url"),
+        ("url = 'https://me:hunter2@git.example/a'", "holds credentials"),
+        ("allow_urls = ['https://*.example/*']", "host must be named"),
+        ("allow_urls = ['*']", "must have a host"),
+        ("url = 'https://git.example/a', branch = 'a b'", "bad branch"),
+    ] {
+        let (key, message) = cairn::gateway::validate(&setup(settings, &[]).agent).unwrap_err();
+        assert!(key == "repository" && message.contains(advice) && !message.contains("hunter2"), "{message}");
+    }
+}
+
+#[test]
+fn a_pin_outlasts_the_agents_settings_and_cannot_be_contradicted() {
+    let agent = setup("url = 'https://git.example/acme/other', branch = 'new'", &[]).agent;
+    let pinned = pin("https://git.example/acme/app.git", "main", COMMIT);
+    for agreeing in [ask("", "", ""), ask("https://git.example/acme/app/", "main", COMMIT)] {
+        assert_eq!(choose(&agent, Some(&agreeing), Some(&pinned)), Ok(Some(pinned.clone())));
+    }
+    for other in [ask("https://git.example/acme/other", "", ""), ask("", "new", ""), ask("", "", &"f".repeat(40))] {
+        assert_eq!(choose(&agent, Some(&other), Some(&pinned)).unwrap_err().reason, Reason::RepositoryPinned);
+    }
+}
+
+#[tokio::test]
+async fn the_remote_decides_the_branch_and_the_commit() {
+    let server = GitServer::start(Some(TOKEN), None).await;
+    for name in [APP, "acme/bare", "acme/empty.git"] {
+        server.create(name).await;
+    }
+    let old = server.commit(APP, "trunk", "a", "1").await;
+    let tip = server.commit(APP, "trunk", "a", "2").await;
+    let side = server.commit(APP, "side", "b", "1").await;
+    let bare = server.commit("acme/bare", "trunk", "a", "1").await;
+    let url = server.url(APP);
+    let settings = format!("url = '{url}', token_env = 'MINE', allow_urls = ['{}']", server.url("acme/*"));
+    let setup = setup(&settings, &[("MINE", TOKEN), ("GITHUB_READ_TOKEN", "not this one")]);
+
+    for (asked, expected) in [
+        (ask("", "", ""), pin(&url, "trunk", &tip)),
+        (ask("", "side", ""), pin(&url, "side", &side)),
+        (ask("", "", &old), pin(&url, "", &old)),
+        (ask("", "side", &old), pin(&url, "side", &old)),
+        (ask(&server.url("acme/bare.git/"), "", ""), pin(&server.url("acme/bare"), "trunk", &bare)),
+    ] {
+        assert_eq!(resolve(&setup, asked).await, Ok(expected));
+    }
+    for (asked, reason, advice) in [
+        (ask("", "main", ""), Reason::BranchNotFound, "such as side, trunk"),
+        (ask("", "main", &old), Reason::BranchNotFound, "no branch \"main\""),
+        (ask("", "", COMMIT), Reason::CommitNotFound, COMMIT),
+        (ask(&server.url("acme/empty"), "", ""), Reason::BranchNotFound, "it is empty"),
+        (ask(&server.url("acme/absent"), "", ""), Reason::RepositoryInvalid, "absent was not found"),
+    ] {
+        let failure = resolve(&setup, asked).await.unwrap_err();
+        assert!(failure.reason == reason && failure.message.contains(advice), "{failure}");
+    }
+}
+
+#[tokio::test]
+async fn each_fault_of_a_remote_has_its_own_message_and_the_token_follows_no_redirect() {
+    let private = GitServer::start(Some("another"), None).await;
+    let moved_to = private.url("acme/app.git/info/refs?service=git-upload-pack");
+    let moved = WebServer::start(move |_| reply(301, &[("location", &moved_to)], "")).await;
+    let website = WebServer::start(|_| reply(200, &[], "<html>Sign in</html>")).await;
+    let (_socket, nobody) = dead_end();
+    let token: &[_] = &[("GITHUB_READ_TOKEN", TOKEN)];
+    for (origin, secrets, reason, advice) in [
+        (moved.url(), token, Reason::RepositoryInvalid, "redirects elsewhere"),
+        (website.url(), token, Reason::RepositoryInvalid, "smart HTTP"),
+        (format!("http://{nobody}"), token, Reason::RepositoryUnreachable, "Connection refused"),
+        (private.web.url(), token, Reason::RepositoryDenied, "rejected the token; set GITHUB_READ_TOKEN"),
+        (private.web.url(), &[], Reason::RepositoryDenied, "needs a token; set GITHUB_READ_TOKEN"),
+    ] {
+        let failure = resolve(&setup(&format!("url = '{origin}/{APP}'"), secrets), ask("", "", "")).await.unwrap_err();
+        assert!(failure.reason == reason && failure.message.contains(advice), "{failure}");
+        assert!(!failure.message.contains(TOKEN) && !failure.message.contains(&GitServer::credentials(TOKEN)));
+    }
+    assert_eq!(private.web.visits().len(), 2);
+}
+
+#[tokio::test]
+async fn git_can_fetch_that_one_repository_and_do_nothing_else() {
+    let server = GitServer::start(Some(TOKEN), None).await;
+    server.create(APP).await;
+    let commit = server.commit(APP, "trunk", "file", "content").await;
+    let pinned = pin(&server.url(APP), "trunk", &commit);
+    let secrets = [("GITHUB_READ_TOKEN", TOKEN)];
+    let sandbox = setup(&format!("url = '{}'", pinned.url), &secrets).sandbox(Some(&pinned)).unwrap();
+
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, route) = (listener.local_addr().unwrap(), sandbox.route.clone());
+    let _serving = AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Ok((connection, _)) = listener.accept().await {
+            tokio::spawn(route.clone().serve(connection));
+        }
+    }));
+    let folder = tempfile::tempdir().unwrap();
+    let script = format!(
+        "git -c protocol.version=0 clone -q http://{address}/git.git old && git clone -q http://{address}/git new && \
+         cat old/file new/file && git -C new push origin HEAD:pushed"
+    );
+    let output = soon(clean("sh", folder.path()).args(["-c", &script]).output()).await.unwrap();
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    assert!(output.stdout == b"contentcontent" && complaint.contains("cannot push"), "{complaint}");
+
+    let visits = server.web.visits().len();
+    for request in [
+        "POST /git/git-receive-pack",
+        "GET /git/info/refs?service=git-upload-pack&service=git-receive-pack",
+        "GET /git/../other.git/info/refs?service=git-upload-pack",
+        "GET /git-other/info/refs?service=git-upload-pack",
+        "GET /git/HEAD",
+        "POST /git/info/lfs/objects/batch",
+    ] {
+        assert_eq!(sandbox.ask(request, "").await.0, 403, "{request}");
+    }
+    // A fork can bring its pin to an agent whose token is for something else.
+    let stranger = setup("url = 'https://git.example/acme/other'", &secrets).sandbox(Some(&pinned)).unwrap();
+    let (status, text) = stranger.ask("GET /git/info/refs?service=git-upload-pack", "").await;
+    assert!(status == 403 && text.contains("repository_not_allowed"), "{text}");
+    assert_eq!(server.web.visits().len(), visits);
+}

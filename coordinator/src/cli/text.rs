@@ -1,0 +1,120 @@
+//! Words for people, and the cleaning that keeps an agent's text from driving their terminal.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use anstream::adapter::StripStr;
+use prost_types::Timestamp;
+
+/// Removes control sequences from text that arrives in pieces. Newlines and tabs stay.
+#[derive(Default)]
+pub struct Cleaner(StripStr);
+
+impl Cleaner {
+    pub fn clean(&mut self, text: &str) -> String {
+        let mut cleaned = String::with_capacity(text.len());
+        for line in text.split_inclusive('\n') {
+            let printable = self.0.strip_next(line.trim_end_matches('\n')).flat_map(str::chars);
+            cleaned.extend(printable.filter(|c| *c == '\t' || !is_control(*c)));
+            if line.ends_with('\n') {
+                // A sequence that never ends hides no more than its line.
+                self.0 = StripStr::new();
+                cleaned.push('\n');
+            }
+        }
+        cleaned
+    }
+}
+
+/// C0 and C1 controls, and the marks that reorder text.
+fn is_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn clean(text: &str) -> String {
+    Cleaner::default().clean(text)
+}
+
+/// Clean, with each run of white space as one space.
+pub fn one_line(text: &str) -> String {
+    clean(text).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// JSON escapes only the C0 controls, and terminals obey others too.
+pub fn escape_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if is_control(c) { escaped += &format!("\\u{:04x}", u32::from(c)) } else { escaped.push(c) }
+    }
+    escaped
+}
+
+pub fn cut(text: &str, columns: usize) -> Cow<'_, str> {
+    if console::measure_text_width(text) <= columns { text.into() } else { console::truncate_str(text, columns, "…") }
+}
+
+/// `app` for `sessions/app`.
+pub fn id(name: &str) -> &str {
+    name.split_once('/').map_or(name, |(_, id)| id)
+}
+
+/// `app@3` for `sessions/app/checkpoints/3`. The API takes either.
+pub fn reference(checkpoint: &str) -> String {
+    id(checkpoint).replace("/checkpoints/", "@")
+}
+
+/// `read-only` for `ROLE_READ_ONLY`, given `ROLE_`. An unspecified value is empty.
+pub fn variant(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).trim_end_matches("UNSPECIFIED").to_lowercase().replace('_', "-")
+}
+
+/// "1 file", "2 files".
+pub fn count(number: i64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn size(bytes: i64) -> String {
+    bytesize::ByteSize(bytes.unsigned_abs()).display().iec().to_string()
+}
+
+pub fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => format!("{}ms", duration.as_millis()),
+        1..60 => format!("{:.1}s", duration.as_secs_f64()),
+        seconds => humantime::format_duration(Duration::from_secs(seconds)).to_string(),
+    }
+}
+
+pub fn instant(time: Option<Timestamp>) -> Option<jiff::Timestamp> {
+    time.and_then(|time| jiff::Timestamp::new(time.seconds, time.nanos).ok())
+}
+
+/// In the local time zone.
+pub fn time(time: Option<Timestamp>) -> String {
+    let local = instant(time).map(|time| time.to_zoned_datetime(jiff::tz::TimeZone::system()));
+    local.map(|time| time.strftime("%Y-%m-%d %H:%M:%S").to_string()).unwrap_or_default()
+}
+
+pub fn ago(time: Option<Timestamp>) -> String {
+    let Some(time) = instant(time) else { return String::new() };
+    match jiff::Timestamp::now().duration_since(time).as_secs().max(0) {
+        seconds @ ..60 => format!("{seconds}s ago"),
+        seconds @ ..3600 => format!("{}m ago", seconds / 60),
+        seconds @ ..172_800 => format!("{}h ago", seconds / 3600),
+        seconds => format!("{}d ago", seconds / 86_400),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sequences_go_wherever_the_text_is_split() {
+        let text = "a\x1b[31mé\x1b]0;title\x07c\r\u{9b}\x08\u{202e}\td\x1b]52;never ended\ne\x1bc";
+        for (split, _) in text.char_indices() {
+            let mut cleaner = Cleaner::default();
+            assert_eq!(cleaner.clean(&text[..split]) + &cleaner.clean(&text[split..]), "aéc\td\ne", "at {split}");
+        }
+    }
+}

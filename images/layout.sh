@@ -1,0 +1,23 @@
+#!/bin/sh
+# Runs as root in the base image, and gives it the users, folders and commands that the supervisor expects.
+set -eu
+
+# Many images already use these ids, for users whose home is elsewhere.
+touch /etc/passwd /etc/group
+sed -i -E '/^(agent|cairn-relay):/d; /^[^:]*:[^:]*:100[01]:/d' /etc/passwd /etc/group
+echo 'agent:x:1000:1000::/home/agent:/bin/bash' >>/etc/passwd
+echo 'cairn-relay:x:1001:1001::/nonexistent:/bin/false' >>/etc/passwd
+printf '%s\n' 'agent:x:1000:' 'cairn-relay:x:1001:' >>/etc/group
+
+for folder in /workspace /home/agent /state; do
+    mkdir -p "$folder"
+    if [ -n "$(ls -A "$folder")" ]; then
+        echo "the base image has files in $folder, which belongs to each session; put them elsewhere" >&2
+        exit 1
+    fi
+    chown 1000:1000 "$folder"
+    chmod 755 "$folder"
+done
+
+mkdir -p /usr/local/bin
+ln -sf /opt/cairn/claude/claude /opt/cairn/codex/bin/codex /usr/local/bin/

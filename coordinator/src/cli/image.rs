@@ -29,7 +29,8 @@ impl Command {
     pub fn run(self, output: Output) -> Result {
         let Self::Build { base, tag, platform, supervisor } = self;
         let announce = &|step: &str| output.note(step);
-        let built = Build { base: base.as_deref(), tag: &tag, platform, supervisor: supervisor.as_deref(), announce }.run()?;
+        let built =
+            Build { base: base.as_deref(), tag: &tag, platform, supervisor: supervisor.as_deref(), announce }.run()?;
         if output.json {
             return output.value(&built);
         }

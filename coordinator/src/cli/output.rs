@@ -116,7 +116,9 @@ impl Output {
         let before_last: usize = widths.iter().take(N - 1).map(|width| width + 2).sum();
         let room = screen.map_or(usize::MAX, |screen| screen.saturating_sub(before_last).max(20));
         rows().try_for_each(|row| {
-            let padded = |(cell, width): (&String, &usize)| console::pad_str(cell, width + 2, console::Alignment::Left, None).into_owned();
+            let padded = |(cell, width): (&String, &usize)| {
+                console::pad_str(cell, width + 2, console::Alignment::Left, None).into_owned()
+            };
             let line: String = row.iter().zip(&widths).take(N - 1).map(padded).collect();
             self.line((line + &text::cut(&row[N - 1], room)).trim_end())
         })

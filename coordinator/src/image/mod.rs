@@ -87,9 +87,9 @@ impl Build<'_> {
     fn pulled(&self, base: &str) -> Result<String, Failure> {
         if image_id(base).is_err() {
             (self.announce)(&format!("pulling {base}"));
-            docker(["pull", "--quiet"]).args(self.platform.flag()).args(["--", base]).output_text().map_err(|failure| {
-                Reason::ImageMissing.because(format!("{}; build or pull {base} first", failure.message))
-            })?;
+            docker(["pull", "--quiet"]).args(self.platform.flag()).args(["--", base]).output_text().map_err(
+                |failure| Reason::ImageMissing.because(format!("{}; build or pull {base} first", failure.message)),
+            )?;
         }
         Ok(base.to_owned())
     }

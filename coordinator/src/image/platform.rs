@@ -75,6 +75,9 @@ impl Elf {
         let table = usize::try_from(u64::from_le_bytes(*bytes.get(32..)?.first_chunk()?)).ok()?;
         let count = u16::from_le_bytes(*bytes.get(56..)?.first_chunk()?);
         let mut headers = bytes.get(table..)?.chunks_exact(Self::PROGRAM_HEADER_BYTES).take(count.into());
-        Some(Self { machine, has_interpreter: headers.any(|header| header.starts_with(&Self::PT_INTERP.to_le_bytes())) })
+        Some(Self {
+            machine,
+            has_interpreter: headers.any(|header| header.starts_with(&Self::PT_INTERP.to_le_bytes())),
+        })
     }
 }

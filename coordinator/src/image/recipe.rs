@@ -57,7 +57,13 @@ impl Context {
         fs::set_permissions(&path, Permissions::from_mode(0o755)).map_err(cannot("change", &path))
     }
 
-    pub fn build(&self, dockerfile: File, argument: (&str, &str), platform: Platform, tag: &str) -> Result<(), Failure> {
+    pub fn build(
+        &self,
+        dockerfile: File,
+        argument: (&str, &str),
+        platform: Platform,
+        tag: &str,
+    ) -> Result<(), Failure> {
         let (name, value) = argument;
         docker(["build", "--force-rm", "--tag", tag, "--build-arg", &format!("{name}={value}")])
             .args(platform.flag())

@@ -1,0 +1,140 @@
+//! HTTP: routes, keys, refusals and the pace of a stream.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, UPGRADE};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::script::{Action, Conversation, Event, Reply};
+use crate::{INPUT_TOKENS, Request, Shared, anthropic, openai};
+
+type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+pub async fn serve(listener: TcpListener, state: Shared) {
+    let mut connections = JoinSet::new();
+    while let Ok((socket, _)) = listener.accept().await {
+        // Otherwise small events wait for acknowledgements, and a benchmark measures that.
+        let _ = socket.set_nodelay(true);
+        let state = state.clone();
+        let service = service_fn(move |request| respond(state.clone(), request));
+        connections.spawn(http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+async fn respond(state: Shared, request: http::Request<Incoming>) -> hyper::Result<Response> {
+    let (head, body) = request.into_parts();
+    let body: Value = serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
+    let path = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+    state.send_modify(|state| state.requests.push(Request { path, headers: head.headers.clone(), body: body.clone() }));
+
+    let has_key = state.borrow().key.as_deref().is_none_or(|key| presents(&head.headers, key));
+    let outcome = match (head.method, head.uri.path()) {
+        _ if !has_key => Ok(refusal(StatusCode::UNAUTHORIZED, "invalid API key")),
+        (Method::POST, path) if path.ends_with("/messages/count_tokens") => {
+            Ok(whole(StatusCode::OK, &json!({ "input_tokens": INPUT_TOKENS })))
+        }
+        (Method::POST, path) if path.ends_with("/messages") => {
+            perform(state, &body, &anthropic::conversation(&body), anthropic::reply)
+        }
+        (Method::POST, path) if path.ends_with("/responses") => {
+            perform(state, &body, &openai::conversation(&body), openai::reply)
+        }
+        // Codex takes this status to mean that it should not try a WebSocket again.
+        _ if head.headers.contains_key(UPGRADE) => Ok(refusal(StatusCode::UPGRADE_REQUIRED, "use plain HTTP")),
+        _ => Ok(refusal(StatusCode::NOT_FOUND, "no such path")),
+    };
+    Ok(outcome.unwrap_or_else(|fault| refusal(StatusCode::BAD_REQUEST, &format!("the script is wrong: {fault}"))))
+}
+
+fn presents(headers: &HeaderMap, key: &str) -> bool {
+    headers.get("x-api-key").is_some_and(|given| given == key)
+        || headers.get(AUTHORIZATION).is_some_and(|given| *given == format!("Bearer {key}"))
+}
+
+fn perform(
+    state: Shared,
+    request: &Value,
+    conversation: &Conversation,
+    reply: fn(&Value, Action) -> Reply,
+) -> Result<Response, String> {
+    if let Some(status) = scripted_refusal(&state, conversation)? {
+        return Ok(refusal(status, &format!("scripted error {}", status.as_u16())));
+    }
+    let pause = conversation.number("SLOW", 0)?.unwrap_or(0.0);
+    let pause = Duration::try_from_secs_f64(pause).map_err(|error| error.to_string())?;
+    let reply = reply(request, conversation.next_action()?);
+    if request["stream"] != true {
+        return Ok(whole(StatusCode::OK, &reply.whole));
+    }
+    Ok(streamed(state, reply.events, pause, conversation.directive("HOLD")))
+}
+
+fn scripted_refusal(state: &Shared, conversation: &Conversation) -> Result<Option<StatusCode>, String> {
+    let Some(times) = conversation.number::<u32>("FLAKY", 1)? else { return conversation.number("FAIL", 0) };
+    let mut is_due = false;
+    state.send_modify(|state| {
+        let refusals = state.refusals.entry(conversation.prompt().to_owned()).or_default();
+        is_due = *refusals < times;
+        *refusals += u32::from(is_due);
+    });
+    conversation.number(if is_due { "FLAKY" } else { "FAIL" }, 0)
+}
+
+fn streamed(state: Shared, events: Vec<Event>, pause: Duration, hold: Option<&str>) -> Response {
+    let halfway = events.iter().filter(|event| matches!(event, Event::Piece(_))).count() / 2;
+    let hold = hold.map(str::to_owned);
+    let mut pieces = 0..;
+    let frames = stream::iter(events).then(move |event| {
+        let (piece, data) = match event {
+            Event::Piece(data) => (pieces.next(), data),
+            Event::Other(data) => (None, data),
+        };
+        let (state, hold) = (state.clone(), hold.clone().filter(|_| piece == Some(halfway)));
+        async move {
+            if piece > Some(0) && !pause.is_zero() {
+                tokio::time::sleep(pause).await;
+            }
+            if let Some(name) = hold {
+                state.send_modify(|state| _ = state.held.insert(name.clone()));
+                let _ = state.subscribe().wait_for(|state| state.released.contains(&name)).await;
+            }
+            let kind = data["type"].as_str().unwrap_or_default();
+            Ok(Frame::data(Bytes::from(format!("event: {kind}\ndata: {data}\n\n"))))
+        }
+    });
+    response(StatusCode::OK, "text/event-stream", StreamBody::new(frames).boxed_unsync())
+}
+
+fn refusal(status: StatusCode, message: &str) -> Response {
+    let kind = match status {
+        StatusCode::BAD_REQUEST => "invalid_request_error",
+        StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        _ => "api_error",
+    };
+    whole(status, &json!({ "type": "error", "error": { "type": kind, "message": message } }))
+}
+
+fn whole(status: StatusCode, body: &Value) -> Response {
+    response(status, "application/json", Full::from(body.to_string()).boxed_unsync())
+}
+
+fn response(status: StatusCode, content_type: &'static str, body: UnsyncBoxBody<Bytes, Infallible>) -> Response {
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

@@ -182,10 +182,15 @@ impl Agent {
         }
         let efforts: &[&str] = match harness {
             Claude => &["low", "medium", "high", "xhigh", "max"],
-            _ => &["none", "minimal", "low", "medium", "high", "xhigh"],
+            _ => &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
         };
         let is_known = self.reasoning_effort.as_deref().is_none_or(|effort| efforts.contains(&effort));
         check(is_known, "reasoning_effort", &format!("must be one of {}", efforts.join(", ")))?;
+        let is_tool_name = |name: &String| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric());
+        let message = "must list built-in tools by name, such as \"Read\"; only denied_tools takes patterns";
+        check(self.allowed_tools.iter().all(is_tool_name), "allowed_tools", message)?;
+        let is_taken = self.web_fetch && self.mcp_servers.contains_key("cairn");
+        check(!is_taken, "mcp_servers", "names \"cairn\", which web_fetch uses; choose another name")?;
         check(self.max_steps != Some(0), "max_steps", "must be at least 1")?;
         check(self.budget_usd.is_none_or(|usd| usd.is_finite() && usd > 0.0), "budget_usd", "must be more than 0")?;
 

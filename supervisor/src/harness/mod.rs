@@ -1,5 +1,9 @@
 //! The programs that take turns, behind one trait. docs/harnesses.md says how each is driven.
 
+mod claude;
+mod cli;
+mod codex;
+mod json_line;
 mod shell;
 pub mod transcript;
 
@@ -8,16 +12,24 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use cairn_shared::attachment::image_type;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::ANSWER_BYTES;
-use cairn_shared::proto::supervisor::v1::Settings;
+use cairn_shared::proto::supervisor::v1::{McpServer, Settings};
 use cairn_shared::proto::v1::StopReason;
-use cairn_shared::{Failure, Reason};
+use cairn_shared::{Failure, Reason, gateway};
 use rustix::process::Pid;
 
 use crate::events::{Events, cut};
 use crate::process::{Environment, Reaper};
+
+/// How often a CLI asks the model again. The gateway retries by itself, so these are for responses that break off.
+const RETRIES: u32 = 10;
+/// The name under which the gateway's own tools appear.
+const GATEWAY_MCP_SERVER: &str = "cairn";
 
 /// A harness that holds one conversation. After a failure it is not used again.
 #[async_trait]
@@ -44,10 +56,22 @@ pub struct Launch<'a> {
     pub output_schema: &'a str,
 }
 
+impl Launch<'_> {
+    fn mcp_servers(&self) -> impl Iterator<Item = McpServer> {
+        let own = self.settings.web_fetch.then(|| McpServer {
+            name: GATEWAY_MCP_SERVER.to_owned(),
+            url: format!("{}{}", self.gateway_url, gateway::MCP),
+            ..McpServer::default()
+        });
+        self.settings.mcp_servers.iter().cloned().chain(own)
+    }
+}
+
 /// Returns when the harness is ready for a prompt.
 pub async fn start(kind: HarnessKind, launch: Launch<'_>) -> Result<Box<dyn Harness>, Failure> {
     Ok(match kind {
-        HarnessKind::Claude | HarnessKind::Codex => return Err(Failure::internal("not yet")),
+        HarnessKind::Claude => Box::new(claude::Claude::start(launch).await?),
+        HarnessKind::Codex => Box::new(codex::Codex::start(launch).await?),
         HarnessKind::Shell => Box::new(shell::Shell::start(launch).await?),
     })
 }
@@ -57,6 +81,24 @@ pub struct Prompt {
     pub attachments: Vec<StagedFile>,
     /// JSON text, or empty.
     pub output_schema: String,
+}
+
+impl Prompt {
+    /// The prompt, then the paths of its attachments.
+    fn text_for_model(&self) -> String {
+        if self.attachments.is_empty() {
+            return self.text.clone();
+        }
+        let paths: Vec<_> = self.attachments.iter().map(|file| format!("- {}", file.path.display())).collect();
+        format!("{}\n\nAttached files:\n{}", self.text, paths.join("\n"))
+    }
+
+    /// The media type and the base64 of each attachment that is an image.
+    fn images(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.attachments
+            .iter()
+            .filter_map(|file| Some((image_type(&file.content)?, BASE64_STANDARD.encode(&file.content))))
+    }
 }
 
 pub struct StagedFile {

@@ -2,14 +2,22 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
+use cairn_shared::limits::KIB;
 use cairn_shared::{Failure, Reason};
 use rustix::fs::{Mode, OFlags};
 
+use crate::job::blocking;
 use crate::layout;
+
+const WINDOW_BYTES: usize = 64 * KIB;
+/// Both CLIs write a turn down before they announce its end, so this is waited for only when something is wrong.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Fails unless the conversation can be resumed by this harness. It blocks.
 pub fn require(kind: HarnessKind, conversation: &Conversation) -> Result<(), Failure> {
@@ -27,6 +35,44 @@ pub fn require(kind: HarnessKind, conversation: &Conversation) -> Result<(), Fai
         Ok(1..) if is_below_root => Ok(()),
         _ => Err(missing(conversation, "is missing or empty")),
     }
+}
+
+/// Returns once the transcript holds `marker`, which only the turn's last record has, and ends with a whole line.
+pub(super) async fn await_record(
+    kind: HarnessKind,
+    conversation: &Conversation,
+    marker: String,
+) -> Result<(), Failure> {
+    let (path, began) = (path(kind, conversation), Instant::now());
+    blocking(move || {
+        loop {
+            match find_record(&path, marker.as_bytes()) {
+                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 50),
+                found => return found.map_err(|error| lost(kind, error)),
+            }
+        }
+    })
+    .await
+}
+
+/// Searches from the end, so the cost does not grow with the conversation.
+fn find_record(path: &Path, marker: &[u8]) -> io::Result<()> {
+    let file = open(path, OFlags::RDONLY)?;
+    let length = file.metadata()?.len();
+    let mut buffer = vec![0; WINDOW_BYTES + marker.len()];
+    let mut start = length;
+    while start > 0 {
+        let is_last_window = start == length;
+        start = start.saturating_sub(WINDOW_BYTES as u64);
+        let read = file.read_at(&mut buffer, start)?;
+        if is_last_window && !buffer[..read].ends_with(b"\n") {
+            return Err(io::Error::other("its last line is torn"));
+        }
+        if memchr::memmem::rfind(&buffer[..read], marker).is_some() {
+            return Ok(());
+        }
+    }
+    Err(io::Error::other("its last record is absent"))
 }
 
 pub fn missing(conversation: &Conversation, fault: &str) -> Failure {

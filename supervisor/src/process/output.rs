@@ -2,11 +2,11 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::pin::Pin;
 use std::time::Duration;
 
 use cairn_shared::limits::KIB;
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
@@ -21,7 +21,7 @@ const TAIL_BYTES: usize = KIB;
 pub struct Output {
     /// `None` once every writer has closed it.
     pipe: Option<pipe::Receiver>,
-    cutoff: BoxFuture<'static, ()>,
+    cutoff: Pin<Box<dyn Future<Output = ()> + Send + Sync>>,
     /// From the cutoff on: how much of what the pipe held then is unread.
     unread: Option<usize>,
     buffer: Vec<u8>,
@@ -31,7 +31,7 @@ impl Output {
     pub(super) fn new(pipe: OwnedFd, exit: Exited) -> io::Result<Self> {
         Ok(Self {
             pipe: Some(pipe::Receiver::from_owned_fd(pipe)?),
-            cutoff: exit.then(|_| tokio::time::sleep(LAST_WORDS)).boxed(),
+            cutoff: Box::pin(exit.then(|_| tokio::time::sleep(LAST_WORDS))),
             unread: None,
             buffer: Vec::with_capacity(READ_BYTES),
         })

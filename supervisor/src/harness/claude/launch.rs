@@ -1,0 +1,125 @@
+//! Claude Code's command line and environment.
+
+use std::io::{self, Read};
+use std::path::Path;
+
+use cairn_shared::format::Conversation;
+use cairn_shared::gateway;
+use cairn_shared::limits::MIB;
+use serde_json::{Map, Value, json};
+
+use super::KIND;
+use crate::harness::{Launch, RETRIES};
+use crate::layout;
+use crate::process::Environment;
+
+const FLAGS: [&str; 9] = [
+    "--print",
+    "--verbose",
+    "--input-format=stream-json",
+    "--output-format=stream-json",
+    "--include-partial-messages",
+    "--permission-mode=bypassPermissions",
+    // A workspace's settings could change the model, or switch off the tools or the transcript.
+    "--setting-sources=",
+    "--strict-mcp-config",
+    // Or else a resumed conversation keeps its first system prompt.
+    "--system-prompt-snapshot=off",
+];
+const SWITCHES: [&str; 9] = [
+    // With `--add-dir`, this reads CLAUDE.md although no settings are read.
+    "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD",
+    "CLAUDE_CODE_DISABLE_AUTO_MEMORY",
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS",
+    "CLAUDE_CODE_DISABLE_CRON",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+    "CLAUDE_CODE_EAGER_FLUSH",
+    "DISABLE_AUTOUPDATER",
+    "DISABLE_ERROR_REPORTING",
+    "DISABLE_TELEMETRY",
+];
+/// These act after the turn's end, or move the conversation out of the workspace.
+const UNSUPPORTED_TOOLS: [&str; 5] = ["Monitor", "ScheduleWakeup", "Workflow", "EnterWorktree", "ExitWorktree"];
+/// These reach past `allow_hosts`, so an agent has them only if `allowed_tools` names them.
+const WEB_TOOLS: [&str; 2] = ["WebFetch", "WebSearch"];
+const AGENTS_FILE_BYTES: u64 = MIB as u64;
+
+pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Value>) -> io::Result<Vec<String>> {
+    let settings = launch.settings;
+    let mut arguments = Vec::from(FLAGS.map(str::to_owned));
+    // Joined by `=`, no value can be taken for a flag.
+    let mut set = |flag: &str, value: &str| arguments.extend((!value.is_empty()).then(|| format!("--{flag}={value}")));
+    set(if launch.conversation.is_some() { "resume" } else { "session-id" }, native_id);
+    set("add-dir", layout::WORKSPACE);
+    set("model", &settings.model);
+    set("effort", &settings.reasoning_effort);
+    set("tools", &settings.allowed_tools.join(","));
+    let unwanted_web_tools = WEB_TOOLS.into_iter().filter(|tool| !settings.allowed_tools.iter().any(|own| own == tool));
+    let denied = settings.denied_tools.iter().map(String::as_str).chain(UNSUPPORTED_TOOLS).chain(unwanted_web_tools);
+    set("disallowedTools", &denied.collect::<Vec<_>>().join(","));
+    if settings.max_steps > 0 {
+        set("max-turns", &settings.max_steps.to_string());
+    }
+    if settings.budget_usd > 0.0 {
+        set("max-budget-usd", &settings.budget_usd.to_string());
+    }
+    if let Some(schema) = schema {
+        set("json-schema", &schema.to_string());
+    }
+
+    // Files, because an argument holds only 128 KiB.
+    let instructions = format!("{}{}", settings.instructions, tokio::task::spawn_blocking(agents_file).await?);
+    for (flag, name, content) in [
+        ("system-prompt-file", "system-prompt.md", settings.system_prompt.clone()),
+        ("append-system-prompt-file", "instructions.md", instructions),
+        ("mcp-config", "mcp.json", mcp_config(launch)),
+    ] {
+        if !content.is_empty() {
+            set(flag, &layout::generate(name, content).await?.to_string_lossy());
+        }
+    }
+    Ok(arguments)
+}
+
+/// Claude Code falls back to AGENTS.md only when it reads the workspace's settings too, so this does it instead.
+fn agents_file() -> String {
+    let workspace = Path::new(layout::WORKSPACE);
+    let path = workspace.join("AGENTS.md");
+    if workspace.join("CLAUDE.md").is_file() || !path.is_file() {
+        return String::new();
+    }
+    let mut content = Vec::new();
+    std::fs::File::open(&path).and_then(|file| file.take(AGENTS_FILE_BYTES).read_to_end(&mut content)).ok();
+    format!("\n\nThe project's instructions, from {}:\n\n{}", path.display(), String::from_utf8_lossy(&content))
+}
+
+fn mcp_config(launch: &Launch<'_>) -> String {
+    let mut servers = Map::new();
+    for server in launch.mcp_servers() {
+        let mut entry = if server.url.is_empty() {
+            json!({ "command": server.command, "args": server.args, "env": server.env })
+        } else {
+            json!({ "type": "http", "url": server.url })
+        };
+        // The first request then waits for the server, and offers its tools.
+        entry["alwaysLoad"] = true.into();
+        servers.insert(server.name, entry);
+    }
+    if servers.is_empty() { String::new() } else { json!({ "mcpServers": servers }).to_string() }
+}
+
+pub fn environment(launch: &Launch<'_>, conversation: &Conversation) -> Environment {
+    let mut environment = launch.environment.clone();
+    environment.entry("CLAUDE_CODE_MAX_RETRIES".to_owned()).or_insert_with(|| RETRIES.to_string());
+    let mut set = |name: &str, value: &str| environment.insert(name.to_owned(), value.to_owned());
+    for switch in SWITCHES {
+        set(switch, "1");
+    }
+    set("CLAUDE_CONFIG_DIR", &layout::state_folder(KIND).to_string_lossy());
+    set("CLAUDE_CODE_PROJECT_DIR_NAME", conversation.transcript.split('/').next().unwrap_or_default());
+    if !launch.settings.direct_model {
+        set("ANTHROPIC_BASE_URL", &format!("{}{}", launch.gateway_url, gateway::ANTHROPIC));
+        set("ANTHROPIC_API_KEY", "added-by-the-gateway");
+    }
+    environment
+}

@@ -1,0 +1,140 @@
+//! Turns Claude Code's messages into events.
+
+use std::collections::BTreeSet;
+
+use cairn_shared::Failure;
+use serde_json::Value;
+
+use crate::events::Events;
+use crate::harness::cli::{flatten, is_transient, list, model_failure, text};
+
+/// The model name on errors and notices that Claude Code dresses up as answers.
+const SYNTHETIC: &str = "<synthetic>";
+
+/// One turn's stream. Each block of a model response is a message of its own, because a retry may keep some of them.
+pub struct Stream<'a> {
+    events: &'a Events,
+    /// The response that is streaming, or streamed last.
+    response: String,
+    /// Its blocks that have given text.
+    blocks: BTreeSet<u64>,
+    /// The one among them that is not yet whole.
+    open_block: Option<u64>,
+    pub version: Option<String>,
+    pub last_text: String,
+    /// The transcript's name for the model's last message.
+    pub last_record: Option<String>,
+}
+
+impl<'a> Stream<'a> {
+    pub fn new(events: &'a Events) -> Self {
+        let (response, last_text) = (String::new(), String::new());
+        Self {
+            events,
+            response,
+            blocks: BTreeSet::new(),
+            open_block: None,
+            version: None,
+            last_text,
+            last_record: None,
+        }
+    }
+
+    pub async fn follow(&mut self, message: &Value) -> Result<(), Failure> {
+        match text(&message["type"]) {
+            "system" => self.system(message).await?,
+            "stream_event" => self.partial(message).await,
+            "assistant" if message["message"]["model"] != SYNTHETIC => self.assistant(message).await,
+            "user" => {
+                for block in list(&message["message"]["content"]).iter().filter(|block| block["type"] == "tool_result")
+                {
+                    let (call, is_error) = (text(&block["tool_use_id"]), block["is_error"] == true);
+                    self.events.tool_result(call, &flatten(&block["content"]), is_error).await;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn system(&mut self, message: &Value) -> Result<(), Failure> {
+        match text(&message["subtype"]) {
+            "init" => {
+                self.version = message["claude_code_version"].as_str().map(str::to_owned);
+                for server in list(&message["mcp_servers"]).iter().filter(|server| server["status"] == "failed") {
+                    let name = text(&server["name"]);
+                    self.events.status(&format!("the MCP server {name} did not start; check mcp_servers")).await;
+                }
+            }
+            "api_retry" => {
+                let status = message["error_status"].as_i64();
+                if !is_transient(status) {
+                    return Err(model_failure(status, text(&message["error"])));
+                }
+                self.discard_from(self.open_block).await;
+                self.events.status("the model's response broke off; asking again").await;
+            }
+            "compact_boundary" => self.events.status("the conversation was compacted").await,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn partial(&mut self, message: &Value) {
+        let event = &message["event"];
+        match text(&event["type"]) {
+            "message_start" => {
+                self.discard_from(self.open_block).await;
+                self.blocks.clear();
+                text(&event["message"]["id"]).clone_into(&mut self.response);
+            }
+            "content_block_delta" => {
+                let index = event["index"].as_u64().unwrap_or(0);
+                if self.say(&format!("{}/{index}", self.response), &event["delta"]).await {
+                    self.blocks.insert(index);
+                    self.open_block = Some(index);
+                }
+            }
+            "message_stop" => self.discard_from(message["abandoned_blocks"]["from_block_index"].as_u64()).await,
+            _ => {}
+        }
+    }
+
+    /// A whole block. It repeats what was streamed, unless Claude Code fell back to a request without streaming.
+    async fn assistant(&mut self, message: &Value) {
+        let was_streamed = message["message"]["id"] == self.response.as_str();
+        if !was_streamed {
+            self.discard_from(self.open_block).await;
+        }
+        self.open_block = None;
+        self.last_record = message["uuid"].as_str().map(str::to_owned);
+        for block in list(&message["message"]["content"]) {
+            if !was_streamed {
+                self.say(text(&message["uuid"]), block).await;
+            }
+            match text(&block["type"]) {
+                "text" => text(&block["text"]).clone_into(&mut self.last_text),
+                "tool_use" => {
+                    self.events.tool_call(text(&block["id"]), text(&block["name"]), &block["input"].to_string()).await;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives out the words in a block or a delta, and says whether it had any.
+    async fn say(&self, id: &str, block: &Value) -> bool {
+        let (words, thoughts) = (text(&block["text"]), text(&block["thinking"]));
+        self.events.reasoning(id, thoughts).await;
+        self.events.text(id, words).await;
+        !(words.is_empty() && thoughts.is_empty())
+    }
+
+    async fn discard_from(&mut self, first: Option<u64>) {
+        let Some(first) = first else { return };
+        self.open_block = None;
+        for index in self.blocks.split_off(&first) {
+            self.events.discarded(&format!("{}/{index}", self.response)).await;
+        }
+    }
+}

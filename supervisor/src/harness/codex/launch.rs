@@ -1,0 +1,98 @@
+//! Codex's command line, state folder and thread settings.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+
+use cairn_shared::gateway;
+use serde_json::{Map, Value, json};
+
+use super::KIND;
+use crate::harness::{Launch, RETRIES};
+use crate::layout;
+use crate::process::Environment;
+
+const CONFIG: [&str; 16] = [
+    "model_provider=\"cairn\"",
+    "approval_policy=\"never\"",
+    // Each turn asks for full access. A thread that began with it would trust the workspace's .codex/config.toml,
+    // which could change the model or keep Codex from starting.
+    "sandbox_mode=\"read-only\"",
+    "project_doc_fallback_filenames=[\"CLAUDE.md\"]",
+    // A login shell would replace the PATH of the image and the agent.
+    "allow_login_shell=false",
+    "shell_environment_policy.ignore_default_excludes=true",
+    "web_search=\"disabled\"",
+    "analytics.enabled=false",
+    "feedback.enabled=false",
+    "otel.metrics_exporter=\"none\"",
+    "check_for_update_on_startup=false",
+    "features.apps=false",
+    "features.goals=false",
+    "features.plugins=false",
+    "features.shell_snapshot=false",
+    "features.unbounded_connection_retries=false",
+];
+const OPENAI_URL: &str = "https://api.openai.com/v1";
+
+pub fn arguments(launch: &Launch<'_>) -> Vec<String> {
+    let (url, key) = if launch.settings.direct_model {
+        let url = launch.environment.get("OPENAI_BASE_URL").map_or(OPENAI_URL, String::as_str);
+        (url.to_owned(), "env_key=\"OPENAI_API_KEY\",")
+    } else {
+        (format!("{}{}", launch.gateway_url, gateway::OPENAI), "")
+    };
+    // A JSON string is also a TOML string.
+    let provider = format!(
+        "model_providers.cairn={{name=\"cairn\",base_url={},{key}wire_api=\"responses\",\
+         request_max_retries=0,stream_max_retries={RETRIES}}}",
+        json!(url)
+    );
+    let config = CONFIG.into_iter().chain([provider.as_str()]).flat_map(|setting| ["-c", setting]);
+    config.chain(["app-server", "--listen", "stdio://"]).map(str::to_owned).collect()
+}
+
+pub fn environment(launch: &Launch<'_>) -> Environment {
+    let mut environment = launch.environment.clone();
+    environment.insert("CODEX_HOME".to_owned(), layout::state_folder(KIND).display().to_string());
+    environment
+}
+
+/// The instructions go in the user's own AGENTS.md. Unlike `developerInstructions`, a resumed thread sees it change.
+pub async fn write_state_folder(instructions: String) -> io::Result<()> {
+    tokio::task::spawn_blocking(move || {
+        let folder = layout::state_folder(KIND);
+        for leftover in ["config.toml", "AGENTS.md", "AGENTS.override.md"] {
+            fs::remove_file(folder.join(leftover)).ok();
+        }
+        File::create_new(folder.join("AGENTS.md"))?.write_all(instructions.as_bytes())
+    })
+    .await?
+}
+
+/// For `thread/start` and `thread/resume` alike.
+pub fn thread_parameters(launch: &Launch<'_>) -> Value {
+    let mut servers = Map::new();
+    for server in launch.mcp_servers() {
+        let mut entry = if server.url.is_empty() {
+            // Codex would otherwise keep the proxy and the agent's `env` from it.
+            let inherited: Vec<_> = launch.environment.keys().collect();
+            json!({ "command": server.command, "args": server.args, "env": server.env, "env_vars": inherited })
+        } else {
+            json!({ "url": server.url })
+        };
+        // The thread then waits for the server, so that the first request offers its tools.
+        entry["required"] = true.into();
+        servers.insert(server.name, entry);
+    }
+    json!({
+        "cwd": layout::WORKSPACE,
+        "modelProvider": "cairn",
+        "model": unless_empty(&launch.settings.model),
+        "baseInstructions": unless_empty(&launch.settings.system_prompt),
+        "config": { "mcp_servers": servers },
+    })
+}
+
+pub fn unless_empty(setting: &str) -> Option<String> {
+    (!setting.is_empty()).then(|| setting.to_owned())
+}

@@ -1,0 +1,76 @@
+#!/usr/bin/env bash
+# Installs what the tests and linters need on a Debian machine that has Rust and Docker. It is quick when nothing is
+# missing. Debian's packages go into the system, and the rest into ~/.cache/cairn/tools, whose bin/ the tests search
+# after PATH.
+set -euo pipefail
+
+cache=$HOME/.cache/cairn
+tools=$cache/tools
+python_pins=$(dirname "$0")/python-tools.txt
+conda_pins=(buf=1.66.0 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18)
+
+has() {
+    command -v "$1" >/dev/null
+}
+
+install_debian_packages() {
+    local missing=()
+    has git || missing+=(git)
+    has script || missing+=(bsdutils)
+    has shellcheck || missing+=(shellcheck)
+    has grpc_tools_ruby_protoc || missing+=(ruby-grpc ruby-grpc-tools)
+    has initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || missing+=(postgresql)
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    ((${#missing[@]})) || return 0
+
+    if ! has apt-get; then
+        echo "install your system's equivalents of these Debian packages, then try again: ${missing[*]}" >&2
+        exit 1
+    fi
+    echo "installing ${missing[*]}"
+    local as_root=(env DEBIAN_FRONTEND=noninteractive)
+    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"
+}
+
+install_python_tools() {
+    cmp --silent "$python_pins" "$tools/venv/pins" && "$tools/venv/bin/python" -c '' && return
+    echo "installing the Python tools"
+    python3 -m venv --clear "$tools/venv"
+    "$tools/venv/bin/pip" install --quiet --requirement "$python_pins"
+    cp "$python_pins" "$tools/venv/pins"
+}
+
+install_conda_tools() {
+    [[ $(cat "$tools/conda/pins" 2>/dev/null) != "${conda_pins[*]}" ]] || return 0
+    local installer
+    if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
+        has buf && has grpcurl && has minio && has weed && return
+        echo "install micromamba, or put buf, grpcurl, minio and weed (SeaweedFS) on PATH, then try again" >&2
+        exit 1
+    fi
+    echo "installing ${conda_pins[*]}"
+    rm -rf "$tools/conda"
+    "$installer" create --quiet --yes --prefix "$tools/conda" --override-channels --channel conda-forge "${conda_pins[@]}"
+    echo "${conda_pins[*]}" >"$tools/conda/pins"
+}
+
+link_programs() {
+    local program
+    for program in conda/bin/{buf,grpcurl,minio,weed} venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
+        [[ ! -e $tools/$program ]] || ln -sf "../$program" "$tools/bin/"
+    done
+    # Python would not find its environment through a link, and PATH has a `python3` of its own.
+    printf '#!/bin/sh\nexec "%s" "$@"\n' "$tools/venv/bin/python" >"$tools/cairn-python"
+    chmod +x "$tools/cairn-python"
+    mv "$tools/cairn-python" "$tools/bin/"
+}
+
+mkdir -p "$tools/bin"
+exec 9>"$cache/tools.lock"
+flock 9
+install_debian_packages
+install_python_tools
+install_conda_tools
+link_programs

@@ -1,0 +1,61 @@
+//! Finds every object below some checkpoints, level by level, so that lookups and reads go in batches.
+
+use std::collections::{HashSet, VecDeque};
+
+use cairn_shared::Failure;
+use cairn_shared::format::{Digest, Kind, Link, Node, Object};
+
+use super::Reader;
+use super::reader::runs;
+use crate::db::{Location, StoredCheckpoint};
+
+const LOOKUP: usize = 2048;
+
+#[derive(Default)]
+pub struct Descent {
+    /// Every object found so far. Once the descent is over, all that is below one of them is in here too.
+    pub found: HashSet<Digest>,
+    /// The chunks found since the caller last took them.
+    pub chunks: Vec<Digest>,
+    /// Objects not to go into.
+    pub skip: HashSet<Digest>,
+    unread: VecDeque<Digest>,
+    located: VecDeque<Vec<Location>>,
+}
+
+impl Descent {
+    pub fn add(&mut self, checkpoint: &StoredCheckpoint) {
+        self.follow(Link::bare(Kind::Manifest, checkpoint.digest));
+        checkpoint.manifest.roots.links().for_each(|link| self.follow(link));
+    }
+
+    /// Reads and verifies some more nodes and manifests. `None` when all have been read.
+    pub async fn next(&mut self, reader: &Reader) -> Result<Option<Vec<Object>>, Failure> {
+        if self.located.is_empty() {
+            let digests: Vec<_> = self.unread.drain(..self.unread.len().min(LOOKUP)).collect();
+            self.located = runs(reader.locate(&digests).await?).into();
+        }
+        let Some(run) = self.located.pop_front() else { return Ok(None) };
+        let objects = reader.read_verified(run, |object, _| object).await?;
+        for object in objects.iter().filter(|object| object.kind.is_node()) {
+            // Opened again, one at a time: a run of well compressed nodes could be too large to hold.
+            Node::decode(object.kind, &object.open()?)?.links().into_iter().for_each(|link| self.follow(link));
+            tokio::task::consume_budget().await;
+        }
+        Ok(Some(objects))
+    }
+
+    pub async fn finish(&mut self, reader: &Reader) -> Result<(), Failure> {
+        while self.next(reader).await?.is_some() {}
+        Ok(())
+    }
+
+    fn follow(&mut self, link: Link) {
+        match link.kind {
+            Kind::Hole => {}
+            _ if self.skip.contains(&link.digest) || !self.found.insert(link.digest) => {}
+            Kind::Chunk => self.chunks.push(link.digest),
+            _ => self.unread.push_back(link.digest),
+        }
+    }
+}

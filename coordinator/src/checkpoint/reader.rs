@@ -1,0 +1,219 @@
+//! Reads the objects of one lineage, in batches, and names any damage that it meets.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytes::Bytes;
+use cairn_shared::format::{Body, Digest, Entry, Link, Node, Object};
+use cairn_shared::limits::{BATCH_BYTES, KIB};
+use cairn_shared::{Failure, Reason};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+
+use super::{Storage, compute, pack};
+use crate::db::{Location, Pack, Pin, persist};
+use crate::store::StoreError;
+
+/// Reading over a gap this small is cheaper than another request.
+const GAP_BYTES: u64 = 64 * KIB as u64;
+const PARALLEL_READS: usize = 8;
+const REMEDY: &str = "run `cairn check` to see which turns it affects, and `cairn rewind` to an intact one";
+
+/// Clones share one pin.
+#[derive(Clone)]
+pub struct Reader {
+    pub(super) storage: Storage,
+    pub(super) pin: Arc<Pin>,
+    packs: Arc<Mutex<HashMap<i64, Pack>>>,
+    uses_cache: bool,
+}
+
+/// The objects of a pack that are not as they were written.
+pub(super) struct Audit {
+    pub damaged: HashSet<Digest>,
+    pub failure: Failure,
+}
+
+impl Reader {
+    pub(super) fn new(storage: Storage, pin: Pin) -> Self {
+        Self { storage, pin: Arc::new(pin), packs: Arc::default(), uses_cache: false }
+    }
+
+    pub fn pin(&self) -> &Pin {
+        &self.pin
+    }
+
+    /// A reader that may answer from memory, and so cannot be relied on to notice damage.
+    pub fn cached(&self) -> Self {
+        Self { uses_cache: true, ..self.clone() }
+    }
+
+    /// The entry at a path of names separated by `/`. Links are not followed. An empty path is `root` itself.
+    pub async fn find(&self, root: &Entry, path: &[u8]) -> Result<Option<Entry>, Failure> {
+        let mut entry = root.clone();
+        for name in path.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b".")) {
+            let Body::Directory(listing) = entry.body else { return Ok(None) };
+            match self.entries(&listing, |other| other >= name, 1).await?.pop() {
+                Some(found) if found.name == name => entry = found,
+                _ => return Ok(None),
+            }
+        }
+        Ok(Some(entry))
+    }
+
+    /// Up to `limit` entries of a directory whose names come after `after`. It reads only the pages that hold them.
+    pub async fn list(&self, listing: &Link, after: &[u8], limit: usize) -> Result<Vec<Entry>, Failure> {
+        self.entries(listing, |name| name > after, limit).await
+    }
+
+    async fn entries(&self, listing: &Link, is_wanted: impl Fn(&[u8]) -> bool, limit: usize) -> Result<Vec<Entry>, Failure> {
+        let (mut pages, mut found) = (vec![*listing], Vec::new());
+        while found.len() < limit
+            && let Some(page) = pages.pop()
+        {
+            match self.node(&page).await? {
+                Node::Directory(entries) => found.extend(entries.into_iter().filter(|entry| is_wanted(&entry.name))),
+                Node::DirectoryIndex(index) => {
+                    pages.extend(index.iter().rev().filter(|page| is_wanted(&page.last)).map(|page| page.link));
+                }
+                Node::Extents(_) => return Err(Failure::internal("a file was read as a directory")),
+            }
+        }
+        found.truncate(limit);
+        Ok(found)
+    }
+
+    pub async fn node(&self, link: &Link) -> Result<Node, Failure> {
+        let content = self.contents(&[link.digest]).await?.remove(&link.digest).unwrap_or_default();
+        Ok(Node::decode(link.kind, &content)?)
+    }
+
+    /// The verified content of each object. The caller bounds how much that is.
+    pub async fn contents(&self, digests: &[Digest]) -> Result<HashMap<Digest, Bytes>, Failure> {
+        let cache = self.uses_cache.then_some(&self.storage.cache);
+        let cached = |digest: &Digest| Some((*digest, cache?.get(digest)?));
+        let mut contents: HashMap<_, _> = digests.iter().filter_map(cached).collect();
+        let wanted: Vec<_> = digests.iter().filter(|digest| !contents.contains_key(digest)).copied().collect();
+        let mut batches = stream::iter(runs(self.locate(&wanted).await?))
+            .map(|run| self.read_verified(run, |object, content| (object.digest, content)))
+            .buffer_unordered(PARALLEL_READS);
+        while let Some(batch) = batches.try_next().await? {
+            if let Some(cache) = cache {
+                batch.iter().for_each(|(digest, content)| cache.put(*digest, content));
+            }
+            contents.extend(batch);
+        }
+        Ok(contents)
+    }
+
+    /// The best copy of each object, in the order of the store.
+    pub(super) async fn locate(&self, digests: &[Digest]) -> Result<Vec<Location>, Failure> {
+        let mut found = persist(|| self.storage.db.locate(&self.pin, digests)).await?;
+        found.sort_unstable_by_key(|location| (location.digest, location.damaged));
+        found.dedup_by_key(|location| location.digest);
+        let is_found = |digest: &&Digest| found.binary_search_by_key(*digest, |location| location.digest).is_ok();
+        if let Some(missing) = digests.iter().find(|digest| !is_found(digest)) {
+            return Err(Reason::ObjectMissing.because(format!("the database has no object {missing}; {REMEDY}")));
+        }
+        found.sort_unstable_by_key(|location| (location.pack, location.start));
+        Ok(found)
+    }
+
+    /// The objects as they are stored, a batch at a time. Their content is for the receiver to check.
+    pub(super) fn stored(&self, locations: Vec<Location>) -> impl Stream<Item = Result<Vec<Object>, Failure>> + use<> {
+        let reader = self.clone();
+        let read = move |run: Vec<Location>| {
+            let reader = reader.clone();
+            async move {
+                match reader.read(&run).await? {
+                    Some(objects) => Ok(objects),
+                    None => reader.read_verified(run, |object, _| object).await,
+                }
+            }
+        };
+        stream::iter(runs(locations)).map(read).buffered(PARALLEL_READS)
+    }
+
+    /// Reads neighbours from one pack and checks each. `keep` picks what the caller needs of an object and its content.
+    pub(super) async fn read_verified<T: Send + 'static>(
+        &self,
+        run: Vec<Location>,
+        keep: fn(Object, Bytes) -> T,
+    ) -> Result<Vec<T>, Failure> {
+        let Some(pack) = run.first().map(|first| first.pack) else { return Ok(Vec::new()) };
+        for _ in 0..2 {
+            if let Some(objects) = self.read(&run).await? {
+                let open = move |object: Object| object.open().ok().map(|content| keep(object, content));
+                if let Some(kept) = compute(move || objects.into_iter().map(open).collect()).await? {
+                    return Ok(kept);
+                }
+            }
+            // The fault may be in a cached copy, or in a part of the pack that these objects do not use.
+            let audit = self.audit(pack).await?;
+            if run.iter().any(|location| audit.damaged.contains(&location.digest)) {
+                return Err(audit.failure);
+            }
+        }
+        Err(Reason::StoreUnavailable.because("the store answers the same request with different bytes; check it"))
+    }
+
+    /// `None` if what is there is not these objects.
+    async fn read(&self, run: &[Location]) -> Result<Option<Vec<Object>>, Failure> {
+        let (Some(first), Some(last)) = (run.first(), run.last()) else { return Ok(Some(Vec::new())) };
+        let key = pack::key(&self.pack(first.pack).await?);
+        match self.storage.store.get(&key, first.start..last.start + last.size).await {
+            Ok(bytes) => Ok(run.iter().map(|location| pack::object_at(&bytes, first.start, location).ok()).collect()),
+            Err(StoreError::Missing(_) | StoreError::Truncated(_)) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Hashes every object of a pack, as the store itself has it, and records which are damaged.
+    pub(super) async fn audit(&self, id: i64) -> Result<Audit, Failure> {
+        let Storage { db, store, .. } = &self.storage;
+        let key = pack::key(&self.pack(id).await?);
+        store.forget(&key).await;
+        let (bytes, failure) = match store.fetch(&key).await {
+            Ok(bytes) => (bytes, Reason::ObjectDamaged.because(format!("{key} in the store is damaged; {REMEDY}"))),
+            Err(error @ StoreError::Missing(_)) => (Bytes::new(), error.into()),
+            Err(error) => return Err(error.into()),
+        };
+        let objects = db.objects_in(id).await?;
+        let marked: Vec<_> = objects.iter().filter(|object| object.damaged).map(|object| object.digest).collect();
+        let is_damaged = move |at: &Location| pack::object_at(&bytes, 0, at).and_then(|object| object.open()).is_err();
+        let damaged: Vec<_> = compute(move || objects.into_iter().filter(is_damaged).map(|at| at.digest).collect()).await?;
+        if damaged != marked {
+            tracing::warn!(pack = key, objects = damaged.len(), "recording damage");
+            db.record_damage(&self.pin, id, &damaged).await?;
+        }
+        Ok(Audit { damaged: damaged.into_iter().collect(), failure })
+    }
+
+    async fn pack(&self, id: i64) -> Result<Pack, Failure> {
+        let known = || self.packs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(pack) = known().get(&id) {
+            return Ok(pack.clone());
+        }
+        let pack = persist(|| self.storage.db.pack(id)).await?;
+        known().insert(id, pack.clone());
+        Ok(pack)
+    }
+}
+
+/// Groups locations, which are in the order of the store, into runs that one request can read.
+pub(super) fn runs(locations: Vec<Location>) -> Vec<Vec<Location>> {
+    let mut runs: Vec<Vec<Location>> = Vec::new();
+    for next in locations {
+        let continues = |run: &&mut Vec<Location>| {
+            run.first().zip(run.last()).is_some_and(|(first, last)| {
+                last.pack == next.pack
+                    && next.start <= last.start + last.size + GAP_BYTES
+                    && next.start + next.size <= first.start + BATCH_BYTES as u64
+            })
+        };
+        match runs.last_mut().filter(continues) {
+            Some(run) => run.push(next),
+            None => runs.push(vec![next]),
+        }
+    }
+    runs
+}

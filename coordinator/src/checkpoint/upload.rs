@@ -1,0 +1,204 @@
+//! Takes the objects of a new checkpoint from an untrusted sender, verifies them, and stores those that are new.
+
+use std::collections::HashMap;
+use std::mem;
+
+use cairn_shared::format::{Digest, Kind, Link, Manifest, OBJECT_BYTES, Object, Roots};
+use cairn_shared::limits::MIB;
+use cairn_shared::{Failure, Reason};
+use tokio::task::JoinSet;
+
+use super::pack::{self, FinishedPack, PackWriter};
+use super::verify::{Claim, Verified, totals, verify};
+use super::{Reader, compute};
+use crate::db::persist;
+use crate::failpoint;
+
+/// Content that is opened at once, however well it was compressed.
+const OPEN_BYTES: usize = 2 * OBJECT_BYTES;
+/// Facts kept in memory. Past this they are looked up again.
+const REMEMBERED: usize = 200_000;
+const PARALLEL_PUTS: usize = 3;
+/// A turn that adds less than this keeps its chunks in the cache, for the next turn's transcript check.
+const SMALL_TURN_BYTES: u64 = MIB as u64;
+
+/// Nothing that it stores is held until a commit takes its pin. Dropping it leaves the rest to the collector.
+pub struct Upload {
+    reader: Reader,
+    /// The facts of objects that are held or that this upload has taken.
+    known: HashMap<Digest, Vec<u8>>,
+    /// Nodes are packed apart from chunks, so that walking a large tree reads one place.
+    nodes: PackWriter,
+    chunks: PackWriter,
+    puts: JoinSet<Result<(), Failure>>,
+    received_bytes: u64,
+    received_objects: u64,
+    stored_bytes: u64,
+}
+
+impl Upload {
+    /// Adds to the reader's lineage. The reader sees what has been stored so far.
+    pub fn new(reader: Reader) -> Self {
+        Self {
+            reader,
+            known: HashMap::new(),
+            nodes: PackWriter::default(),
+            chunks: PackWriter::default(),
+            puts: JoinSet::new(),
+            received_bytes: 0,
+            received_objects: 0,
+            stored_bytes: 0,
+        }
+    }
+
+    pub fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    /// Each object must come after all that it links to, unless those are held.
+    pub async fn add(&mut self, objects: Vec<Object>) -> Result<(), Failure> {
+        self.count(&objects)?;
+        let mut objects = objects.into_iter().peekable();
+        while objects.peek().is_some() {
+            let mut bytes = 0;
+            let has_room = |object: &Object, bytes: &mut usize| mem::replace(bytes, *bytes + object.length as usize) < OPEN_BYTES;
+            let group: Vec<_> = std::iter::from_fn(|| objects.next_if(|next| has_room(next, &mut bytes))).collect();
+            let (cache, is_small) = (self.reader.storage.cache.clone(), self.received_bytes < SMALL_TURN_BYTES);
+            let verify_all = move || group.into_iter().map(|object| verify(object, &cache, is_small)).collect();
+            let verified: Result<Vec<_>, _> = compute(verify_all).await?;
+            self.take(verified?).await?;
+        }
+        Ok(())
+    }
+
+    /// Checks the roots, adds the manifest, and returns once all is durable. The result is the bytes stored.
+    pub async fn finish(mut self, manifest: &Manifest) -> Result<u64, Failure> {
+        let claims: Vec<_> = manifest.roots.links().map(|link| Claim::of_link(&link)).collect();
+        self.look_up(claims.iter().map(|claim| claim.digest)).await?;
+        self.check(&claims)?;
+        self.check_limits(&manifest.roots)?;
+
+        let content = manifest.encode();
+        let link = Link::bare(Kind::Manifest, Digest::of(Kind::Manifest, &content));
+        self.nodes.push(&Object::seal(link.kind, link.digest, &content), totals(&link));
+        self.flush().await?;
+        Ok(self.stored_bytes)
+    }
+
+    async fn take(&mut self, objects: Vec<Verified>) -> Result<(), Failure> {
+        if self.known.len() > REMEMBERED {
+            self.flush().await?;
+            self.known.clear();
+        }
+        let named = objects.iter().flat_map(|new| new.claims.iter().map(|claim| claim.digest).chain([new.object.digest]));
+        self.look_up(named.collect::<Vec<_>>()).await?;
+        for Verified { object, facts, claims } in objects {
+            if !self.known.contains_key(&object.digest) {
+                self.check(&claims)?;
+                self.known.insert(object.digest, facts.clone());
+                self.pack(&object, facts).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds an object that is already known to be sound.
+    pub(super) async fn pack(&mut self, object: &Object, facts: Vec<u8>) -> Result<(), Failure> {
+        let writer = if object.kind == Kind::Chunk { &mut self.chunks } else { &mut self.nodes };
+        writer.push(object, facts);
+        if writer.is_full() {
+            let full = mem::take(writer);
+            self.put(full).await?;
+        }
+        Ok(())
+    }
+
+    /// Learns which of these are held. A damaged copy does not count, so that a sound one is stored again.
+    async fn look_up(&mut self, digests: impl IntoIterator<Item = Digest>) -> Result<(), Failure> {
+        let mut unknown: Vec<_> = digests.into_iter().filter(|digest| !self.known.contains_key(digest)).collect();
+        unknown.sort_unstable();
+        unknown.dedup();
+        let held = persist(|| self.reader.storage.db.locate(&self.reader.pin, &unknown)).await?;
+        self.known.extend(held.into_iter().filter(|copy| !copy.damaged).map(|copy| (copy.digest, copy.facts)));
+        Ok(())
+    }
+
+    fn check(&self, claims: &[Claim]) -> Result<(), Failure> {
+        Ok(claims.iter().try_for_each(|claim| claim.check(self.known.get(&claim.digest).map(Vec::as_slice)))?)
+    }
+
+    /// Ends a stream that is longer than any checkpoint within the limits could need.
+    fn count(&mut self, objects: &[Object]) -> Result<(), Failure> {
+        self.received_objects += objects.len() as u64;
+        self.received_bytes += objects.iter().map(|object| u64::from(object.length)).sum::<u64>();
+        let limits = &self.reader.storage.limits;
+        let node_bytes = self.most_pieces().saturating_mul(128);
+        if self.received_bytes > limits.checkpoint_size.0.saturating_add(node_bytes) {
+            return Err(too_large("limits.checkpoint_size", limits.checkpoint_size));
+        }
+        if self.received_objects > self.most_pieces() {
+            return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
+        }
+        Ok(())
+    }
+
+    fn check_limits(&self, roots: &Roots) -> Result<(), Failure> {
+        let limits = &self.reader.storage.limits;
+        if roots.total(|link| link.data_bytes) > limits.checkpoint_size.0 {
+            return Err(too_large("limits.checkpoint_size", limits.checkpoint_size));
+        }
+        if roots.total(|link| link.entries) > limits.checkpoint_entries || roots.total(|link| link.pieces) > self.most_pieces() {
+            return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
+        }
+        Ok(())
+    }
+
+    /// Real files have at most a chunk and a hole for every 4 KiB block. Only a crafted tree has more.
+    fn most_pieces(&self) -> u64 {
+        let limits = &self.reader.storage.limits;
+        limits.checkpoint_entries.saturating_mul(3).saturating_add(limits.checkpoint_size.0 / 2048).saturating_add(64)
+    }
+
+    /// Stores what is still in memory, and waits for all.
+    pub(super) async fn flush(&mut self) -> Result<(), Failure> {
+        let (mut nodes, chunks) = (mem::take(&mut self.nodes), mem::take(&mut self.chunks));
+        if nodes.size() + chunks.size() <= pack::FULL_BYTES {
+            nodes.absorb(chunks);
+        } else {
+            self.put(chunks).await?;
+        }
+        self.put(nodes).await?;
+        while let Some(put) = self.puts.join_next().await {
+            put??;
+        }
+        Ok(())
+    }
+
+    async fn put(&mut self, writer: PackWriter) -> Result<(), Failure> {
+        if writer.is_empty() {
+            return Ok(());
+        }
+        if self.puts.len() >= PARALLEL_PUTS
+            && let Some(put) = self.puts.join_next().await
+        {
+            put??;
+        }
+        self.stored_bytes += writer.size() as u64;
+        let Reader { storage, pin, .. } = self.reader.clone();
+        self.puts.spawn(async move {
+            let FinishedPack { pack, bytes, objects } = compute(|| writer.finish()).await?;
+            failpoint::hit("before_register_pack").await?;
+            persist(|| storage.db.register_pack(&pin, &pack, &objects)).await?;
+            failpoint::hit("before_put_pack").await?;
+            storage.store.put(&pack::key(&pack), bytes).await?;
+            failpoint::hit("after_put_pack").await
+        });
+        Ok(())
+    }
+}
+
+fn too_large(key: &str, limit: impl std::fmt::Display) -> Failure {
+    Reason::CheckpointTooLarge.because(format!(
+        "the checkpoint is over {key}, which is {limit}; raise it, or add what need not be kept to the agent's `exclude`"
+    ))
+}

@@ -1,0 +1,159 @@
+//! Who may work on a session.
+//!
+//! A session's `due_at` decides when another replica may take over, and its epoch keeps the last one out: the epoch
+//! rises whenever the lease is taken or ends, and every write for the session compares it under the row's lock.
+
+use std::time::Duration;
+
+use cairn_shared::proto::v1;
+use cairn_shared::{Failure, Reason};
+use prost::Message;
+
+use super::runs::run;
+use super::{Database, Progress, Signal, StoredRun, StoredSandbox, StoredSession, Tx, one, sql};
+use crate::config::Agent;
+use crate::time;
+
+/// How long a due session is left to the replica that already has a pipe to its sandbox.
+const WAIT_FOR_PIPE: Duration = Duration::from_millis(100);
+/// How long it is left to replicas that can reach its warm sandbox.
+const WAIT_FOR_PLACE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lease {
+    pub session_id: i64,
+    pub epoch: i64,
+    pub run_id: i64,
+}
+
+/// A session's lease, with all that its next run needs.
+pub struct Claimed {
+    pub lease: Lease,
+    pub session: StoredSession,
+    pub run: StoredRun,
+    pub agent: Agent,
+    pub submission: v1::Submission,
+    pub progress: Progress,
+    pub queued_for: Duration,
+    /// What is left of the turn's time, if the harness may already have the prompt.
+    pub time_left: Option<Duration>,
+    /// The sandbox that has the prompt, or else one that was warm.
+    pub sandbox: Option<StoredSandbox>,
+    /// The lineage's damage count, and whether it has risen since the session's last commit.
+    pub damage: i64,
+    pub has_new_damage: bool,
+}
+
+impl Database {
+    /// Takes the lease of the session that has been due longest. `place` is this replica's Docker daemon, and
+    /// `everywhere` the place that all replicas reach.
+    pub async fn claim(&self, place: &str, everywhere: &str) -> Result<Option<Claimed>, Failure> {
+        // A turn in progress dies if a replica that cannot reach it takes over, so that waits longest: long enough
+        // for its own replica to be restarted.
+        let take = "
+            UPDATE sessions SET epoch = epoch + 1, due_at = {now} + $1 WHERE id = (
+                SELECT id FROM sessions s WHERE due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
+                    SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place <> $4 AND s.due_at > {now} - CASE
+                        WHEN b.place <> $3 AND b.state = 'active' THEN 2 * $1
+                        WHEN b.place <> $3 AND b.place IN (SELECT place FROM replicas WHERE expires_at > {now}) THEN $5
+                        WHEN b.state = 'warm' AND b.replica_id <> $2
+                            AND b.replica_id IN (SELECT id FROM replicas WHERE expires_at > {now}) THEN $6
+                        ELSE 0 END)
+                ORDER BY due_at LIMIT 1 {skip_locked})
+            RETURNING id, epoch, damage_seen, (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
+        let mut tx = self.begin().await?;
+        let values = sql!(take, self.lease, self.replica, place, everywhere, WAIT_FOR_PLACE, WAIT_FOR_PIPE);
+        let Some(taken) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
+        let session_id = taken.get("id")?;
+
+        let begin = "
+            UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {now}),
+                attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
+            WHERE id = (SELECT id FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')
+                        ORDER BY position LIMIT 1)
+            RETURNING *, deadline_at - {now} AS time_left, started_at - created_at AS queued_for";
+        let begun = one(tx.run(sql!(begin, session_id)).await?)?;
+        let run = run(&begun)?;
+        let submitted = one(tx.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
+        let claimed = Claimed {
+            lease: Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id },
+            sandbox: tx.take_sandbox_of(session_id, run.prompted).await?,
+            session: tx.session(session_id).await?,
+            agent: submitted.json("agent")?,
+            submission: submitted.message("body")?,
+            progress: Progress {
+                last_event: run.last_event,
+                journal_offset: begun.count("journal_offset")?,
+                event_bytes: begun.count("event_bytes")?,
+            },
+            queued_for: time::duration(begun.get("queued_for")?),
+            time_left: begun.get::<Option<i64>>("time_left")?.map(time::duration),
+            damage: taken.get("damage")?,
+            has_new_damage: taken.get::<i64>("damage")? != taken.get::<i64>("damage_seen")?,
+            run,
+        };
+        if claimed.run.prompted {
+            tx.signal(Signal::Fenced(session_id));
+        }
+        tx.commit().await?;
+        Ok(Some(claimed))
+    }
+
+    /// False if the lease is lost.
+    pub async fn renew(&self, lease: &Lease) -> Result<bool, Failure> {
+        let update = "UPDATE sessions SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 RETURNING id";
+        Ok(!self.write(sql!(update, lease.session_id, lease.epoch, self.lease)).await?.is_empty())
+    }
+
+    /// Records that the harness is about to get the prompt. From here on the run is never repeated.
+    pub async fn record_prompt(&self, lease: &Lease, summary: &v1::Run, timeout: Duration) -> Result<(), Failure> {
+        let mut tx = self.begin_fenced(lease).await?;
+        let update = "UPDATE runs SET deadline_at = {now} + $2, summary = $3 WHERE id = $1";
+        tx.run(sql!(update, lease.run_id, timeout, summary.encode_to_vec())).await?;
+        tx.commit().await
+    }
+
+    /// Lets any replica go on with the run at once. It costs no attempt.
+    pub async fn hand_over(&self, lease: &Lease) -> Result<(), Failure> {
+        let mut tx = self.begin_fenced(lease).await?;
+        let refund = "UPDATE runs SET attempts = attempts - 1 WHERE id = $1 AND deadline_at IS NULL RETURNING id";
+        if !tx.run(sql!(refund, lease.run_id)).await?.is_empty() {
+            tx.retire_sandbox_of(lease.session_id).await?;
+        }
+        tx.end_lease(lease.session_id, Duration::ZERO).await?;
+        tx.commit().await
+    }
+
+    /// Gives up the lease and the sandbox, for another attempt after `wait`.
+    pub async fn retry_later(&self, lease: &Lease, wait: Duration) -> Result<(), Failure> {
+        let mut tx = self.begin_fenced(lease).await?;
+        tx.retire_sandbox_of(lease.session_id).await?;
+        tx.end_lease(lease.session_id, wait).await?;
+        tx.commit().await
+    }
+
+    /// A transaction that holds the session's lock, or `superseded`.
+    pub(super) async fn begin_fenced(&self, lease: &Lease) -> Result<Tx, Failure> {
+        let mut tx = self.begin().await?;
+        let fence = "SELECT id FROM sessions WHERE id = $1 AND epoch = $2 {lock}";
+        if tx.run(sql!(fence, lease.session_id, lease.epoch)).await?.is_empty() {
+            return Err(Reason::Superseded.because("this replica no longer holds the session's lease"));
+        }
+        Ok(tx)
+    }
+}
+
+impl Tx {
+    /// Fences out the holder, and makes the session due after `wait` if it has work left.
+    pub(super) async fn end_lease(&mut self, session_id: i64, wait: Duration) -> Result<(), Failure> {
+        let update = "
+            UPDATE sessions SET epoch = epoch + 1, due_at = CASE
+                WHEN EXISTS (SELECT 1 FROM runs WHERE session_id = $1 AND state IN ('queued', 'running'))
+                THEN {now} + $2 END
+            WHERE id = $1 RETURNING due_at";
+        if one(self.run(sql!(update, session_id, wait)).await?)?.get::<Option<i64>>("due_at")?.is_some() {
+            self.signal(Signal::Queue);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! The database decides: who holds a session, which checkpoint is its head, and which objects are live.
+//!
+//! Locks are taken in one order: schedule, session, lineage, then the rest. An operation that fails with
+//! `database_unavailable` may or may not have happened, so those that a turn needs can all be repeated.
+
+mod checkpoints;
+mod collection;
+mod commit;
+mod events;
+mod leases;
+mod objects;
+mod open;
+mod replicas;
+mod runs;
+mod sandboxes;
+mod schedules;
+mod sessions;
+mod signal;
+mod sql;
+mod tokens;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cairn_shared::{Failure, Reason};
+pub use checkpoints::{CheckpointRef, NewCheckpoint, StoredCheckpoint};
+pub use collection::{Kept, Sweep};
+pub use commit::{Commit, Completion};
+pub use events::Progress;
+pub use leases::{Claimed, Lease};
+pub use objects::{Location, Pack, Pin};
+pub use runs::{NewRun, StoredRun};
+pub use sandboxes::{NewSandbox, StoredSandbox};
+pub use schedules::{LockedSchedule, StoredSchedule};
+pub use sessions::{NewSession, StoredSession};
+pub use signal::{Signal, Subscription};
+pub use sql::signed;
+use sql::{Connection, Query, Row, bounded, sql};
+use sqlx::{PgPool, Postgres, Sqlite, SqlitePool, Transaction};
+use tokio::sync::broadcast;
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+/// How long a turn waits for a database that is down before it leaves the session to its next owner.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+/// One replica's connection to the database. Clones share it.
+#[derive(Clone)]
+pub struct Database {
+    pools: Pools,
+    /// New at every start.
+    replica: i64,
+    lease: Duration,
+    signals: broadcast::Sender<Signal>,
+    _relay: Option<Arc<AbortOnDropHandle<()>>>,
+}
+
+#[derive(Clone)]
+enum Pools {
+    Postgres(PgPool),
+    /// Writers queue for one connection, which is fairer than SQLite's own sleeping and retrying.
+    Sqlite { readers: SqlitePool, writer: SqlitePool },
+}
+
+/// Rolls back when dropped.
+struct Tx {
+    inner: Transactions,
+    signals: Vec<Signal>,
+    db: Database,
+}
+
+enum Transactions {
+    Postgres(Transaction<'static, Postgres>),
+    Sqlite(Transaction<'static, Sqlite>),
+}
+
+impl Database {
+    pub fn subscribe(&self, wanted: Signal) -> Subscription {
+        Subscription { wanted, signals: self.signals.subscribe() }
+    }
+
+    pub async fn now(&self) -> Result<crate::time::Millis, Failure> {
+        one(self.read(sql!("SELECT {now} AS now")).await?)?.get("now")
+    }
+
+    async fn read(&self, query: Query) -> Result<Vec<Row>, Failure> {
+        match &self.pools {
+            Pools::Postgres(pool) => Connection::Postgres(&mut *bounded(pool.acquire()).await?).fetch(query).await,
+            Pools::Sqlite { readers, .. } => Connection::Sqlite(&mut *bounded(readers.acquire()).await?).fetch(query).await,
+        }
+    }
+
+    /// One statement as its own transaction.
+    async fn write(&self, query: Query) -> Result<Vec<Row>, Failure> {
+        match &self.pools {
+            Pools::Postgres(_) => self.read(query).await,
+            Pools::Sqlite { writer, .. } => Connection::Sqlite(&mut *bounded(writer.acquire()).await?).fetch(query).await,
+        }
+    }
+
+    async fn begin(&self) -> Result<Tx, Failure> {
+        let inner = match &self.pools {
+            Pools::Postgres(pool) => Transactions::Postgres(bounded(pool.begin()).await?),
+            Pools::Sqlite { writer, .. } => Transactions::Sqlite(bounded(writer.begin_with("BEGIN IMMEDIATE")).await?),
+        };
+        Ok(Tx { inner, signals: Vec::new(), db: self.clone() })
+    }
+}
+
+impl Tx {
+    async fn run(&mut self, query: Query) -> Result<Vec<Row>, Failure> {
+        match &mut self.inner {
+            Transactions::Postgres(tx) => Connection::Postgres(tx).fetch(query).await,
+            Transactions::Sqlite(tx) => Connection::Sqlite(tx).fetch(query).await,
+        }
+    }
+
+    /// Sent if and when the transaction commits.
+    fn signal(&mut self, signal: Signal) {
+        if !self.signals.contains(&signal) {
+            self.signals.push(signal);
+        }
+    }
+
+    async fn commit(mut self) -> Result<(), Failure> {
+        if matches!(self.inner, Transactions::Postgres(_)) && !self.signals.is_empty() {
+            let payload = serde_json::to_string(&(self.db.replica, &self.signals)).map_err(Failure::internal)?;
+            self.run(sql!("SELECT pg_notify($1, $2)", signal::CHANNEL, payload)).await?;
+        }
+        match self.inner {
+            Transactions::Postgres(tx) => bounded(tx.commit()).await?,
+            Transactions::Sqlite(tx) => bounded(tx.commit()).await?,
+        }
+        for signal in self.signals {
+            let _ = self.db.signals.send(signal);
+        }
+        Ok(())
+    }
+}
+
+/// Repeats a repeatable operation while the database is down.
+pub async fn persist<T, F>(mut operation: impl FnMut() -> F) -> Result<T, Failure>
+where
+    F: Future<Output = Result<T, Failure>>,
+{
+    let (started, mut failures) = (Instant::now(), 0);
+    loop {
+        match operation().await {
+            Err(failure) if failure.reason == Reason::DatabaseUnavailable && started.elapsed() < PATIENCE => {
+                if failures == 0 {
+                    tracing::warn!(%failure, "waiting for the database");
+                }
+                failures += 1;
+                tokio::time::sleep(crate::time::backoff(failures)).await;
+            }
+            result => return result,
+        }
+    }
+}
+
+fn one(mut rows: Vec<Row>) -> Result<Row, Failure> {
+    rows.pop().ok_or_else(|| Failure::internal("a row that must exist is missing"))
+}
+
+fn each<T>(rows: &[Row], convert: impl Fn(&Row) -> Result<T, Failure>) -> Result<Vec<T>, Failure> {
+    rows.iter().map(convert).collect()
+}
+
+fn new_id() -> i64 {
+    rand::random_range(1..i64::MAX)
+}

@@ -1,0 +1,187 @@
+//! Where each object of a lineage is stored.
+//!
+//! An object is held when its pack has no pin: a commit clears the pin of all its packs at once. Until then only the
+//! pin's own holder sees them.
+
+use cairn_shared::Failure;
+use cairn_shared::format::Digest;
+
+use super::sql::Query;
+use super::{Database, Row, Tx, each, new_id, one, persist, sql};
+
+/// Digests in one lookup.
+const LOOKUP: usize = 1024;
+
+/// Keeps the collector from dropping anything in a lineage. Dropping it lets go.
+pub struct Pin {
+    pub(super) id: i64,
+    pub(super) lineage: i64,
+    db: Database,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pack {
+    pub id: i64,
+    /// Its SHA-256 in hexadecimal.
+    pub name: String,
+    pub size: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Location {
+    pub digest: Digest,
+    pub pack: i64,
+    pub start: u64,
+    pub size: u64,
+    /// What a link to the object must say, as `checkpoint::verify` encodes it.
+    pub facts: Vec<u8>,
+    pub damaged: bool,
+}
+
+impl Pack {
+    pub fn new(name: String, size: u64) -> Self {
+        Self { id: new_id(), name, size }
+    }
+}
+
+impl Pin {
+    pub(super) fn new(db: &Database, lineage: i64) -> Self {
+        Self { id: new_id(), lineage, db: db.clone() }
+    }
+
+    /// Inserts the row, unless it is there or this is a second collector. Its foreign key makes it wait for a sweep.
+    pub(super) fn insertion(&self, collector: bool) -> Query {
+        let insert = "INSERT INTO pins (id, lineage_id, replica_id, collector, created_at)
+                      SELECT $1, id, $3, $4, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING RETURNING id";
+        sql!(insert, self.id, self.lineage, self.db.replica, collector)
+    }
+
+    /// Lets go now, not in the background.
+    pub async fn release(&self) -> Result<(), Failure> {
+        self.db.write(sql!("DELETE FROM pins WHERE id = $1", self.id)).await.map(drop)
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let (db, id) = (self.db.clone(), self.id);
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move { persist(|| db.write(sql!("DELETE FROM pins WHERE id = $1", id))).await.is_ok() });
+        }
+    }
+}
+
+impl Database {
+    pub async fn pin(&self, lineage: i64) -> Result<Pin, Failure> {
+        let pin = Pin::new(self, lineage);
+        self.write(pin.insertion(false)).await?;
+        Ok(pin)
+    }
+
+    /// For an import, which has data before it has a session.
+    pub async fn pin_new_lineage(&self) -> Result<Pin, Failure> {
+        let mut tx = self.begin().await?;
+        let pin = Pin::new(self, tx.create_lineage().await?);
+        tx.run(pin.insertion(false)).await?;
+        tx.commit().await?;
+        Ok(pin)
+    }
+
+    /// Every copy of these objects that is held, or that this pin has added.
+    pub async fn locate(&self, pin: &Pin, digests: &[Digest]) -> Result<Vec<Location>, Failure> {
+        let mut found = Vec::with_capacity(digests.len());
+        for digests in digests.chunks(LOOKUP) {
+            // Not a join, which the planner could begin from the wrong end.
+            let select = "SELECT digest, pack_id, start, size, facts, damaged FROM objects
+                          WHERE lineage_id = $1 AND COALESCE((SELECT pin_id FROM packs WHERE id = pack_id), $2) = $2
+                          AND digest IN ";
+            let mut query = sql!(select, pin.lineage, pin.id);
+            query.push_list(digests);
+            found.extend(each(&self.read(query).await?, location)?);
+        }
+        Ok(found)
+    }
+
+    pub async fn pack(&self, id: i64) -> Result<Pack, Failure> {
+        pack(&one(self.read(sql!("SELECT id, name, size FROM packs WHERE id = $1", id)).await?)?)
+    }
+
+    pub async fn held_packs(&self, pin: &Pin) -> Result<Vec<Pack>, Failure> {
+        let select = "SELECT id, name, size FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL";
+        each(&self.read(sql!(select, pin.lineage)).await?, pack)
+    }
+
+    pub async fn objects_in(&self, pack: i64) -> Result<Vec<Location>, Failure> {
+        each(&self.read(sql!("SELECT * FROM objects WHERE pack_id = $1 ORDER BY start", pack)).await?, location)
+    }
+
+    /// Comes before the pack is stored, so that the collector never takes it for an orphan.
+    pub async fn register_pack(&self, pin: &Pin, pack: &Pack, objects: &[Location]) -> Result<(), Failure> {
+        let mut tx = self.begin().await?;
+        let insert = "INSERT INTO packs (id, lineage_id, name, size, pin_id) VALUES ($1, $2, $3, $4, $5)
+                      ON CONFLICT DO NOTHING RETURNING id";
+        if tx.run(sql!(insert, pack.id, pin.lineage, &*pack.name, pack.size, pin.id)).await?.is_empty() {
+            return Ok(());
+        }
+        let row = |object: &Location| {
+            let Location { digest, start, size, facts, .. } = object.clone();
+            [digest.into(), pin.lineage.into(), pack.id.into(), start.into(), size.into(), facts.into()]
+        };
+        let insert = "INSERT INTO objects (digest, lineage_id, pack_id, start, size, facts) VALUES";
+        for query in Query::inserts(insert, objects.iter().map(row).collect()) {
+            tx.run(query).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Records which of a pack's objects are damaged. The rest are sound, even if they were marked before.
+    pub async fn record_damage(&self, pin: &Pin, pack: i64, damaged: &[Digest]) -> Result<(), Failure> {
+        let mut tx = self.begin().await?;
+        tx.run(sql!("UPDATE lineages SET damage = damage + 1 WHERE id = $1", pin.lineage)).await?;
+        tx.run(sql!("UPDATE objects SET damaged = FALSE WHERE pack_id = $1 AND damaged", pack)).await?;
+        for digests in damaged.chunks(LOOKUP) {
+            let mut query = sql!("UPDATE objects SET damaged = TRUE WHERE pack_id = $1 AND digest IN ", pack);
+            query.push_list(digests);
+            tx.run(query).await?;
+        }
+        tx.commit().await
+    }
+}
+
+impl Tx {
+    pub(super) async fn create_lineage(&mut self) -> Result<i64, Failure> {
+        let id = new_id();
+        self.run(sql!("INSERT INTO lineages (id) VALUES ($1)", id)).await?;
+        Ok(id)
+    }
+
+    /// Tells the collector that the lineage's kept checkpoints have changed, and locks it.
+    pub(super) async fn touch_lineage(&mut self, lineage: i64) -> Result<(), Failure> {
+        self.run(sql!("UPDATE lineages SET version = version + 1 WHERE id = $1", lineage)).await.map(drop)
+    }
+
+    /// Makes the pin's packs held. False if the pin has lapsed, so that what it relied on may be gone.
+    pub(super) async fn hold_packs(&mut self, pin: &Pin) -> Result<bool, Failure> {
+        self.touch_lineage(pin.lineage).await?;
+        let is_pinned = !self.run(sql!("DELETE FROM pins WHERE id = $1 RETURNING id", pin.id)).await?.is_empty();
+        if is_pinned {
+            self.run(sql!("UPDATE packs SET pin_id = NULL WHERE pin_id = $1", pin.id)).await?;
+        }
+        Ok(is_pinned)
+    }
+}
+
+pub(super) fn pack(row: &Row) -> Result<Pack, Failure> {
+    Ok(Pack { id: row.get("id")?, name: row.get("name")?, size: row.count("size")? })
+}
+
+fn location(row: &Row) -> Result<Location, Failure> {
+    Ok(Location {
+        digest: row.digest("digest")?,
+        pack: row.get("pack_id")?,
+        start: row.count("start")?,
+        size: row.count("size")?,
+        facts: row.get("facts")?,
+        damaged: row.get("damaged")?,
+    })
+}

@@ -1,0 +1,213 @@
+//! What each sandbox is for.
+//!
+//! ```text
+//! spare ──► active ◄──► warm         any state ──► retired ──► destroyed, and its row removed
+//! ```
+//! Only a session's lease holder makes one active or warm. Anyone may retire a warm or spare one, since a single
+//! `UPDATE` decides between that and a claim. Only retired sandboxes, and those with no row, are ever destroyed.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use cairn_shared::identity::Identity;
+use cairn_shared::{Failure, Reason};
+
+use super::sql::Query;
+use super::{Database, Lease, Row, Signal, Tx, each, one, sql};
+use crate::name::Name;
+use crate::provider::Address;
+use crate::time;
+
+const RETIRE: &str = "UPDATE sandboxes SET state = 'retired', session_id = NULL, changed_at = {now}";
+const COLUMNS: &str = "*, ends_at - {now} AS life_left";
+
+pub struct NewSandbox<'a> {
+    pub address: &'a Address,
+    pub agent: &'a Name,
+    pub place: &'a str,
+    pub fingerprint: &'a str,
+    pub lifetime: Option<Duration>,
+    pub nonce: &'a [u8],
+    pub identity: &'a Identity,
+}
+
+#[derive(Clone)]
+pub struct StoredSandbox {
+    pub address: Address,
+    pub generation: i64,
+    pub place: String,
+    pub fingerprint: String,
+    pub identity: Identity,
+    /// Empty until it is claimed.
+    pub server_certificate: Vec<u8>,
+    /// Until its provider ends it, if it does.
+    pub life_left: Option<Duration>,
+}
+
+impl Database {
+    /// Records a session's next sandbox before it is created, and retires the last. Returns its generation.
+    pub async fn record_sandbox(&self, lease: &Lease, new: &NewSandbox<'_>) -> Result<i64, Failure> {
+        let mut tx = self.begin_fenced(lease).await?;
+        tx.run(self.insert_sandbox(new, None)?).await?;
+        let assigned = tx.assign(lease, &new.address.id).await?;
+        tx.commit().await?;
+        Ok(assigned.generation)
+    }
+
+    /// Records a spare before it is created. It can be taken once it has a certificate.
+    pub async fn record_spare(&self, new: &NewSandbox<'_>, keep: Duration) -> Result<(), Failure> {
+        self.write(self.insert_sandbox(new, Some(keep))?).await.map(drop)
+    }
+
+    fn insert_sandbox(&self, new: &NewSandbox<'_>, keep: Option<Duration>) -> Result<Query, Failure> {
+        let NewSandbox { address, agent, place, fingerprint, lifetime, nonce, identity } = *new;
+        Ok(sql!(
+            "INSERT INTO sandboxes (id, state, agent, address, place, fingerprint, replica_id, nonce,
+                                    client_certificate, client_key, expires_at, ends_at, changed_at)
+             VALUES ($1, 'spare', $2, $3, $4, $5, $6, $7, $8, $9, {now} + $10, {now} + $11, {now})
+             ON CONFLICT DO NOTHING",
+            &*address.id,
+            agent,
+            serde_json::to_string(address).map_err(Failure::internal)?,
+            place,
+            fingerprint,
+            self.replica,
+            nonce,
+            &*identity.certificate,
+            &*identity.key,
+            keep.map(time::millis),
+            lifetime.map(time::millis),
+        ))
+    }
+
+    pub async fn pin_certificate(&self, id: &str, certificate: &[u8]) -> Result<(), Failure> {
+        let update = "UPDATE sandboxes SET server_certificate = $2 WHERE id = $1 AND state <> 'retired' RETURNING id";
+        self.write(sql!(update, id, certificate)).await?.first().map(drop).ok_or_else(retired_meanwhile)
+    }
+
+    /// Gives the session one of this replica's spares, and retires its last sandbox.
+    pub async fn take_spare(&self, lease: &Lease, agent: &Name, fingerprint: &str) -> Result<Option<StoredSandbox>, Failure> {
+        let mut tx = self.begin_fenced(lease).await?;
+        let select = "SELECT id FROM sandboxes WHERE state = 'spare' AND replica_id = $1 AND agent = $2
+                      AND fingerprint = $3 AND server_certificate IS NOT NULL ORDER BY changed_at LIMIT 1 {skip_locked}";
+        let Some(spare) = tx.run(sql!(select, self.replica, agent, fingerprint)).await?.pop() else { return Ok(None) };
+        let assigned = tx.assign(lease, &spare.get::<String>("id")?).await?;
+        tx.commit().await?;
+        Ok(Some(assigned))
+    }
+
+    /// Retires this replica's spares for `agent` that are out of date or unfinished, and counts the rest.
+    pub async fn tidy_spares(&self, agent: &Name, fingerprint: &str) -> Result<u64, Failure> {
+        let mine = "state = 'spare' AND replica_id = $1 AND agent = $2";
+        let stale = format!("{RETIRE} WHERE {mine} AND (fingerprint <> $3 OR server_certificate IS NULL) RETURNING id");
+        self.retire(sql!(stale, self.replica, agent, fingerprint)).await?;
+        let count = format!("SELECT COUNT(*) AS spares FROM sandboxes WHERE {mine}");
+        one(self.read(sql!(count, self.replica, agent)).await?)?.count("spares")
+    }
+
+    /// Records what a warm sandbox holds in memory. False if it is no longer warm.
+    pub async fn record_memory(&self, id: &str, bytes: u64) -> Result<bool, Failure> {
+        let update = "UPDATE sandboxes SET memory_bytes = $2 WHERE id = $1 AND state = 'warm' RETURNING id";
+        Ok(!self.write(sql!(update, id, bytes)).await?.is_empty())
+    }
+
+    /// Retires the least recently used warm sandboxes of a place, until the rest fit in `bytes`.
+    pub async fn cap_warm_memory(&self, place: &str, bytes: u64) -> Result<(), Failure> {
+        let over = "SELECT id FROM (SELECT id, SUM(memory_bytes) OVER (ORDER BY changed_at DESC, id) AS total
+                    FROM sandboxes WHERE state = 'warm' AND place = $1) AS warm WHERE total > $2";
+        if self.read(sql!(over, place, bytes)).await?.is_empty() {
+            return Ok(());
+        }
+        self.retire(sql!(format!("{RETIRE} WHERE state = 'warm' AND id IN ({over}) RETURNING id"), place, bytes)).await
+    }
+
+    /// Retires idle sandboxes whose time is up, and spares whose replica is gone.
+    pub async fn retire_expired(&self) -> Result<(), Failure> {
+        let expired = "(state IN ('warm', 'spare') AND expires_at <= {now})
+                       OR (state = 'spare' AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now}))";
+        self.retire(sql!(format!("{RETIRE} WHERE {expired} RETURNING id"))).await?;
+        // Nobody has reached these for a day. If their daemon returns, they are removed for having no row.
+        self.write(sql!("DELETE FROM sandboxes WHERE state = 'retired' AND changed_at < {now} - 86400000")).await.map(drop)
+    }
+
+    async fn retire(&self, update: Query) -> Result<(), Failure> {
+        let mut tx = self.begin().await?;
+        if !tx.run(update).await?.is_empty() {
+            tx.signal(Signal::Retired);
+        }
+        tx.commit().await
+    }
+
+    pub async fn retired_sandboxes(&self) -> Result<Vec<StoredSandbox>, Failure> {
+        let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' ORDER BY changed_at DESC LIMIT 1000");
+        each(&self.read(sql!(select)).await?, sandbox)
+    }
+
+    /// The ids of all sandboxes that are not retired.
+    pub async fn live_sandboxes(&self) -> Result<HashSet<String>, Failure> {
+        self.read(sql!("SELECT id FROM sandboxes WHERE state <> 'retired'")).await?.iter().map(|row| row.get("id")).collect()
+    }
+
+    pub async fn forget_sandbox(&self, id: &str) -> Result<(), Failure> {
+        self.write(sql!("DELETE FROM sandboxes WHERE id = $1 AND state = 'retired'", id)).await.map(drop)
+    }
+}
+
+impl Tx {
+    pub(super) async fn retire_sandbox_of(&mut self, session_id: i64) -> Result<(), Failure> {
+        if !self.run(sql!(format!("{RETIRE} WHERE session_id = $1 RETURNING id"), session_id)).await?.is_empty() {
+            self.signal(Signal::Retired);
+        }
+        Ok(())
+    }
+
+    /// For a new lease holder. A sandbox that was left active without having had the prompt is of no use.
+    pub(super) async fn take_sandbox_of(&mut self, session_id: i64, prompted: bool) -> Result<Option<StoredSandbox>, Failure> {
+        let take = format!(
+            "UPDATE sandboxes SET state = 'active', replica_id = $3, changed_at = {{now}}
+             WHERE session_id = $1 AND ($2 OR (state = 'warm' AND expires_at > {{now}})) RETURNING {COLUMNS}"
+        );
+        let taken = self.run(sql!(take, session_id, prompted, self.db.replica)).await?.pop();
+        if taken.is_none() {
+            self.retire_sandbox_of(session_id).await?;
+        }
+        taken.as_ref().map(sandbox).transpose()
+    }
+
+    pub(super) async fn keep_sandbox_warm(&mut self, session_id: i64, warm: Duration) -> Result<(), Failure> {
+        let update = "UPDATE sandboxes SET state = 'warm', expires_at = {now} + $2, changed_at = {now} WHERE session_id = $1";
+        self.run(sql!(update, session_id, warm)).await.map(drop)
+    }
+
+    /// Makes a spare the session's next generation. Repeating it changes nothing.
+    async fn assign(&mut self, lease: &Lease, id: &str) -> Result<StoredSandbox, Failure> {
+        let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1 AND session_id = $2");
+        if let Some(assigned) = self.run(sql!(select, id, lease.session_id)).await?.first() {
+            return sandbox(assigned);
+        }
+        self.retire_sandbox_of(lease.session_id).await?;
+        let next = "UPDATE sessions SET generation = generation + 1 WHERE id = $1 RETURNING generation";
+        let generation: i64 = one(self.run(sql!(next, lease.session_id)).await?)?.get("generation")?;
+        let update = format!(
+            "UPDATE sandboxes SET state = 'active', session_id = $2, generation = $3, changed_at = {{now}}
+             WHERE id = $1 AND state = 'spare' RETURNING {COLUMNS}"
+        );
+        sandbox(self.run(sql!(update, id, lease.session_id, generation)).await?.first().ok_or_else(retired_meanwhile)?)
+    }
+}
+
+fn retired_meanwhile() -> Failure {
+    Reason::SandboxLost.because("the sandbox was retired while it started")
+}
+
+fn sandbox(row: &Row) -> Result<StoredSandbox, Failure> {
+    Ok(StoredSandbox {
+        address: row.json("address")?,
+        generation: row.get("generation")?,
+        place: row.get("place")?,
+        fingerprint: row.get("fingerprint")?,
+        identity: Identity { certificate: row.get("client_certificate")?, key: row.get("client_key")? },
+        server_certificate: row.get::<Option<_>>("server_certificate")?.unwrap_or_default(),
+        life_left: row.get::<Option<i64>>("life_left")?.map(time::duration),
+    })
+}

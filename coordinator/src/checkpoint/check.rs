@@ -57,7 +57,8 @@ impl Storage {
             let listed = self.store.list(pack::FOLDER, after.as_deref()).await?;
             let Some(last) = listed.last() else { return Ok(sizes) };
             after = Some(last.key.clone());
-            sizes.extend(listed.iter().filter_map(|object| Some((pack::name_in(&object.key)?.to_owned(), object.size))));
+            sizes
+                .extend(listed.iter().filter_map(|object| Some((pack::name_in(&object.key)?.to_owned(), object.size))));
         }
     }
 }
@@ -87,12 +88,14 @@ impl Check {
     async fn checkpoint(&mut self, checkpoint: &StoredCheckpoint) -> Result<Option<Damage>, Failure> {
         match self.descend(checkpoint).await {
             Ok(()) => Ok(None),
-            Err(failure) if matches!(failure.reason, Reason::ObjectMissing | Reason::ObjectDamaged) => Ok(Some(Damage {
-                owner: checkpoint.owner.to_string(),
-                checkpoint: checkpoint.summary.name.clone(),
-                reason: failure.reason.to_string(),
-                message: failure.message.split(';').next().unwrap_or_default().to_owned(),
-            })),
+            Err(failure) if matches!(failure.reason, Reason::ObjectMissing | Reason::ObjectDamaged) => {
+                Ok(Some(Damage {
+                    owner: checkpoint.owner.to_string(),
+                    checkpoint: checkpoint.summary.name.clone(),
+                    reason: failure.reason.to_string(),
+                    message: failure.message.split(';').next().unwrap_or_default().to_owned(),
+                }))
+            }
             Err(failure) => Err(failure),
         }
     }

@@ -4,6 +4,7 @@
 //! transaction is refused if a checkpoint came or went since the marking, or if anyone else has a pin, so it cannot
 //! take what a capture, restore, fork or reader relies on. Bytes are deleted last, `gc_delay` after their rows.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
@@ -148,10 +149,10 @@ impl Inventory {
         self.marks.finish(reader).await?;
         self.marks.chunks.clear();
         for pack in db.held_packs(&reader.pin).await? {
-            if !self.packs.contains_key(&pack.id) {
+            if let Entry::Vacant(new) = self.packs.entry(pack.id) {
                 let held = |Location { digest, size, damaged, .. }| Held { digest, size, damaged };
                 let objects = db.objects_in(pack.id).await?.into_iter().map(held).collect();
-                self.packs.insert(pack.id, (pack, objects));
+                new.insert((pack, objects));
             }
         }
         Ok(kept.version)

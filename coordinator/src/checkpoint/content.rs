@@ -33,7 +33,13 @@ pub struct Content {
 impl Content {
     /// `content` is `None` for an empty file. A range that runs past the end stops there.
     pub fn new(reader: &Reader, content: Option<Link>, offset: u64, length: u64) -> Self {
-        Self { reader: reader.clone(), parts: Vec::from_iter(content), skip: offset, wanted: length, ready: VecDeque::new() }
+        Self {
+            reader: reader.clone(),
+            parts: Vec::from_iter(content),
+            skip: offset,
+            wanted: length,
+            ready: VecDeque::new(),
+        }
     }
 
     pub async fn next(&mut self) -> Result<Option<Piece>, Failure> {
@@ -57,7 +63,8 @@ impl Content {
                 (self.skip, self.wanted, bytes) = (0, self.wanted - length, bytes + part.data_bytes);
             }
         }
-        let chunks: Vec<_> = leaves.iter().filter(|(part, ..)| part.kind == Kind::Chunk).map(|(part, ..)| part.digest).collect();
+        let chunks: Vec<_> =
+            leaves.iter().filter(|(part, ..)| part.kind == Kind::Chunk).map(|(part, ..)| part.digest).collect();
         let contents = self.reader.contents(&chunks).await?;
         for (part, start, length) in leaves {
             let index = |position: u64| usize::try_from(position).map_err(Failure::internal);

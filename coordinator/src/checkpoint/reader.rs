@@ -65,7 +65,12 @@ impl Reader {
         self.entries(listing, |name| name > after, limit).await
     }
 
-    async fn entries(&self, listing: &Link, is_wanted: impl Fn(&[u8]) -> bool, limit: usize) -> Result<Vec<Entry>, Failure> {
+    async fn entries(
+        &self,
+        listing: &Link,
+        is_wanted: impl Fn(&[u8]) -> bool,
+        limit: usize,
+    ) -> Result<Vec<Entry>, Failure> {
         let (mut pages, mut found) = (vec![*listing], Vec::new());
         while found.len() < limit
             && let Some(page) = pages.pop()
@@ -180,7 +185,8 @@ impl Reader {
         let objects = db.objects_in(id).await?;
         let marked: Vec<_> = objects.iter().filter(|object| object.damaged).map(|object| object.digest).collect();
         let is_damaged = move |at: &Location| pack::object_at(&bytes, 0, at).and_then(|object| object.open()).is_err();
-        let damaged: Vec<_> = compute(move || objects.into_iter().filter(is_damaged).map(|at| at.digest).collect()).await?;
+        let damaged: Vec<_> =
+            compute(move || objects.into_iter().filter(is_damaged).map(|at| at.digest).collect()).await?;
         if damaged != marked {
             tracing::warn!(pack = key, objects = damaged.len(), "recording damage");
             db.record_damage(&self.pin, id, &damaged).await?;

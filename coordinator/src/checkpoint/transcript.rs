@@ -32,7 +32,8 @@ async fn find(reader: &Reader, manifest: &Manifest) -> Result<Link, Failure> {
 
 async fn begins_with(reader: &Reader, whole: Link, start: Link) -> Result<bool, Failure> {
     let shared = shared_length(reader, whole, start).await?;
-    let mut sides = [whole, start].map(|link| (Content::new(reader, Some(link), shared, start.length() - shared), Bytes::new()));
+    let mut sides =
+        [whole, start].map(|link| (Content::new(reader, Some(link), shared, start.length() - shared), Bytes::new()));
     loop {
         for (content, bytes) in &mut sides {
             if bytes.is_empty()
@@ -56,7 +57,8 @@ async fn shared_length(reader: &Reader, a: Link, b: Link) -> Result<u64, Failure
     let (mut a, mut b, mut shared) = (vec![a], vec![b], 0);
     while let (Some(next_a), Some(next_b)) = (a.last().copied(), b.last().copied()) {
         if next_a == next_b {
-            (a.pop(), b.pop());
+            a.pop();
+            b.pop();
             shared += next_a.length();
             continue;
         }

@@ -61,7 +61,8 @@ impl Upload {
         let mut objects = objects.into_iter().peekable();
         while objects.peek().is_some() {
             let mut bytes = 0;
-            let has_room = |object: &Object, bytes: &mut usize| mem::replace(bytes, *bytes + object.length as usize) < OPEN_BYTES;
+            let has_room =
+                |object: &Object, bytes: &mut usize| mem::replace(bytes, *bytes + object.length as usize) < OPEN_BYTES;
             let group: Vec<_> = std::iter::from_fn(|| objects.next_if(|next| has_room(next, &mut bytes))).collect();
             let (cache, is_small) = (self.reader.storage.cache.clone(), self.received_bytes < SMALL_TURN_BYTES);
             let verify_all = move || group.into_iter().map(|object| verify(object, &cache, is_small)).collect();
@@ -90,7 +91,8 @@ impl Upload {
             self.flush().await?;
             self.known.clear();
         }
-        let named = objects.iter().flat_map(|new| new.claims.iter().map(|claim| claim.digest).chain([new.object.digest]));
+        let named =
+            objects.iter().flat_map(|new| new.claims.iter().map(|claim| claim.digest).chain([new.object.digest]));
         self.look_up(named.collect::<Vec<_>>()).await?;
         for Verified { object, facts, claims } in objects {
             if !self.known.contains_key(&object.digest) {
@@ -147,7 +149,9 @@ impl Upload {
         if roots.total(|link| link.data_bytes) > limits.checkpoint_size.0 {
             return Err(too_large("limits.checkpoint_size", limits.checkpoint_size));
         }
-        if roots.total(|link| link.entries) > limits.checkpoint_entries || roots.total(|link| link.pieces) > self.most_pieces() {
+        if roots.total(|link| link.entries) > limits.checkpoint_entries
+            || roots.total(|link| link.pieces) > self.most_pieces()
+        {
             return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
         }
         Ok(())

@@ -78,7 +78,8 @@ impl Walk {
                     continue;
                 }
                 (Some(a), Some(b)) if a.is_same(b) => {
-                    (before.pop_front(), after.pop_front());
+                    before.pop_front();
+                    after.pop_front();
                     continue;
                 }
                 (Some(a), Some(b)) => match a.order().cmp(&b.order()) {
@@ -141,7 +142,8 @@ impl Walk {
                 self.read_ahead.clear();
             }
             let likely = self.folders.iter().rev().take(2).flat_map(|folder| folder.upcoming(side)).take(READ_AHEAD);
-            let wanted: Vec<_> = likely.filter(|digest| !self.read_ahead.contains_key(digest)).chain([link.digest]).collect();
+            let wanted: Vec<_> =
+                likely.filter(|digest| !self.read_ahead.contains_key(digest)).chain([link.digest]).collect();
             self.read_ahead.extend(self.readers[side].contents(&wanted).await?);
         }
         let content = self.read_ahead.remove(&link.digest).unwrap_or_default();

@@ -157,7 +157,7 @@ impl Agent {
         check(self.keep_checkpoints > 0, "keep_checkpoints", "must be at least 1")?;
         let exclusions = Exclusions::for_workspace(&self.exclude).and(Exclusions::for_home(&self.exclude));
         exclusions.map_err(|failure| Fault::new("exclude", format!("has a {}", failure.message)))?;
-        Ok(())
+        crate::gateway::validate(self).map_err(|(key, message)| Fault::new(key, message))
     }
 
     fn validate_harness_settings(&self) -> Result<(), Fault> {

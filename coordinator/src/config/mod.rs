@@ -108,6 +108,8 @@ pub struct Limits {
     pub prompt_size: Size,
     pub attachments: usize,
     pub attachment_size: Size,
+    /// All the events of one run.
+    pub output_size: Size,
     pub checkpoint_size: Size,
     pub checkpoint_entries: u64,
     pub queued_per_session: u32,
@@ -187,6 +189,7 @@ impl Default for Limits {
             prompt_size: Size::mib(1),
             attachments: 16,
             attachment_size: Size(512 << 10),
+            output_size: Size::mib(1024),
             checkpoint_size: Size::mib(20 << 10),
             checkpoint_entries: 2_000_000,
             queued_per_session: 100,

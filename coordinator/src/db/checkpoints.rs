@@ -82,9 +82,11 @@ impl Database {
     pub async fn checkpoint(&self, owner: &Name, reference: &CheckpointRef) -> Result<StoredCheckpoint, Failure> {
         let missing = |what: String| Reason::CheckpointNotFound.because(what);
         match reference {
-            CheckpointRef::Head(name) => self.session(owner, name).await?.head.ok_or_else(|| {
-                missing(format!("session {name} has no completed turn yet; see `cairn log {name}`"))
-            }),
+            CheckpointRef::Head(name) => self
+                .session(owner, name)
+                .await?
+                .head
+                .ok_or_else(|| missing(format!("session {name} has no completed turn yet; see `cairn log {name}`"))),
             CheckpointRef::Turn(name, turn) => {
                 let found = self.checkpoint_at(self.session(owner, name).await?.id, *turn).await?;
                 found.ok_or_else(|| missing(format!("session {name} has no turn {turn}; see `cairn log {name}`")))
@@ -106,14 +108,24 @@ impl Database {
     }
 
     /// Newest first.
-    pub async fn checkpoints(&self, session_id: i64, before: i64, limit: usize) -> Result<Vec<StoredCheckpoint>, Failure> {
-        let select = format!("{SELECT_CHECKPOINTS} WHERE c.session_id = $1 AND c.turn < $2 ORDER BY c.turn DESC LIMIT $3");
+    pub async fn checkpoints(
+        &self,
+        session_id: i64,
+        before: i64,
+        limit: usize,
+    ) -> Result<Vec<StoredCheckpoint>, Failure> {
+        let select =
+            format!("{SELECT_CHECKPOINTS} WHERE c.session_id = $1 AND c.turn < $2 ORDER BY c.turn DESC LIMIT $3");
         each(&self.read(sql!(select, session_id, before, limit)).await?, checkpoint)
     }
 }
 
 impl Tx {
-    pub(super) async fn checkpoint_at(&mut self, session_id: i64, turn: i64) -> Result<Option<StoredCheckpoint>, Failure> {
+    pub(super) async fn checkpoint_at(
+        &mut self,
+        session_id: i64,
+        turn: i64,
+    ) -> Result<Option<StoredCheckpoint>, Failure> {
         let select = format!("{SELECT_CHECKPOINTS} WHERE c.session_id = $1 AND c.turn = $2");
         self.run(sql!(select, session_id, turn)).await?.first().map(checkpoint).transpose()
     }

@@ -92,7 +92,8 @@ impl Database {
             return Ok(false);
         }
         tx.drop_packs(old).await?;
-        let collected = "UPDATE lineages SET collected_version = version WHERE id = $1 AND collected_version = version - 1";
+        let collected =
+            "UPDATE lineages SET collected_version = version WHERE id = $1 AND collected_version = version - 1";
         tx.run(sql!(collected, pin.lineage)).await?;
         tx.commit().await?;
         Ok(true)

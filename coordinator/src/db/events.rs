@@ -46,7 +46,12 @@ impl Database {
 
 impl Tx {
     /// Numbers the events so that the last is `last_event`.
-    pub(super) async fn insert_events(&mut self, run_id: i64, last_event: i64, events: &[event::Kind]) -> Result<(), Failure> {
+    pub(super) async fn insert_events(
+        &mut self,
+        run_id: i64,
+        last_event: i64,
+        events: &[event::Kind],
+    ) -> Result<(), Failure> {
         let create_time = Some(time::now());
         let row = |(sequence, kind): (i64, &event::Kind)| {
             let event = Event { sequence, create_time, kind: Some(kind.clone()) };

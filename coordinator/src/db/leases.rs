@@ -64,7 +64,7 @@ impl Database {
         let mut tx = self.begin().await?;
         let values = sql!(take, self.lease, self.replica, place, everywhere, WAIT_FOR_PLACE, WAIT_FOR_PIPE);
         let Some(taken) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
-        let session_id = taken.get("id")?;
+        let session_id: i64 = taken.get("id")?;
 
         let begin = "
             UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {now}),

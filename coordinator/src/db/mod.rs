@@ -59,7 +59,10 @@ pub struct Database {
 enum Pools {
     Postgres(PgPool),
     /// Writers queue for one connection, which is fairer than SQLite's own sleeping and retrying.
-    Sqlite { readers: SqlitePool, writer: SqlitePool },
+    Sqlite {
+        readers: SqlitePool,
+        writer: SqlitePool,
+    },
 }
 
 /// Rolls back when dropped.
@@ -86,7 +89,9 @@ impl Database {
     async fn read(&self, query: Query) -> Result<Vec<Row>, Failure> {
         match &self.pools {
             Pools::Postgres(pool) => Connection::Postgres(&mut *bounded(pool.acquire()).await?).fetch(query).await,
-            Pools::Sqlite { readers, .. } => Connection::Sqlite(&mut *bounded(readers.acquire()).await?).fetch(query).await,
+            Pools::Sqlite { readers, .. } => {
+                Connection::Sqlite(&mut *bounded(readers.acquire()).await?).fetch(query).await
+            }
         }
     }
 
@@ -94,7 +99,9 @@ impl Database {
     async fn write(&self, query: Query) -> Result<Vec<Row>, Failure> {
         match &self.pools {
             Pools::Postgres(_) => self.read(query).await,
-            Pools::Sqlite { writer, .. } => Connection::Sqlite(&mut *bounded(writer.acquire()).await?).fetch(query).await,
+            Pools::Sqlite { writer, .. } => {
+                Connection::Sqlite(&mut *bounded(writer.acquire()).await?).fetch(query).await
+            }
         }
     }
 

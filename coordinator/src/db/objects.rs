@@ -66,7 +66,8 @@ impl Drop for Pin {
     fn drop(&mut self) {
         let (db, id) = (self.db.clone(), self.id);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move { persist(|| db.write(sql!("DELETE FROM pins WHERE id = $1", id))).await.is_ok() });
+            runtime
+                .spawn(async move { persist(|| db.write(sql!("DELETE FROM pins WHERE id = $1", id))).await.is_ok() });
         }
     }
 }

@@ -39,9 +39,9 @@ impl Database {
 }
 
 async fn postgres(url: &str, lease: Duration) -> Result<Pools, Failure> {
-    let options: PgConnectOptions = url.parse().map_err(|error| {
-        Reason::ConfigInvalid.because(format!("database is not a valid Postgres URL: {error}"))
-    })?;
+    let options: PgConnectOptions = url
+        .parse()
+        .map_err(|error| Reason::ConfigInvalid.because(format!("database is not a valid Postgres URL: {error}")))?;
     let options = options.disable_statement_logging().statement_cache_capacity(PREPARED_STATEMENTS);
 
     // The migrator holds an advisory lock, so replicas that start together take turns.
@@ -61,7 +61,9 @@ async fn postgres(url: &str, lease: Duration) -> Result<Pools, Failure> {
         .acquire_timeout(Duration::from_secs(10))
         .test_before_acquire(false)
         .before_acquire(|connection, history| {
-            Box::pin(async move { Ok(history.idle_for < Duration::from_millis(500) || connection.ping().await.is_ok()) })
+            Box::pin(
+                async move { Ok(history.idle_for < Duration::from_millis(500) || connection.ping().await.is_ok()) },
+            )
         })
         .after_connect(move |connection, _| {
             let settings = AssertSqlSafe(settings.clone());

@@ -8,7 +8,8 @@ use crate::name::Name;
 impl Database {
     /// The deployment's id, made on first use, and whether the store has been marked with it.
     pub async fn deployment(&self) -> Result<(String, bool), Failure> {
-        let insert = "INSERT INTO deployment (singleton, id, store_marked) VALUES (1, $1, FALSE) ON CONFLICT DO NOTHING";
+        let insert =
+            "INSERT INTO deployment (singleton, id, store_marked) VALUES (1, $1, FALSE) ON CONFLICT DO NOTHING";
         self.write(sql!(insert, &Name::random())).await?;
         let row = one(self.read(sql!("SELECT id, store_marked FROM deployment")).await?)?;
         Ok((row.get("id")?, row.get("store_marked")?))

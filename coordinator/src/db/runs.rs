@@ -85,7 +85,13 @@ impl Database {
     }
 
     /// Newest first: at most `limit`, and only as many as fit in about `bytes`.
-    pub async fn runs(&self, session_id: i64, before: i64, limit: usize, bytes: usize) -> Result<Vec<StoredRun>, Failure> {
+    pub async fn runs(
+        &self,
+        session_id: i64,
+        before: i64,
+        limit: usize,
+        bytes: usize,
+    ) -> Result<Vec<StoredRun>, Failure> {
         let select = "
             SELECT * FROM runs WHERE session_id = $1 AND position < $2 AND position >= (
                 SELECT MIN(position) FROM (

@@ -86,7 +86,12 @@ impl Database {
     }
 
     /// Gives the session one of this replica's spares, and retires its last sandbox.
-    pub async fn take_spare(&self, lease: &Lease, agent: &Name, fingerprint: &str) -> Result<Option<StoredSandbox>, Failure> {
+    pub async fn take_spare(
+        &self,
+        lease: &Lease,
+        agent: &Name,
+        fingerprint: &str,
+    ) -> Result<Option<StoredSandbox>, Failure> {
         let mut tx = self.begin_fenced(lease).await?;
         let select = "SELECT id FROM sandboxes WHERE state = 'spare' AND replica_id = $1 AND agent = $2
                       AND fingerprint = $3 AND server_certificate IS NOT NULL ORDER BY changed_at LIMIT 1 {skip_locked}";
@@ -127,7 +132,9 @@ impl Database {
                        OR (state = 'spare' AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now}))";
         self.retire(sql!(format!("{RETIRE} WHERE {expired} RETURNING id"))).await?;
         // Nobody has reached these for a day. If their daemon returns, they are removed for having no row.
-        self.write(sql!("DELETE FROM sandboxes WHERE state = 'retired' AND changed_at < {now} - 86400000")).await.map(drop)
+        self.write(sql!("DELETE FROM sandboxes WHERE state = 'retired' AND changed_at < {now} - 86400000"))
+            .await
+            .map(drop)
     }
 
     async fn retire(&self, update: Query) -> Result<(), Failure> {
@@ -139,13 +146,18 @@ impl Database {
     }
 
     pub async fn retired_sandboxes(&self) -> Result<Vec<StoredSandbox>, Failure> {
-        let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' ORDER BY changed_at DESC LIMIT 1000");
+        let select =
+            format!("SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' ORDER BY changed_at DESC LIMIT 1000");
         each(&self.read(sql!(select)).await?, sandbox)
     }
 
     /// The ids of all sandboxes that are not retired.
     pub async fn live_sandboxes(&self) -> Result<HashSet<String>, Failure> {
-        self.read(sql!("SELECT id FROM sandboxes WHERE state <> 'retired'")).await?.iter().map(|row| row.get("id")).collect()
+        self.read(sql!("SELECT id FROM sandboxes WHERE state <> 'retired'"))
+            .await?
+            .iter()
+            .map(|row| row.get("id"))
+            .collect()
     }
 
     pub async fn forget_sandbox(&self, id: &str) -> Result<(), Failure> {
@@ -162,7 +174,11 @@ impl Tx {
     }
 
     /// For a new lease holder. A sandbox that was left active without having had the prompt is of no use.
-    pub(super) async fn take_sandbox_of(&mut self, session_id: i64, prompted: bool) -> Result<Option<StoredSandbox>, Failure> {
+    pub(super) async fn take_sandbox_of(
+        &mut self,
+        session_id: i64,
+        prompted: bool,
+    ) -> Result<Option<StoredSandbox>, Failure> {
         let take = format!(
             "UPDATE sandboxes SET state = 'active', replica_id = $3, changed_at = {{now}}
              WHERE session_id = $1 AND ($2 OR (state = 'warm' AND expires_at > {{now}})) RETURNING {COLUMNS}"
@@ -175,7 +191,8 @@ impl Tx {
     }
 
     pub(super) async fn keep_sandbox_warm(&mut self, session_id: i64, warm: Duration) -> Result<(), Failure> {
-        let update = "UPDATE sandboxes SET state = 'warm', expires_at = {now} + $2, changed_at = {now} WHERE session_id = $1";
+        let update =
+            "UPDATE sandboxes SET state = 'warm', expires_at = {now} + $2, changed_at = {now} WHERE session_id = $1";
         self.run(sql!(update, session_id, warm)).await.map(drop)
     }
 

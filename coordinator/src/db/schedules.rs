@@ -61,7 +61,13 @@ impl Database {
     }
 
     /// By name: at most `limit`, and only as many as fit in about `bytes`.
-    pub async fn schedules(&self, owner: &Name, after: &str, limit: usize, bytes: usize) -> Result<Vec<StoredSchedule>, Failure> {
+    pub async fn schedules(
+        &self,
+        owner: &Name,
+        after: &str,
+        limit: usize,
+        bytes: usize,
+    ) -> Result<Vec<StoredSchedule>, Failure> {
         let select = format!(
             "SELECT {COLUMNS} FROM schedules WHERE owner = $1 AND name > $2 AND name <= (
                  SELECT MAX(name) FROM (
@@ -92,7 +98,12 @@ impl Database {
     }
 
     /// Newest first, each with its number.
-    pub async fn firings(&self, schedule_id: i64, before: i64, limit: usize) -> Result<Vec<(i64, v1::Firing)>, Failure> {
+    pub async fn firings(
+        &self,
+        schedule_id: i64,
+        before: i64,
+        limit: usize,
+    ) -> Result<Vec<(i64, v1::Firing)>, Failure> {
         let select = "SELECT number, body, (SELECT state FROM runs WHERE id = run_id) AS state FROM firings
                       WHERE schedule_id = $1 AND number < $2 ORDER BY number DESC LIMIT $3";
         each(&self.read(sql!(select, schedule_id, before, limit)).await?, |row| {
@@ -127,7 +138,9 @@ impl LockedSchedule {
                 (firing.run, firing.run_state) = (run.summary.name, run.summary.state);
                 Some(run.id)
             }
-            Err(failure) if matches!(failure.reason, Reason::DatabaseUnavailable | Reason::Internal) => return Err(failure),
+            Err(failure) if matches!(failure.reason, Reason::DatabaseUnavailable | Reason::Internal) => {
+                return Err(failure);
+            }
             Err(failure) => {
                 self.tx.run(sql!("ROLLBACK TO SAVEPOINT firing")).await?;
                 firing.skipped = Some(failure.into());
@@ -139,7 +152,9 @@ impl LockedSchedule {
         let number: i64 = super::one(self.tx.run(sql!(count, id, run_id)).await?)?.get("last_firing")?;
         let insert = "INSERT INTO firings (schedule_id, number, run_id, body) VALUES ($1, $2, $3, $4)";
         self.tx.run(sql!(insert, id, number, run_id, firing.encode_to_vec())).await?;
-        self.tx.run(sql!("DELETE FROM firings WHERE schedule_id = $1 AND number <= $2", id, number - FIRINGS_KEPT)).await?;
+        self.tx
+            .run(sql!("DELETE FROM firings WHERE schedule_id = $1 AND number <= $2", id, number - FIRINGS_KEPT))
+            .await?;
         self.save().await?;
         Ok(firing)
     }

@@ -21,7 +21,10 @@ impl Database {
     }
 
     pub async fn tokens(&self, after: &str, limit: usize) -> Result<Vec<Token>, Failure> {
-        each(&self.read(sql!("SELECT * FROM tokens WHERE name > $1 ORDER BY name LIMIT $2", after, limit)).await?, token)
+        each(
+            &self.read(sql!("SELECT * FROM tokens WHERE name > $1 ORDER BY name LIMIT $2", after, limit)).await?,
+            token,
+        )
     }
 
     pub async fn revoke_token(&self, name: &Name) -> Result<Token, Failure> {

@@ -12,9 +12,9 @@ pub use self::fake::{Checksums, FakeS3, Fault, Logged};
 pub use self::real::{Product, RealS3};
 
 const NAME: &str = "cairn-test";
-const REGION: &str = "us-east-1";
-const KEY_ID: &str = "dummykey";
-const SECRET: &str = "dummysecret";
+pub(crate) const REGION: &str = "us-east-1";
+pub(crate) const KEY_ID: &str = "dummykey";
+pub(crate) const SECRET: &str = "dummysecret";
 
 /// The keys that all of these servers, and the AgentCore emulator, accept.
 pub fn account() -> Account {

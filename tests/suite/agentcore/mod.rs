@@ -1,0 +1,5 @@
+//! The AgentCore provider, on the emulator.
+
+mod calls;
+mod emulator;
+mod websocket;

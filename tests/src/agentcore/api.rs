@@ -109,11 +109,15 @@ impl Platform {
         let microvm = self.find_or_boot(session).await?;
         microvm.touch();
         let body = microvm.request(Method::POST, path, body).await.map_err(|_| Refusal::masked())?;
-        Ok(Response::builder().header("content-type", "application/json").header(SESSION_HEADER, session).body(body.into()))
+        Ok(Response::builder()
+            .header("content-type", "application/json")
+            .header(SESSION_HEADER, session)
+            .body(body.into()))
     }
 
     async fn connect(self: &Arc<Self>, session: &str, mut head: Parts) -> Answer {
-        let key = head.headers.get("sec-websocket-key").filter(|_| !head.headers.contains_key("sec-websocket-protocol"));
+        let key =
+            head.headers.get("sec-websocket-key").filter(|_| !head.headers.contains_key("sec-websocket-protocol"));
         let Some((key, upgrade)) = key.zip(head.extensions.remove::<OnUpgrade>()) else {
             return Err(self.violation(400, "this is not a plain WebSocket handshake".to_owned()));
         };

@@ -137,8 +137,10 @@ impl MicroVm {
     async fn boot(image: &str, Network(network): &Network) -> Result<Self> {
         // With `--init` the supervisor is not PID 1.
         let label = format!("--label={LABEL}={network}");
-        let container = docker(&["run", "--detach", "--init", "--pull=never", "--network", network, &label, image]).await?;
-        let ready = timeout(BOOT_TIMEOUT, Self::wait_until_healthy(&container)).await.unwrap_or_else(|late| bail!(late));
+        let container =
+            docker(&["run", "--detach", "--init", "--pull=never", "--network", network, &label, image]).await?;
+        let ready =
+            timeout(BOOT_TIMEOUT, Self::wait_until_healthy(&container)).await.unwrap_or_else(|late| bail!(late));
         if ready.is_err() {
             remove_container(&container).await;
         }
@@ -176,7 +178,8 @@ impl MicroVm {
     pub async fn request(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes> {
         let request = Request::builder().method(method).uri(path).header("host", "localhost").body(Full::new(body))?;
         let exchange = async {
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(self.dial().await?)).await?;
+            let (mut sender, connection) =
+                hyper::client::conn::http1::handshake(TokioIo::new(self.dial().await?)).await?;
             tokio::spawn(connection);
             let response = sender.send_request(request).await?;
             ensure!(response.status() == 200, "the container answered {}", response.status());
@@ -209,7 +212,9 @@ impl Network {
         let run = |arguments: &[&str]| std::process::Command::new("docker").args(arguments).output();
         // A container that was being made at the first try is found by the next.
         for _ in 0..3 {
-            let Ok(listed) = run(&["ps", "--all", "--quiet", &format!("--filter=label={LABEL}={}", self.0)]) else { return };
+            let Ok(listed) = run(&["ps", "--all", "--quiet", &format!("--filter=label={LABEL}={}", self.0)]) else {
+                return;
+            };
             for container in String::from_utf8_lossy(&listed.stdout).lines() {
                 let _ = run(&["rm", "--force", container]);
             }

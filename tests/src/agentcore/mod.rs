@@ -242,7 +242,10 @@ impl Platform {
     }
 
     /// The task outlives the request that began it, but not the emulator.
-    fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> tokio::task::JoinHandle<Option<T>> {
+    fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<Option<T>> {
         tokio::spawn(self.shutdown.clone().run_until_cancelled_owned(task))
     }
 
@@ -256,7 +259,8 @@ impl Platform {
         socket.set_nodelay(true)?;
         let mut first = [0];
         socket.peek(&mut first).await?;
-        let stream = if first == [TLS_HANDSHAKE] { Either::Left(tls.accept(socket).await?) } else { Either::Right(socket) };
+        let stream =
+            if first == [TLS_HANDSHAKE] { Either::Left(tls.accept(socket).await?) } else { Either::Right(socket) };
         let service = service_fn(|request| self.clone().answer(request));
         Ok(http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
     }

@@ -43,7 +43,9 @@ impl Verifier<'_> {
         let must_be_signed = |name: &&str| *name == "host" || name.starts_with("x-amz-") || name.contains("agentcore");
         let mut sensitive = request.headers.keys().map(|name| name.as_str()).filter(must_be_signed);
         // The Rust SDK leaves its own description out of the signature, and AWS lets it.
-        if let Some(name) = sensitive.find(|name| *name != "x-amz-user-agent" && !signed_names.split(';').any(|n| n == *name)) {
+        if let Some(name) =
+            sensitive.find(|name| *name != "x-amz-user-agent" && !signed_names.split(';').any(|n| n == *name))
+        {
             return Err(format!("{name} is not signed"));
         }
 
@@ -71,7 +73,9 @@ fn canonical_query(query: &str) -> String {
 
 pub(super) fn encode(text: &str) -> String {
     let is_unreserved = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte);
-    text.bytes().map(|byte| if is_unreserved(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
+    text.bytes()
+        .map(|byte| if is_unreserved(byte) { char::from(byte).into() } else { format!("%{byte:02X}") })
+        .collect()
 }
 
 fn hash(bytes: &[u8]) -> String {

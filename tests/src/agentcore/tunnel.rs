@@ -39,7 +39,12 @@ struct Meter {
 }
 
 impl Platform {
-    pub(super) async fn tunnel(self: Arc<Self>, outer: OnUpgrade, inner: WebSocketStream<TcpStream>, microvm: Arc<MicroVm>) {
+    pub(super) async fn tunnel(
+        self: Arc<Self>,
+        outer: OnUpgrade,
+        inner: WebSocketStream<TcpStream>,
+        microvm: Arc<MicroVm>,
+    ) {
         let Ok(outer) = outer.await else { return };
         let outer = WebSocketStream::from_raw_socket(TokioIo::new(outer), Role::Server, Some(config())).await;
         let ((mut to_client, mut from_client), (mut to_microvm, mut from_microvm)) = (outer.split(), inner.split());

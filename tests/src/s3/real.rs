@@ -41,7 +41,8 @@ impl RealS3 {
             Product::SeaweedFs => "weed",
         };
         let Some(program) = find(name) else {
-            let absence = format!("{name} is neither on PATH nor in ~/.cache/cairn/tools/bin; run `make tools`");
+            let absence =
+                format!("{name} is neither on PATH nor in ~/.cache/cairn/tools/bin; run scripts/install-test-tools.sh");
             if env::var_os("CI").is_some() {
                 bail!(absence);
             }

@@ -49,7 +49,8 @@ async fn calls_wait_while_a_microvm_is_starting_or_stopping() -> Result<()> {
     let (emulator, provider, agent) = start().await?;
     let record = Record::new(&provider, &agent).await?;
     // Longer than the SDK's own timeouts for a connection and for a stalled stream.
-    emulator.set_limits(|limits| (limits.boot_delay, limits.stop_delay) = (Duration::from_secs(6), Duration::from_secs(1)));
+    emulator
+        .set_limits(|limits| (limits.boot_delay, limits.stop_delay) = (Duration::from_secs(6), Duration::from_secs(1)));
 
     let (first, second) = tokio::try_join!(record.create(&provider, &agent), record.create(&provider, &agent))?;
     assert_eq!((first, boots(&emulator)), (second, 1));

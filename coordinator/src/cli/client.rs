@@ -121,10 +121,13 @@ fn parse_server(text: &str) -> Result<Url> {
     })
 }
 
+pub fn config_from_environment() -> Option<PathBuf> {
+    env::var_os("CAIRN_CONFIG").filter(|file| !file.is_empty()).map(PathBuf::from)
+}
+
 /// The configuration that `cairn serve` would use here, if it is not the default one.
 fn local_config() -> Result<Option<Config>> {
-    let file = env::var_os("CAIRN_CONFIG").filter(|file| !file.is_empty());
-    Ok(file.map(|file| Config::load(Some(Path::new(&file)))).transpose()?)
+    Ok(config_from_environment().map(|file| Config::load(Some(&file))).transpose()?)
 }
 
 fn local_server() -> Result<Url> {

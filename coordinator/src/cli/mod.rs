@@ -4,17 +4,24 @@ pub mod client;
 pub mod error;
 mod image;
 pub mod output;
+mod run;
+mod schedule;
+mod sessions;
+mod store;
 pub mod text;
+mod token;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use cairn_shared::{Failure, Reason};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::client::Connection;
 use self::error::{Error, Result};
 use self::output::Output;
+use crate::config::Config;
 
 /// Runs Claude Code and Codex in a sandbox per session, and commits every turn as a verified checkpoint.
 #[derive(Parser)]
@@ -30,10 +37,43 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one in a process")]
 enum Command {
+    /// Start a server
+    ///
+    /// CAIRN_TOKEN, if set, is its administrator's token. Otherwise the first start makes one, which the other
+    /// commands find by themselves on this machine.
+    Serve(ConfigFile),
+    #[command(flatten)]
+    Run(run::Command),
+    #[command(flatten)]
+    Sessions(sessions::Command),
+    /// Send prompts at set times, or on demand
+    #[command(subcommand)]
+    Schedule(schedule::Command),
+    /// Make, list and revoke access tokens
+    #[command(subcommand)]
+    Token(token::Command),
+    #[command(flatten)]
+    Store(store::Command),
     /// Build the sandbox image
     #[command(subcommand)]
     Image(image::Command),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(clap::Args)]
+struct ConfigFile {
+    /// The configuration [default: $CAIRN_CONFIG, or else every setting's default]
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl ConfigFile {
+    fn path(self) -> Option<PathBuf> {
+        self.config.or_else(client::config_from_environment)
+    }
 }
 
 pub fn main() -> ExitCode {
@@ -64,9 +104,25 @@ fn block_on(command: impl Future<Output = Result>) -> Result {
 }
 
 impl Command {
-    async fn run(self, _connection: &Connection, output: Output) -> Result {
+    async fn run(self, connection: &Connection, output: Output) -> Result {
         match self {
+            Self::Serve(file) => Ok(Config::load(file.path().as_deref()).map(drop)?),
+            Self::Run(command) => command.run(connection, output).await,
+            Self::Sessions(command) => command.run(connection, output).await,
+            Self::Schedule(command) => command.run(&connection.open().await?, output).await,
+            Self::Token(command) => command.run(connection, output).await,
+            Self::Store(command) => command.run(&connection.open().await?, output).await,
             Self::Image(command) => command.run(output),
+            Self::Completions { shell } => print_completions(shell, output),
         }
     }
+}
+
+fn print_completions(shell: clap_complete::Shell, output: Output) -> Result {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "cairn", &mut script);
+    if output.json {
+        return output.value(&serde_json::json!({ "script": String::from_utf8_lossy(&script) }));
+    }
+    output.data(&script)
 }

@@ -1,0 +1,135 @@
+//! Seeded histories: whatever is edited, every shortcut agrees with a full rehash, and the result restores identically.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cairn_tests::files::{assert_same, describe};
+use rand::prelude::*;
+
+use super::edits::Editor;
+use super::machine::{Machine, wait_for_tick};
+use super::mounts::{PLAIN_FOLDERS, TMPFS, TMPFS_WITHOUT_ATIME, VOLUMES, with_mounts};
+
+const TURNS_PER_MACHINE: usize = 12;
+const EXCLUSIONS: [&[&str]; 3] = [&[], &["*.o"], &["*.o", "out/", "~/a"]];
+const WITHOUT_WATCHES: &str = "echo 0 > /proc/sys/user/max_inotify_watches";
+
+#[test]
+fn on_tmpfs() -> Result<()> {
+    check(TMPFS, 0, true)
+}
+
+#[test]
+fn on_tmpfs_without_access_times() -> Result<()> {
+    check(TMPFS_WITHOUT_ATIME, 1, true)
+}
+
+#[test]
+fn on_volumes() -> Result<()> {
+    check(VOLUMES, 2, true)
+}
+
+#[test]
+fn in_plain_folders() -> Result<()> {
+    check(PLAIN_FOLDERS, 3, false)
+}
+
+#[test]
+fn on_tmpfs_with_no_watch_to_be_had() -> Result<()> {
+    check(&format!("{TMPFS}; {WITHOUT_WATCHES}"), 4, false)
+}
+
+#[test]
+fn on_tmpfs_with_neither_access_times_nor_inotify() -> Result<()> {
+    check(&format!("{TMPFS_WITHOUT_ATIME}; echo 0 > /proc/sys/user/max_inotify_instances"), 5, false)
+}
+
+/// `CAIRN_TEST_HISTORIES` asks for a longer search.
+fn check(mount: &str, series: u64, is_tracked: bool) -> Result<()> {
+    with_mounts(mount, |folders| {
+        let count = std::env::var("CAIRN_TEST_HISTORIES").map_or(Ok(8), |count| count.parse())?;
+        let mut unscanned = 0;
+        for seed in (series << 32..).take(count) {
+            let mut editor = Editor::new(seed);
+            unscanned += history(&folders, &mut editor).with_context(|| editor.log.join("\n"))?;
+        }
+        assert_eq!(unscanned > count, is_tracked, "{unscanned} captures did without a scan");
+        Ok(())
+    })
+}
+
+/// Returns how many captures did without a scan.
+fn history([here, there]: &[PathBuf; 2], editor: &mut Editor) -> Result<usize> {
+    let mut machine = Machine::new(here);
+    machine.begin()?;
+    for _ in 0..25 {
+        editor.grow(&machine.workspace);
+    }
+    machine.commit()?;
+
+    let mut unscanned = 0;
+    for (from, to) in [(here, there), (there, here)] {
+        for _ in 0..TURNS_PER_MACHINE {
+            unscanned += usize::from(!turn(&mut machine, editor)?);
+            let mut witness = Machine::new(from);
+            witness.disk.begin_turn(None, &machine.exclude)?;
+            assert_same(&machine.head().flatten(), &witness.capture(true)?.1.flatten(), &editor.log.join("\n"));
+        }
+        machine.exclude.clear();
+        machine.begin()?;
+        editor.end_processes();
+        machine.commit()?;
+        let (rehashed, head) = (machine.capture(true)?.0.roots, machine.head().roots);
+        assert_eq!((rehashed.workspace, rehashed.home), (head.workspace, head.home), "{}", editor.log.join("\n"));
+
+        // The first copy is spoilt by being described.
+        let copy = Machine::restored(to, machine.head())?;
+        assert_same(&describe(&copy.workspace)?, &describe(&machine.workspace)?, &editor.log.join("\n"));
+        describe(&copy.home)?;
+        describe(&machine.home)?;
+        let head = machine.head();
+        machine = Machine::restored(to, head.clone())?;
+        editor.log.push("moved".into());
+        let first = machine.turn(|_| Ok(()))?;
+        assert_eq!(first.roots, head.roots);
+        clear(from)?;
+    }
+    clear(here)?;
+    Ok(unscanned)
+}
+
+/// Returns whether it scanned.
+fn turn(machine: &mut Machine, editor: &mut Editor) -> Result<bool> {
+    if editor.random.random_ratio(1, 8) {
+        let patterns = EXCLUSIONS.choose(&mut editor.random).unwrap();
+        machine.exclude = patterns.iter().map(|pattern| pattern.to_string()).collect();
+    }
+    editor.log.push(format!("turn, excluding {:?}", machine.exclude));
+    machine.begin()?;
+    for _ in 0..editor.random.random_range(0..4) {
+        let root = if editor.random.random_ratio(1, 8) { &machine.home } else { &machine.workspace };
+        editor.edit(root);
+    }
+    if editor.random.random_ratio(3, 4) {
+        wait_for_tick();
+    }
+    let hang_up = |_| Err(std::io::ErrorKind::BrokenPipe.into());
+    match editor.random.random_range(0..16) {
+        0 | 1 => drop(machine.capture(false)?),
+        2 => drop(machine.disk.capture(&machine.native, &[std::process::id()], false, &hang_up)),
+        _ => {}
+    }
+    Ok(machine.commit()?.scanned)
+}
+
+fn clear(folder: &Path) -> Result<()> {
+    for root in ["workspace", "home"].map(|root| folder.join(root)) {
+        describe(&root)?;
+        for entry in fs::read_dir(root)? {
+            let path = entry?.path();
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))?;
+        }
+    }
+    Ok(())
+}

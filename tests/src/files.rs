@@ -55,8 +55,10 @@ pub fn assert_same<V: PartialEq + std::fmt::Debug>(
     context: &str,
 ) {
     let differing = found.keys().chain(expected.keys()).filter(|path| found.get(*path) != expected.get(*path));
-    let lines: Vec<_> =
-        differing.take(10).map(|path| format!("{path:?}: {:?}, not {:?}", found.get(path), expected.get(path))).collect();
+    let lines: Vec<_> = differing
+        .take(10)
+        .map(|path| format!("{path:?}: {:?}, not {:?}", found.get(path), expected.get(path)))
+        .collect();
     assert!(lines.is_empty(), "{context}\n{}", lines.join("\n"));
 }
 

@@ -1,4 +1,4 @@
 //! Every integration test, in one binary so that it is linked once.
+mod disk;
 mod gateway;
 mod stores;
-mod disk;

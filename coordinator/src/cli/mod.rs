@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod error;
+mod files;
 mod image;
 pub mod output;
 mod run;
@@ -48,6 +49,8 @@ enum Command {
     Run(run::Command),
     #[command(flatten)]
     Sessions(sessions::Command),
+    #[command(flatten)]
+    Files(files::Command),
     /// Send prompts at set times, or on demand
     #[command(subcommand)]
     Schedule(schedule::Command),
@@ -109,6 +112,7 @@ impl Command {
             Self::Serve(file) => Ok(Config::load(file.path().as_deref()).map(drop)?),
             Self::Run(command) => command.run(connection, output).await,
             Self::Sessions(command) => command.run(connection, output).await,
+            Self::Files(command) => command.run(&connection.open().await?, output).await,
             Self::Schedule(command) => command.run(&connection.open().await?, output).await,
             Self::Token(command) => command.run(connection, output).await,
             Self::Store(command) => command.run(&connection.open().await?, output).await,

@@ -54,7 +54,12 @@ pub struct Editor {
 
 impl Editor {
     pub fn new(seed: u64) -> Self {
-        Self { random: StdRng::seed_from_u64(seed), log: vec![format!("seed {seed}")], mappings: Vec::new(), descriptors: Vec::new() }
+        Self {
+            random: StdRng::seed_from_u64(seed),
+            log: vec![format!("seed {seed}")],
+            mappings: Vec::new(),
+            descriptors: Vec::new(),
+        }
     }
 
     pub fn end_processes(&mut self) {
@@ -80,15 +85,18 @@ impl Editor {
             let wanted = paths.iter().filter(|(_, kind)| is_wanted(kind)).map(|(path, _)| path.clone());
             wanted.choose(&mut self.random).unwrap_or_else(|| root.join("absent"))
         };
-        let (file, other, folder) = (pick(fs::FileType::is_file), pick(fs::FileType::is_file), pick(fs::FileType::is_dir));
+        let (file, other, folder) =
+            (pick(fs::FileType::is_file), pick(fs::FileType::is_file), pick(fs::FileType::is_dir));
         let (any, unlinked) = (pick(|_| true), pick(|kind| !kind.is_symlink()));
         let any = if any == root { root.join("absent") } else { any };
         let new = folder.join(OsStr::from_bytes(NAMES.choose(&mut self.random).unwrap()));
         let size = *[1, 40, 40, 600, 5_000, 5_000, 150_000].choose(&mut self.random).unwrap();
         // Few seeds, so that contents repeat and old ones come back.
         let data = noise(self.random.random_range(0..6), size);
-        let mode = *[0, 0o200, 0o444, 0o500, 0o600, 0o755, 0o755, 0o777, 0o4755, 0o1700].choose(&mut self.random).unwrap();
-        let time = SystemTime::UNIX_EPOCH + Duration::from_nanos(self.random.random_range(0..4_000_000_000_000_000_000));
+        let mode =
+            *[0, 0o200, 0o444, 0o500, 0o600, 0o755, 0o755, 0o777, 0o4755, 0o1700].choose(&mut self.random).unwrap();
+        let time =
+            SystemTime::UNIX_EPOCH + Duration::from_nanos(self.random.random_range(0..4_000_000_000_000_000_000));
         let (alias, second) = (folder.join("alias"), folder.join("second"));
         let outside = root.with_file_name("outside");
 
@@ -139,7 +147,9 @@ impl Editor {
         };
         let outcome = attempt().map_err(|error| error.kind());
         let [file, other, new, any] = [file, other, new, any].map(|path| path.strip_prefix(root).unwrap().to_owned());
-        self.log.push(format!("edit {choice} in {root:?}: file {file:?}, other {other:?}, new {new:?}, any {any:?}: {outcome:?}"));
+        self.log.push(format!(
+            "edit {choice} in {root:?}: file {file:?}, other {other:?}, new {new:?}, any {any:?}: {outcome:?}"
+        ));
     }
 }
 

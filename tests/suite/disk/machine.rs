@@ -74,7 +74,12 @@ impl Checkpoint {
         match link.kind {
             Kind::Hole => vec![0; link.hole_bytes.try_into().unwrap()],
             Kind::Chunk => self.objects[&link.digest].open().unwrap().to_vec(),
-            _ => decode(&self.objects[&link.digest]).links().iter().map(|part| self.content(part)).collect::<Vec<_>>().concat(),
+            _ => decode(&self.objects[&link.digest])
+                .links()
+                .iter()
+                .map(|part| self.content(part))
+                .collect::<Vec<_>>()
+                .concat(),
         }
     }
 }
@@ -96,7 +101,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(folder: &Path) -> Self {
-        let (workspace, home, native) = (folder.join("workspace"), folder.join("home"), folder.join("state/transcripts"));
+        let (workspace, home, native) =
+            (folder.join("workspace"), folder.join("home"), folder.join("state/transcripts"));
         let disk = Disk::new(workspace.clone(), home.clone());
         Self { workspace, home, native, disk, head: None, exclude: Vec::new(), sent_bytes: 0 }
     }

@@ -129,7 +129,10 @@ fn a_change_between_turns_makes_the_sandbox_stale() -> Result<()> {
         fs::write(machine.workspace.join("file"), "never committed")?;
         machine.capture(false)?;
         assert_eq!(reason(machine.begin()), Some(Reason::SandboxStale));
-        assert_eq!(reason(Machine { head: machine.head.clone(), ..Machine::new(&there) }.begin()), Some(Reason::SandboxStale));
+        assert_eq!(
+            reason(Machine { head: machine.head.clone(), ..Machine::new(&there) }.begin()),
+            Some(Reason::SandboxStale)
+        );
         Ok(())
     })
 }

@@ -1,0 +1,252 @@
+//! An archive as a checkpoint. File data streams through; only names and their metadata are held.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::io::{self, Read};
+
+use cairn_shared::exclusion::Exclusions;
+use cairn_shared::format::{
+    Body, Chunking, ContentBuilder, Conversation, Digest, Kind, Object, Roots, Sink, build_directory,
+};
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::limits::{BATCH_BYTES, MIB};
+use cairn_shared::{Failure, Reason};
+use tokio::sync::mpsc;
+
+use super::conversation::{self, Description, Role, role};
+use super::read::{self, ArchiveReader};
+use super::tree::Tree;
+use super::{Member, MemberKind, invalid, split};
+use crate::checkpoint::Upload;
+use crate::config::{Agent, Limits, ProviderKind, Size, Storage};
+
+/// tmpfs spends whole pages.
+const PAGE_BYTES: u64 = 4096;
+/// The text of symbolic links is held in memory until the end.
+const LINK_TEXT_BYTES: u64 = 256 * MIB as u64;
+const DESCRIPTION_BYTES: u64 = 64 << 10;
+
+pub struct Imported {
+    pub roots: Roots,
+    pub conversation: Option<Conversation>,
+    /// Files, links and pipes in the workspace, outside `.git`.
+    pub files: u64,
+}
+
+/// Adds the archive's objects to `upload`. `source` is read on a thread that may block.
+pub async fn import(
+    source: impl Read + Send + 'static,
+    exclusions: Exclusions,
+    room: Room,
+    upload: &mut Upload,
+) -> Result<Imported, Failure> {
+    let (sender, mut batches) = mpsc::channel(2);
+    let reading = tokio::task::spawn_blocking(move || {
+        let sink = Batcher { sender, batch: RefCell::default() };
+        let importer = Importer {
+            archive: ArchiveReader::new(source),
+            sink: &sink,
+            exclusions,
+            room,
+            workspace: Tree::new(super::export::now()),
+            transcripts: HashMap::new(),
+            description: None,
+            files: 0,
+        };
+        let imported = importer.run()?;
+        sink.flush().map_err(read::failure).map(|()| imported)
+    });
+    while let Some(batch) = batches.recv().await {
+        upload.add(batch).await?;
+    }
+    reading.await?
+}
+
+/// What the agent's sandbox and the server's limits allow, and how much of it is taken.
+pub struct Room {
+    agent: Agent,
+    limits: Limits,
+    data_bytes: u64,
+    names: u64,
+    link_text_bytes: u64,
+    workspace_bytes: u64,
+    state_bytes: u64,
+}
+
+impl Room {
+    pub fn new(agent: &Agent, limits: &Limits) -> Self {
+        let (agent, limits) = (agent.clone(), limits.clone());
+        Self { agent, limits, data_bytes: 0, names: 0, link_text_bytes: 0, workspace_bytes: 0, state_bytes: 0 }
+    }
+
+    /// Called before the member's data is read, so that a refusal is quick.
+    fn take(&mut self, kind: &MemberKind, role: &Role<'_>) -> Result<(), Failure> {
+        let pages = match kind {
+            MemberKind::File { runs, .. } => {
+                runs.iter().map(|run| run.end.div_ceil(PAGE_BYTES) - run.start / PAGE_BYTES).sum()
+            }
+            MemberKind::Symlink(target) => {
+                self.link_text_bytes += target.len() as u64;
+                u64::from(target.len() >= 128)
+            }
+            _ => 0,
+        };
+        let used = if *role == Role::Workspace { &mut self.workspace_bytes } else { &mut self.state_bytes };
+        *used = used.saturating_add(pages.saturating_mul(PAGE_BYTES));
+        self.data_bytes = self.data_bytes.saturating_add(kind.data_bytes());
+        self.names += u64::from(*kind != MemberKind::Folder);
+
+        let Agent { provider, storage, workspace_size, state_size, memory, .. } = self.agent;
+        let fit = |used: u64, Size(most), key: &str| {
+            let is_bounded = provider == ProviderKind::Docker && storage == Storage::Tmpfs;
+            refuse_if(is_bounded && used > most, Reason::WorkspaceFull, || {
+                let limit = Size(most);
+                format!("does not fit the agent's `{key}` of {limit}; raise that, set its `storage` to \"disk\"")
+            })
+        };
+        fit(self.workspace_bytes, workspace_size, "workspace_size")?;
+        fit(self.state_bytes, state_size, "state_size")?;
+        fit(self.workspace_bytes.saturating_add(self.state_bytes), memory, "memory")?;
+        let most = self.limits.checkpoint_size;
+        refuse_if(self.data_bytes > most.0, Reason::CheckpointTooLarge, || {
+            format!("is over limits.checkpoint_size, which is {most}; raise that")
+        })?;
+        refuse_if(self.link_text_bytes > LINK_TEXT_BYTES, Reason::CheckpointTooLarge, || {
+            "has over 256 MiB of symbolic links; shorten them".to_owned()
+        })
+    }
+
+    fn check_entries(&self, folders: usize) -> Result<(), Failure> {
+        let most = self.limits.checkpoint_entries;
+        refuse_if(self.names + folders as u64 > most, Reason::CheckpointTooLarge, || {
+            format!("is over limits.checkpoint_entries, which is {most}; raise that")
+        })
+    }
+}
+
+fn refuse_if(is_over: bool, reason: Reason, why: impl FnOnce() -> String) -> Result<(), Failure> {
+    if is_over { Err(reason.because(format!("the import {}, or exclude more", why()))) } else { Ok(()) }
+}
+
+struct Importer<'a, R> {
+    archive: ArchiveReader<R>,
+    sink: &'a Batcher,
+    exclusions: Exclusions,
+    room: Room,
+    workspace: Tree,
+    transcripts: HashMap<HarnessKind, Tree>,
+    description: Option<Description>,
+    files: u64,
+}
+
+impl<R: Read> Importer<'_, R> {
+    fn run(mut self) -> Result<Imported, Failure> {
+        while let Some(member) = self.archive.next()? {
+            match role(&member.path) {
+                Role::Workspace if self.is_excluded(&member) => {}
+                Role::Passage | Role::Private => {}
+                Role::Description => self.description = Some(self.read_description()?),
+                role => self.add(&member, &role)?,
+            }
+        }
+        build_directory(self.sink, Vec::new()).map_err(read::failure)?;
+        let native = match &self.description {
+            Some(description) => {
+                let has_transcript = |tree: &Tree| {
+                    let body = tree.body(description.transcript.as_bytes());
+                    matches!(body, Some(Body::File(Some(content))) if content.hole_bytes == 0)
+                };
+                let tree = self.transcripts.remove(&description.harness).filter(has_transcript);
+                self.workspace.remove_if_empty(conversation::CAIRN_FOLDER.as_bytes());
+                tree.ok_or_else(|| broken_conversation("names a transcript that is not there"))?.build(self.sink)?
+            }
+            None if self.transcripts.is_empty() => Roots::empty_root(),
+            None => return Err(broken_conversation("is missing")),
+        };
+        let roots = Roots { workspace: self.workspace.build(self.sink)?, home: Roots::empty_root(), native };
+        Ok(Imported { roots, conversation: self.description.map(Into::into), files: self.files })
+    }
+
+    fn is_excluded(&self, member: &Member) -> bool {
+        let paths = std::iter::successors(Some(&member.path[..]), |path| Some(split(path).0));
+        let is_folder = |path: &[u8]| path.len() < member.path.len() || member.kind == MemberKind::Folder;
+        paths.take_while(|path| !path.is_empty()).any(|path| self.exclusions.excludes(path, is_folder(path)))
+    }
+
+    fn add(&mut self, member: &Member, role: &Role<'_>) -> Result<(), Failure> {
+        self.room.take(&member.kind, role)?;
+        let (tree, path, chunking) = match *role {
+            Role::Transcript(harness, path) => (
+                self.transcripts.entry(harness).or_insert_with(|| Tree::new(member.mtime)),
+                path,
+                Chunking::TRANSCRIPTS,
+            ),
+            _ => {
+                let is_git = super::steps(&member.path).any(|name| name == b".git");
+                self.files += u64::from(member.kind != MemberKind::Folder && !is_git);
+                (&mut self.workspace, &member.path[..], Chunking::FILES)
+            }
+        };
+        match &member.kind {
+            MemberKind::Folder => tree.add_folder(path, member),
+            MemberKind::File { size, runs } => {
+                let (mut content, mut offset) = (ContentBuilder::new(self.sink, chunking), 0);
+                for run in runs {
+                    content.hole(run.start - offset);
+                    content.data(&mut self.archive, run.end - run.start).map_err(read::failure)?;
+                    offset = run.end;
+                }
+                content.hole(size - offset);
+                tree.add_inode(path, member, Body::File(content.finish().map_err(read::failure)?))
+            }
+            // Linux gives every symbolic link this mode.
+            MemberKind::Symlink(target) => {
+                tree.add_inode(path, &Member { mode: 0o777, ..member.clone() }, Body::Symlink(target.clone()))
+            }
+            MemberKind::Fifo => tree.add_inode(path, member, Body::Fifo),
+            MemberKind::HardLink(target) => match (role, conversation::role(target)) {
+                (Role::Transcript(..), Role::Transcript(_, target)) => tree.add_hard_link(path, target),
+                _ => tree.add_hard_link(path, target),
+            },
+        }?;
+        self.room.check_entries(self.transcripts.values().chain([&self.workspace]).map(Tree::folder_count).sum())
+    }
+
+    fn read_description(&mut self) -> Result<Description, Failure> {
+        let mut json = Vec::new();
+        self.archive.by_ref().take(DESCRIPTION_BYTES).read_to_end(&mut json).map_err(read::failure)?;
+        let description = serde_json::from_slice(&json).ok().filter(Description::is_plain);
+        description.ok_or_else(|| broken_conversation("is not as an export wrote it"))
+    }
+}
+
+fn broken_conversation(fault: &str) -> Failure {
+    let (file, folder) = (conversation::DESCRIPTION, conversation::FOLDER);
+    invalid(format!("{file} {fault}; export again, or remove {folder} to import the files alone"))
+}
+
+struct Batcher {
+    sender: mpsc::Sender<Vec<Object>>,
+    /// With its size.
+    batch: RefCell<(Vec<Object>, usize)>,
+}
+
+impl Batcher {
+    fn flush(&self) -> io::Result<()> {
+        let gone = |_| io::Error::other(Failure::internal("the import was abandoned"));
+        self.sender.blocking_send(self.batch.take().0).map_err(gone)
+    }
+}
+
+impl Sink for Batcher {
+    fn put(&self, kind: Kind, digest: Digest, content: &[u8]) -> io::Result<()> {
+        let object = Object::seal(kind, digest, content);
+        let is_full = {
+            let (objects, bytes) = &mut *self.batch.borrow_mut();
+            *bytes += object.wire_bytes();
+            objects.push(object);
+            *bytes >= BATCH_BYTES
+        };
+        if is_full { self.flush() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,121 @@
+//! `cairn import`, and the first half of `cairn run --from`.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use cairn_shared::exclusion::Exclusions;
+use cairn_shared::limits::{KIB, LISTED_ITEMS};
+use cairn_shared::proto::v1::import_session_request::Part;
+use cairn_shared::proto::v1::{ImportHeader, ImportSessionRequest, Session};
+use cairn_shared::{Failure, Reason};
+use indicatif::ProgressBar;
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::shown;
+use crate::archive::Packer;
+use crate::cli::client::{Client, required};
+use crate::cli::error::{Error, Result};
+use crate::cli::output::Output;
+use crate::cli::text;
+
+const PIECE_BYTES: usize = 512 * KIB;
+
+#[derive(clap::Args)]
+pub struct Import {
+    /// The agent that will work on it [default: claude]
+    #[arg(long, short)]
+    agent: Option<String>,
+    /// The session to create
+    session: String,
+    /// The folder, or - for an uncompressed tar archive on stdin
+    #[arg(value_name = "DIR")]
+    source: PathBuf,
+    /// Leave out paths that match, as in .gitignore. May be repeated
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+}
+
+impl Import {
+    pub async fn run(self, client: &Client, output: Output) -> Result {
+        let header =
+            ImportHeader { session: self.session, agent: self.agent.unwrap_or_default(), exclude: self.exclude };
+        let session = if self.source == Path::new("-") {
+            import_stdin(client, output, header).await?
+        } else {
+            import_folder(client, output, &self.source, header).await?
+        };
+        output.done(&session, format_args!("imported as {}", text::reference(&session.head)))
+    }
+}
+
+/// Creates the session that `header` describes.
+pub async fn import_folder(client: &Client, output: Output, folder: &Path, header: ImportHeader) -> Result<Session> {
+    let packer = Packer { folder: folder.to_owned(), exclusions: Exclusions::for_workspace(&header.exclude)? };
+    let bar = output.progress("importing", packer.measure()?);
+    let (session, skipped) = upload(client, header, bar, move |archive| packer.pack(archive)).await?;
+    for path in skipped.iter().take(LISTED_ITEMS) {
+        output.note(format_args!("skipped {}: a checkpoint holds no sockets or devices", shown(path)));
+    }
+    Ok(session)
+}
+
+async fn import_stdin(client: &Client, output: Output, header: ImportHeader) -> Result<Session> {
+    if io::stdin().is_terminal() {
+        return Err(Error::Misuse("- reads a tar archive from stdin; pipe one in, or name a folder".into()));
+    }
+    let bar = output.progress("importing", 0);
+    bar.unset_length();
+    let copy = |mut archive: BufWriter<Uploader>| {
+        let copied = io::copy(&mut io::stdin().lock(), &mut archive).and_then(|_| archive.flush());
+        copied.map_err(|error| Reason::FileError.because(format!("cannot read stdin: {error}")))
+    };
+    Ok(upload(client, header, bar, copy).await?.0)
+}
+
+/// Sends what `write` writes. If that fails, the archive lacks its end, and the server makes no session of it.
+async fn upload<T: Send + 'static>(
+    client: &Client,
+    header: ImportHeader,
+    bar: ProgressBar,
+    write: impl FnOnce(BufWriter<Uploader>) -> Result<T, Failure> + Send + 'static,
+) -> Result<(Session, T)> {
+    let (sender, pieces) = mpsc::channel(4);
+    let uploader = Uploader { sender: sender.clone(), bar };
+    let writing = tokio::task::spawn_blocking(move || write(BufWriter::with_capacity(PIECE_BYTES, uploader)));
+    let parts = tokio_stream::once(Part::Header(header)).chain(ReceiverStream::new(pieces).map(Part::Data));
+    let mut sessions = client.sessions();
+    let mut call = std::pin::pin!(sessions.import_session(parts.map(|part| ImportSessionRequest { part: Some(part) })));
+    let written = async move {
+        let written = writing.await.map_err(Failure::from).flatten();
+        (sender.is_closed(), written)
+    };
+    let mut written = std::pin::pin!(written);
+    let (reply, written) = tokio::select! {
+        reply = &mut call => (reply?, written.await.1?),
+        (was_refused, written) = &mut written => match written {
+            Err(failure) if !was_refused => return Err(failure.into()),
+            written => (call.await?, written?),
+        },
+    };
+    Ok((required(reply.into_inner().session)?, written))
+}
+
+struct Uploader {
+    sender: mpsc::Sender<Vec<u8>>,
+    bar: ProgressBar,
+}
+
+impl Write for Uploader {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let piece = &bytes[..bytes.len().min(PIECE_BYTES)];
+        self.sender.blocking_send(piece.to_vec()).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        self.bar.inc(piece.len() as u64);
+        Ok(piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

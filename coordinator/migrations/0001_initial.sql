@@ -66,6 +66,8 @@ CREATE TABLE runs (
     attempts       BIGINT NOT NULL DEFAULT 0,
     -- Set once the harness may have the prompt. From then on the run is reattached, never repeated.
     deadline_at    BIGINT,
+    -- The cairn.format.v1.RepositoryPin that it works on, set with the deadline.
+    repository     BYTEA,
     -- How many events of the supervisor's journal are stored.
     journal_offset BIGINT NOT NULL DEFAULT 0,
     last_event     BIGINT NOT NULL DEFAULT 0,
@@ -118,6 +120,8 @@ CREATE TABLE sandboxes (
     state              TEXT NOT NULL,
     -- NULL once retired, so that a session has at most one.
     session_id         BIGINT UNIQUE,
+    -- The session that it served, once retired.
+    retired_from       BIGINT,
     generation         BIGINT NOT NULL DEFAULT 0,
     agent              TEXT NOT NULL,
     -- A provider::Address as JSON.

@@ -51,3 +51,8 @@ impl Secret {
         String::from_utf8_lossy(text).contains(&self.value)
     }
 }
+
+/// A new bearer token. The prefix lets secret scanners find one that has leaked.
+pub fn new_token() -> String {
+    format!("cairn_{}", hex::encode(rand::random::<[u8; 32]>()))
+}

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use cairn_shared::format::RepositoryPin;
 use cairn_shared::proto::v1;
 use cairn_shared::{Failure, Reason};
 use prost::Message;
@@ -37,6 +38,8 @@ pub struct Claimed {
     pub queued_for: Duration,
     /// What is left of the turn's time, if the harness may already have the prompt.
     pub time_left: Option<Duration>,
+    /// The repository that was recorded with the prompt.
+    pub repository: Option<RepositoryPin>,
     /// The sandbox that has the prompt, or else one that was warm.
     pub sandbox: Option<StoredSandbox>,
     /// The lineage's damage count, and whether it has risen since the session's last commit.
@@ -88,6 +91,7 @@ impl Database {
             },
             queued_for: time::duration(begun.get("queued_for")?),
             time_left: begun.get::<Option<i64>>("time_left")?.map(time::duration),
+            repository: Some(begun.message::<RepositoryPin>("repository")?).filter(|pin| !pin.url.is_empty()),
             damage: taken.get("damage")?,
             has_new_damage: taken.get::<i64>("damage")? != taken.get::<i64>("damage_seen")?,
             run,
@@ -106,10 +110,11 @@ impl Database {
     }
 
     /// Records that the harness is about to get the prompt. From here on the run is never repeated.
-    pub async fn record_prompt(&self, lease: &Lease, summary: &v1::Run, timeout: Duration) -> Result<(), Failure> {
+    pub async fn record_prompt(&self, lease: &Lease, summary: &v1::Run, timeout: Duration, repository: Option<&RepositoryPin>) -> Result<(), Failure> {
         let mut tx = self.begin_fenced(lease).await?;
-        let update = "UPDATE runs SET deadline_at = {now} + $2, summary = $3 WHERE id = $1";
-        tx.run(sql!(update, lease.run_id, timeout, summary.encode_to_vec())).await?;
+        let update = "UPDATE runs SET deadline_at = {now} + $2, summary = $3, repository = $4 WHERE id = $1";
+let repository = repository.map(Message::encode_to_vec).unwrap_or_default();
+        tx.run(sql!(update, lease.run_id, timeout, summary.encode_to_vec(), repository)).await?;
         tx.commit().await
     }
 

@@ -102,6 +102,17 @@ impl Database {
         each(&self.read(sql!(select, session_id, before, limit, bytes)).await?, run)
     }
 
+    /// Brings up to date whether the checkpoints of some runs of one session have expired.
+    pub async fn mark_expired(&self, runs: &mut [StoredRun]) -> Result<(), Failure> {
+        let Some(session_id) = runs.first().map(|run| run.session_id) else { return Ok(()) };
+        let select = "SELECT MIN(turn) AS oldest FROM checkpoints WHERE session_id = $1 AND NOT expired";
+        let oldest: Option<i64> = one(self.read(sql!(select, session_id)).await?)?.get("oldest")?;
+        for checkpoint in runs.iter_mut().filter_map(|run| run.summary.checkpoint.as_mut()) {
+            checkpoint.expired = Some(checkpoint.turn) < oldest;
+        }
+        Ok(())
+    }
+
     /// Ends a run from any replica. It takes the session's lock, as a commit does, so exactly one of the two wins.
     /// Returns the run, and whether this call ended it.
     pub async fn cancel(&self, known: &StoredRun) -> Result<(StoredRun, bool), Failure> {

@@ -18,7 +18,7 @@ use crate::name::Name;
 use crate::provider::Address;
 use crate::time;
 
-const RETIRE: &str = "UPDATE sandboxes SET state = 'retired', session_id = NULL, changed_at = {now}";
+const RETIRE: &str = "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
 const COLUMNS: &str = "*, ends_at - {now} AS life_left";
 
 pub struct NewSandbox<'a> {
@@ -149,6 +149,11 @@ impl Database {
         let select =
             format!("SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' ORDER BY changed_at DESC LIMIT 1000");
         each(&self.read(sql!(select)).await?, sandbox)
+    }
+
+    /// Whether a session has a retired sandbox that is not yet destroyed.
+    pub async fn has_retired_sandbox(&self, session_id: i64) -> Result<bool, Failure> {
+        Ok(!self.read(sql!("SELECT id FROM sandboxes WHERE retired_from = $1", session_id)).await?.is_empty())
     }
 
     /// The ids of all sandboxes that are not retired.

@@ -86,15 +86,15 @@ impl Database {
         tx.commit_and_show(id).await
     }
 
-    /// A turn in progress finds its lease gone.
-    pub async fn delete_session(&self, owner: &Name, name: &Name) -> Result<(), Failure> {
+    /// A turn in progress finds its lease gone. Returns the id that the session had.
+    pub async fn delete_session(&self, owner: &Name, name: &Name) -> Result<i64, Failure> {
         let mut tx = self.begin().await?;
         let id = tx.lock_session(owner, name).await?;
         let deleted = one(tx.run(sql!("DELETE FROM sessions WHERE id = $1 RETURNING lineage_id", id)).await?)?;
         tx.touch_lineage(deleted.get("lineage_id")?).await?;
         tx.retire_sandbox_of(id).await?;
         tx.signal(Signal::Fenced(id));
-        tx.commit().await
+        tx.commit().await.map(|()| id)
     }
 }
 

@@ -139,8 +139,9 @@ impl Row {
         Digest::try_from(&*self.get::<Vec<u8>>(column)?).map_err(Failure::internal)
     }
 
+    /// NULL reads as an empty message.
     pub fn message<M: prost::Message + Default>(&self, column: &str) -> Result<M, Failure> {
-        M::decode(&*self.get::<Vec<u8>>(column)?).map_err(Failure::internal)
+        M::decode(&*self.get::<Option<Vec<u8>>>(column)?.unwrap_or_default()).map_err(Failure::internal)
     }
 
     pub fn json<T: serde::de::DeserializeOwned>(&self, column: &str) -> Result<T, Failure> {

@@ -1,0 +1,128 @@
+//! Who may call what. It stands in front of every route, so an RPC that nobody thought about needs an administrator.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use cairn_shared::proto::v1::Role;
+use cairn_shared::{Failure, Reason};
+use futures::future::BoxFuture;
+use http::HeaderMap;
+use sha2::{Digest, Sha256};
+use tonic::Status;
+use tonic::body::Body;
+use tower::{Layer, Service};
+
+use crate::db::Database;
+use crate::name::Name;
+
+/// The owner of all that the server's own token makes.
+const ADMIN_OWNER: &str = "admin";
+const OWNER_HEADER: &str = "cairn-owner";
+
+/// Whose resources a request sees.
+#[derive(Clone)]
+pub(super) struct Owner(pub Name);
+
+#[derive(Clone)]
+pub struct AccessLayer {
+    db: Database,
+    admin_digest: Arc<[u8]>,
+}
+
+#[derive(Clone)]
+pub struct Access<S> {
+    rules: AccessLayer,
+    inner: S,
+}
+
+pub(super) fn digest(secret: &str) -> Vec<u8> {
+    Sha256::digest(secret).to_vec()
+}
+
+/// `None` for what is open to all: health, and the API's own description.
+fn role_needed(path: &str) -> Option<Role> {
+    let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
+    let only_reads = ["Get", "List", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
+    match service {
+        "grpc.health.v1.Health" | "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection" => None,
+        "cairn.v1.AgentService"
+        | "cairn.v1.SessionService"
+        | "cairn.v1.RunService"
+        | "cairn.v1.CheckpointService"
+        | "cairn.v1.ScheduleService" => Some(if only_reads { Role::ReadOnly } else { Role::User }),
+        _ => Some(Role::Admin),
+    }
+}
+
+impl AccessLayer {
+    pub fn new(db: Database, admin_token: &str) -> Self {
+        Self { db, admin_digest: digest(admin_token).into() }
+    }
+
+    async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<Owner, Failure> {
+        let (owner, role) = self.authenticate(headers).await?;
+        if role < needed {
+            let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
+            return Err(Reason::PermissionDenied.because(format!("this needs {needed} token; ask an administrator")));
+        }
+        let other = headers.get(OWNER_HEADER).map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes())));
+        match other.transpose()? {
+            Some(other) if other != owner && role != Role::Admin => {
+                Err(Reason::PermissionDenied.because("only an admin token can act for another owner"))
+            }
+            other => Ok(Owner(other.unwrap_or(owner))),
+        }
+    }
+
+    async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Role), Failure> {
+        let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let bearer = header.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let Some((_, secret)) = bearer else {
+            return Err(Reason::Unauthenticated
+                .because("no token was sent; set CAIRN_TOKEN, or send `authorization: Bearer TOKEN`"));
+        };
+        // Digests are compared, so the time taken says nothing about the secret.
+        let digest = digest(secret.trim());
+        if *digest == *self.admin_digest {
+            return Ok((Name::trusted(ADMIN_OWNER.to_owned()), Role::Admin));
+        }
+        let unknown = || Reason::Unauthenticated.because("the token is unknown or revoked; check CAIRN_TOKEN");
+        let token = self.db.valid_token(&digest).await?.ok_or_else(unknown)?;
+        Ok((Name::trusted(token.owner.clone()), token.role()))
+    }
+}
+
+impl<S> Layer<S> for AccessLayer {
+    type Service = Access<S>;
+
+    fn layer(&self, inner: S) -> Access<S> {
+        Access { rules: self.clone(), inner }
+    }
+}
+
+impl<S> Service<http::Request<Body>> for Access<S>
+where
+    S: Service<http::Request<Body>, Response = http::Response<Body>, Future: Send> + Clone + Send + 'static,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let fresh = self.clone();
+        let Self { rules, mut inner } = std::mem::replace(self, fresh);
+        Box::pin(async move {
+            if let Some(needed) = role_needed(request.uri().path()) {
+                match rules.admit(request.headers(), needed).await {
+                    Ok(owner) => request.extensions_mut().insert(owner),
+                    Err(failure) => return Ok(Status::from(failure).into_http()),
+                };
+            }
+            inner.call(request).await
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! The public gRPC API. A handler turns wire types into domain types, calls the coordinator, and turns them back.
+
+mod access;
+mod agents;
+mod checkpoints;
+mod import;
+mod paging;
+mod runs;
+mod schedules;
+mod sessions;
+mod store;
+mod tokens;
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+pub use access::AccessLayer;
+use cairn_shared::limits::MIB;
+use cairn_shared::proto::v1::agent_service_server::AgentServiceServer;
+use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
+use cairn_shared::proto::v1::run_service_server::RunServiceServer;
+use cairn_shared::proto::v1::schedule_service_server::ScheduleServiceServer;
+use cairn_shared::proto::v1::session_service_server::SessionServiceServer;
+use cairn_shared::proto::v1::store_service_server::StoreServiceServer;
+use cairn_shared::proto::v1::token_service_server::TokenServiceServer;
+use cairn_shared::{Failure, Reason};
+use futures::{Stream, StreamExt};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use crate::coordinator::Coordinator;
+use crate::name::Name;
+
+/// Well above any limit, so that a request that is too large is told which limit it broke.
+const REQUEST_BYTES: usize = 16 * MIB;
+
+type Reply<T> = Result<Response<T>, Status>;
+type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+/// Implements every service.
+#[derive(Clone)]
+struct Api {
+    coordinator: Arc<Coordinator>,
+}
+
+/// Where a streaming handler puts its messages. Sending waits for the client, so a slow one costs no memory.
+struct Outlet<T>(mpsc::Sender<Result<T, Failure>>);
+
+pub fn routes(coordinator: Arc<Coordinator>) -> Routes {
+    let api = Api { coordinator };
+    Routes::new(AgentServiceServer::new(api.clone()))
+        .add_service(SessionServiceServer::new(api.clone()))
+        .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(REQUEST_BYTES))
+        .add_service(CheckpointServiceServer::new(api.clone()))
+        .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(REQUEST_BYTES))
+        .add_service(TokenServiceServer::new(api.clone()))
+        .add_service(StoreServiceServer::new(api))
+}
+
+/// The owner that a request acts for, and its message.
+fn open<T>(request: Request<T>) -> Result<(Name, T), Failure> {
+    let owner = request.extensions().get::<access::Owner>().ok_or_else(|| Failure::internal("no caller"))?.0.clone();
+    Ok((owner, request.into_inner()))
+}
+
+fn reply<T>(message: T) -> Reply<T> {
+    Ok(Response::new(message))
+}
+
+impl Api {
+    /// Streams what `produce` sends. It is stopped when the client goes away or the replica stops.
+    fn stream<T, F>(&self, produce: impl FnOnce(Outlet<T>) -> F) -> Reply<ReplyStream<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let (sender, messages) = mpsc::channel(2);
+        let (work, stopping) = (produce(Outlet(sender.clone())), self.coordinator.stopping.clone());
+        tokio::spawn(async move {
+            let ended = tokio::select! {
+                ended = work => ended,
+                () = sender.closed() => Ok(()),
+                () = stopping.cancelled() => Err(Reason::ServerUnreachable.because("the server is stopping; reconnect")),
+            };
+            if let Err(failure) = ended {
+                let _ = sender.send(Err(failure)).await;
+            }
+        });
+        reply(Box::pin(ReceiverStream::new(messages).map(|message| message.map_err(Status::from))))
+    }
+}
+
+impl<T> Outlet<T> {
+    async fn send(&self, message: T) -> Result<(), Failure> {
+        self.0.send(Ok(message)).await.map_err(|_| Failure::internal("the client has gone"))
+    }
+}

@@ -1,0 +1,63 @@
+//! Pages of a listing. A token is the key of the last item, so pages stay right while items come and go.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use cairn_shared::limits::MIB;
+use cairn_shared::{Failure, Reason};
+use prost::Message;
+
+/// A page ends once it is this large. With one more item it still suits a default client.
+pub const PAGE_BYTES: usize = MIB / 2;
+
+pub struct Page {
+    pub size: usize,
+    /// The key of the last item of the page before. Empty for the first page.
+    pub after: Vec<u8>,
+}
+
+impl Page {
+    pub fn new(page_size: i32, page_token: &str) -> Result<Self, Failure> {
+        let size = match usize::try_from(page_size) {
+            Ok(0) => 100,
+            Ok(size) => size.min(1000),
+            Err(_) => return Err(Reason::InvalidArgument.because("page_size cannot be negative")),
+        };
+        Ok(Self { size, after: BASE64_URL_SAFE_NO_PAD.decode(page_token).map_err(|_| bad_token())? })
+    }
+
+    /// How many items to fetch: one more than the page holds, to learn whether another follows.
+    pub fn limit(&self) -> usize {
+        self.size + 1
+    }
+
+    /// For a listing by name.
+    pub fn after_name(&self) -> Result<&str, Failure> {
+        std::str::from_utf8(&self.after).ok().filter(|name| !name.contains('\0')).ok_or_else(bad_token)
+    }
+
+    /// For a listing by number, highest first.
+    pub fn before_number(&self) -> Result<i64, Failure> {
+        if self.after.is_empty() { Ok(i64::MAX) } else { self.after_name()?.parse().map_err(|_| bad_token()) }
+    }
+
+    /// Cuts keyed items to a page, and returns them with the next page's token.
+    pub fn fill<K: AsRef<[u8]>, M: Message>(&self, items: impl IntoIterator<Item = (K, M)>) -> (Vec<M>, String) {
+        let (mut page, mut bytes, mut token) = (Vec::new(), 0, String::new());
+        for (key, item) in items {
+            if page.len() == self.size {
+                return (page, token);
+            }
+            bytes += item.encoded_len();
+            token = BASE64_URL_SAFE_NO_PAD.encode(key);
+            page.push(item);
+            if bytes >= PAGE_BYTES / 2 {
+                return (page, token);
+            }
+        }
+        (page, String::new())
+    }
+}
+
+fn bad_token() -> Failure {
+    Reason::InvalidArgument.because("page_token is not one that this listing returned; start again without it")
+}

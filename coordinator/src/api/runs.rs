@@ -1,0 +1,110 @@
+//! `RunService`.
+
+use std::time::Duration;
+
+use cairn_shared::proto::v1::run_service_server::RunService;
+use cairn_shared::proto::v1::stream_run_response::Item;
+use cairn_shared::proto::v1::*;
+use cairn_shared::{Failure, Reason};
+use tonic::Request;
+
+use super::paging::{PAGE_BYTES, Page};
+use super::{Api, Outlet, Reply, ReplyStream, open, reply};
+use crate::db::{Database, Signal, StoredRun, persist};
+use crate::name::Name;
+use crate::submission;
+
+const POLL: Duration = Duration::from_millis(500);
+
+#[tonic::async_trait]
+impl RunService for Api {
+    type StreamRunStream = ReplyStream<StreamRunResponse>;
+    type WatchRunStream = ReplyStream<WatchRunResponse>;
+
+    async fn stream_run(&self, request: Request<StreamRunRequest>) -> Reply<Self::StreamRunStream> {
+        let (owner, request) = open(request)?;
+        let after = cursor(request.after_sequence)?;
+        let run = submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default()).await?;
+        let db = self.coordinator.db.clone();
+        self.stream(|outlet| async move {
+            outlet.send(StreamRunResponse { item: Some(Item::Run(run.summary.clone())) }).await?;
+            follow(&db, &run, after, &outlet, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
+        })
+    }
+
+    async fn create_run(&self, request: Request<CreateRunRequest>) -> Reply<CreateRunResponse> {
+        let (owner, request) = open(request)?;
+        let run = submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default()).await?;
+        reply(CreateRunResponse { run: Some(run.summary) })
+    }
+
+    async fn watch_run(&self, request: Request<WatchRunRequest>) -> Reply<Self::WatchRunStream> {
+        let (owner, request) = open(request)?;
+        let (after, db) = (cursor(request.after_sequence)?, self.coordinator.db.clone());
+        let run = db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        self.stream(|outlet| async move {
+            follow(&db, &run, after, &outlet, |event| WatchRunResponse { event: Some(event) }).await
+        })
+    }
+
+    async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
+        let (owner, request) = open(request)?;
+        let mut run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        if run.summary.prompt_truncated {
+            (run.summary.prompt, run.summary.prompt_truncated) = (self.coordinator.db.prompt(&run).await?, false);
+        }
+        self.coordinator.db.mark_expired(std::slice::from_mut(&mut run)).await?;
+        reply(GetRunResponse { run: Some(run.summary) })
+    }
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
+        let (owner, request) = open(request)?;
+        let (db, page) = (&self.coordinator.db, Page::new(request.page_size, &request.page_token)?);
+        let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
+        let mut runs = db.runs(session.id, page.before_number()?, page.limit(), PAGE_BYTES).await?;
+        db.mark_expired(&mut runs).await?;
+        let (runs, next_page_token) = page.fill(runs.into_iter().map(|run| (run.position.to_string(), run.summary)));
+        reply(ListRunsResponse { runs, next_page_token })
+    }
+
+    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
+        let (owner, request) = open(request)?;
+        let db = &self.coordinator.db;
+        let (run, was_ended) = db.cancel(&db.run(&owner, &Name::parse("runs", &request.name)?).await?).await?;
+        if was_ended {
+            tracing::info!(run = %run.name, "cancelled");
+            self.coordinator.metrics.count_run(&run.summary, RunState::Cancelled);
+        }
+        reply(CancelRunResponse { run: Some(run.summary) })
+    }
+}
+
+fn cursor(after_sequence: i64) -> Result<i64, Failure> {
+    let negative = || Reason::InvalidArgument.because("after_sequence cannot be negative; 0 streams every event");
+    Some(after_sequence).filter(|after| *after >= 0).ok_or_else(negative)
+}
+
+/// Sends a run's events from the database, which is why any replica can, and why the turn never waits for a client.
+async fn follow<T>(db: &Database, run: &StoredRun, mut after: i64, outlet: &Outlet<T>, wrap: fn(Event) -> T) -> Result<(), Failure> {
+    let mut appended = db.subscribe(Signal::Run(run.id));
+    loop {
+        let events = persist(|| db.events(run.id, after)).await?;
+        if events.is_empty() {
+            let now = persist(|| db.refresh(run)).await?;
+            if now.last_event <= after {
+                if now.is_finished() {
+                    return Ok(());
+                }
+                appended.wait(POLL).await;
+            }
+        }
+        for event in events {
+            let is_last = matches!(event.kind, Some(event::Kind::End(_)));
+            after = event.sequence;
+            outlet.send(wrap(event)).await?;
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+}

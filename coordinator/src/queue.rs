@@ -1,0 +1,44 @@
+//! Takes due sessions from the database, one for each free worker slot.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+use crate::config::ProviderKind;
+use crate::coordinator::Coordinator;
+use crate::db::Signal;
+use crate::turn;
+
+/// The safety net under wake-ups. It also notices leases that have run out and backoffs that are over.
+const POLL: Duration = Duration::from_millis(200);
+
+/// Returns when the replica is stopping and all its turns have ended or been handed over.
+pub async fn work(coordinator: Arc<Coordinator>) {
+    let slots = Arc::new(Semaphore::new(coordinator.config.workers));
+    let (mut due, turns) = (coordinator.db.subscribe(Signal::Queue), TaskTracker::new());
+    while let Some(Ok(slot)) = coordinator.stopping.run_until_cancelled(slots.clone().acquire_owned()).await {
+        let here = coordinator.sandboxes.place(ProviderKind::Docker).await;
+        let everywhere = coordinator.sandboxes.place(ProviderKind::AgentCore).await;
+        let claimed = coordinator.db.claim(&here, &everywhere).await;
+        let Ok(Some(claimed)) = claimed.inspect_err(|failure| tracing::debug!(%failure, "cannot read the queue")) else {
+            coordinator.stopping.run_until_cancelled(due.wait(POLL)).await;
+            continue;
+        };
+        let coordinator = coordinator.clone();
+        turns.spawn(async move {
+            coordinator.metrics.active_runs.inc();
+            let parked = turn::take(coordinator.clone(), claimed).await;
+            coordinator.metrics.active_runs.dec();
+            drop(slot);
+            if let Some(turn::Parked { sandbox, epoch }) = parked
+                && let Err(failure) = coordinator.sandboxes.park(&sandbox.link, epoch).await
+            {
+                tracing::debug!(%failure, "did not pause a sandbox");
+            }
+        });
+    }
+    turns.close();
+    turns.wait().await;
+}

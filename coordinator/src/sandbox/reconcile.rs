@@ -1,0 +1,106 @@
+//! Makes the providers agree with the database. This is the only place where a sandbox is destroyed.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use cairn_shared::Failure;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::Instant;
+
+use super::Sandboxes;
+use crate::db::Signal;
+use crate::failpoint;
+use crate::provider::Address;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const PARALLEL_DESTROYS: usize = 32;
+
+impl Sandboxes {
+    /// Runs for ever. Leaks are looked for every `list_every`, since listing is slow.
+    pub async fn reconcile(&self, list_every: Duration) {
+        let mut retired = self.db.subscribe(Signal::Retired);
+        let (mut next_listing, mut begun, mut destroys) = (Instant::now(), HashSet::new(), FuturesUnordered::new());
+        loop {
+            let look = async {
+                let is_listing = Instant::now() >= next_listing;
+                if is_listing {
+                    next_listing = Instant::now() + list_every;
+                }
+                self.unwanted(is_listing).await.inspect_err(|failure| tracing::debug!(%failure, "cannot reconcile"))
+            };
+            for address in beside(look, &mut destroys, &mut begun).await.unwrap_or_default() {
+                if begun.len() < PARALLEL_DESTROYS && begun.insert(address.id.clone()) {
+                    destroys.push(self.destroy(address));
+                }
+            }
+            beside(retired.wait(LOOK_EVERY), &mut destroys, &mut begun).await;
+        }
+    }
+
+    /// Waits a little for a session's retired sandbox to be gone, so that whoever asked for that finds it so.
+    pub async fn await_destruction(&self, session_id: i64) {
+        let give_up = Instant::now() + 3 * LOOK_EVERY;
+        while Instant::now() < give_up && self.db.has_retired_sandbox(session_id).await == Ok(true) {
+            tokio::time::sleep(Duration::from_millis(25)).await;
+        }
+    }
+
+    /// Before a replica exits: destroys what is retired, and with that the replica's spares.
+    pub async fn destroy_unwanted(&self) -> Result<(), Failure> {
+        let unwanted = self.unwanted(false).await?;
+        futures::stream::iter(unwanted).map(|address| self.destroy(address)).buffer_unordered(PARALLEL_DESTROYS).count().await;
+        Ok(())
+    }
+
+    async fn unwanted(&self, is_listing: bool) -> Result<Vec<Address>, Failure> {
+        self.db.retire_expired().await?;
+        let mut unwanted = Vec::new();
+        for retired in self.db.retired_sandboxes().await? {
+            if self.place(retired.address.provider).await == retired.place {
+                unwanted.push(retired.address);
+            }
+        }
+        if is_listing {
+            // Rows come before sandboxes, so one that is listed first and has no row afterwards will never have one.
+            let mut seen: Vec<_> = self.links().values().map(|link| link.address.clone()).collect();
+            for provider in [&self.docker, &self.agentcore] {
+                seen.extend(provider.list().await.unwrap_or_default());
+            }
+            let live = self.db.live_sandboxes().await?;
+            unwanted.extend(seen.into_iter().filter(|address| !live.contains(&address.id)));
+        }
+        Ok(unwanted)
+    }
+
+    /// Returns the sandbox's id. If it fails, the next look finds the sandbox again.
+    async fn destroy(&self, address: Address) -> String {
+        let destroy = async {
+            self.links().remove(&address.id);
+            failpoint::hit("before_destroy").await?;
+            self.provider(address.provider).destroy(&address).await?;
+            failpoint::hit("after_destroy").await?;
+            self.db.forget_sandbox(&address.id).await
+        };
+        if let Err(failure) = destroy.await {
+            tracing::warn!(sandbox = address.id, %failure, "cannot destroy a sandbox yet");
+            tokio::time::sleep(5 * LOOK_EVERY).await;
+        }
+        address.id
+    }
+}
+
+/// Awaits `work` while the destroys that have begun go on.
+async fn beside<T>(
+    work: impl Future<Output = T>,
+    destroys: &mut FuturesUnordered<impl Future<Output = String>>,
+    begun: &mut HashSet<String>,
+) -> T {
+    let mut work = std::pin::pin!(work);
+    loop {
+        tokio::select! {
+            result = &mut work => return result,
+            Some(id) = destroys.next() => begun.remove(&id),
+        };
+    }
+}

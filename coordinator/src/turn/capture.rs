@@ -1,0 +1,104 @@
+//! Takes a finished turn's files from its sandbox, and proves them whole before they can be committed.
+
+use std::time::Duration;
+
+use cairn_shared::format::{FormatError, Manifest, Object, Origin, Roots};
+use cairn_shared::limits::{LISTED_ITEM_BYTES, LISTED_ITEMS};
+use cairn_shared::proto::supervisor::v1::{self as wire, ReadCaptureRequest};
+use cairn_shared::{Failure, Reason};
+use tokio::sync::mpsc;
+
+use super::Turn;
+use super::execute::Executed;
+use crate::checkpoint::{Reader, Upload, Walk, verify_transcript};
+use crate::failpoint;
+use crate::name::Name;
+use crate::sandbox::{Link, QUICK, Sandbox};
+
+/// Enough for the largest checkpoint over the slowest tunnel.
+const CAPTURE_TIME: Duration = Duration::from_secs(4 * 3600);
+
+/// A checkpoint that is verified and durable, and not yet committed.
+pub struct Captured {
+    /// Its pin keeps all that the checkpoint relies on.
+    pub reader: Reader,
+    pub manifest: Manifest,
+    pub stored_bytes: u64,
+    pub changed_files: u64,
+}
+
+impl Turn {
+    pub(super) async fn capture(&mut self, sandbox: &Sandbox, executed: &Executed) -> Result<Captured, Failure> {
+        failpoint::hit("before_capture").await?;
+        let capture = async {
+            // Sending everything stores a sound copy of whatever was found damaged.
+            match self.capture_once(sandbox, executed, self.claimed.has_new_damage).await {
+                // The sandbox may have relied on an object that has been collected since it saw it.
+                Err(failure) if failure.reason == Reason::CheckpointInvalid => self.capture_once(sandbox, executed, true).await,
+                captured => captured,
+            }
+        };
+        let too_long = |_| Reason::TurnTimeout.because("the sandbox took more than four hours to send its files");
+        tokio::time::timeout(CAPTURE_TIME, capture).await.map_err(too_long)?
+    }
+
+    async fn capture_once(&mut self, sandbox: &Sandbox, executed: &Executed, full: bool) -> Result<Captured, Failure> {
+        let (sender, mut batches) = mpsc::channel(2);
+        let store = async {
+            let mut upload = Upload::new(self.coordinator.storage.read_lineage(self.claimed.session.lineage).await?);
+            while let Some(batch) = batches.recv().await {
+                upload.add(batch).await?;
+                failpoint::hit("during_capture").await?;
+            }
+            Ok(upload)
+        };
+        let (mut captured, upload) = tokio::try_join!(self.receive(&sandbox.link, full, sender), store)?;
+        if captured.scanned {
+            self.coordinator.metrics.scans.inc();
+        }
+        tracing::debug!(read_bytes = captured.read_bytes, scanned = captured.scanned, "captured");
+        captured.skipped_paths.truncate(LISTED_ITEMS);
+        captured.skipped_paths.iter_mut().for_each(|path| path.truncate(LISTED_ITEM_BYTES));
+        self.claimed.run.summary.skipped_paths = captured.skipped_paths;
+
+        let parent = self.claimed.session.head.as_ref();
+        let manifest = Manifest {
+            origin: Origin::Turn,
+            parent: parent.map(|parent| parent.digest),
+            session: self.claimed.session.name.to_string(),
+            roots: Roots::try_from(captured.roots.ok_or(FormatError("it has no roots"))?)?,
+            run: self.claimed.run.name.to_string(),
+            generation: sandbox.generation.unsigned_abs(),
+            conversation: Some(executed.conversation.clone()),
+            repository: executed.repository.clone(),
+        };
+        let reader = upload.reader().cached();
+        let stored_bytes = upload.finish(&manifest).await?;
+        let parent = parent.map(|parent| &parent.manifest);
+        verify_transcript(&reader, &manifest, parent).await?;
+        let before = parent.map(|parent| &parent.roots.workspace);
+        let changed_files = Walk::new((&reader, before), (&reader, Some(&manifest.roots.workspace)), b"").count_files().await?;
+        self.log.flush().await?;
+        Ok(Captured { reader, manifest, stored_bytes, changed_files })
+    }
+
+    async fn receive(&self, link: &Link, full: bool, batches: mpsc::Sender<Vec<Object>>) -> Result<wire::Captured, Failure> {
+        let mut request = ReadCaptureRequest {
+            epoch: self.claimed.lease.epoch,
+            run: self.claimed.run.name.to_string(),
+            capture: Name::random().to_string(),
+            after: 0,
+            full,
+        };
+        loop {
+            let asked = &request;
+            let read = link.call(QUICK, |mut client| async move { client.read_capture(asked.clone()).await }).await?;
+            request.after += read.objects.len() as u64;
+            let objects = read.objects.into_iter().map(Object::try_from).collect::<Result<_, _>>()?;
+            batches.send(objects).await.map_err(Failure::internal)?;
+            if let Some(captured) = read.captured {
+                return Ok(captured);
+            }
+        }
+    }
+}

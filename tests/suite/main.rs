@@ -2,3 +2,4 @@
 mod disk;
 mod gateway;
 mod stores;
+mod queue;

@@ -39,6 +39,7 @@ pub async fn run(config: Config) -> Result<(), Failure> {
         coordinator.db.succeed_all_replicas().await?;
     }
     heartbeat(&coordinator).await?;
+    info!(deployment = coordinator.storage.deployment(), version = env!("CARGO_PKG_VERSION"), "starting");
 
     let mut chores = start_chores(&coordinator);
     let health = monitor::start(&coordinator, &mut chores).await?;

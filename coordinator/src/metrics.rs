@@ -29,7 +29,12 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        fn add<M: prometheus_client::registry::Metric + Clone>(to: &mut Registry, name: &str, help: &str, metric: M) -> M {
+        fn add<M: prometheus_client::registry::Metric + Clone>(
+            to: &mut Registry,
+            name: &str,
+            help: &str,
+            metric: M,
+        ) -> M {
             to.register(name, help, metric.clone());
             metric
         }

@@ -22,7 +22,8 @@ pub async fn work(coordinator: Arc<Coordinator>) {
         let here = coordinator.sandboxes.place(ProviderKind::Docker).await;
         let everywhere = coordinator.sandboxes.place(ProviderKind::AgentCore).await;
         let claimed = coordinator.db.claim(&here, &everywhere).await;
-        let Ok(Some(claimed)) = claimed.inspect_err(|failure| tracing::debug!(%failure, "cannot read the queue")) else {
+        let Ok(Some(claimed)) = claimed.inspect_err(|failure| tracing::debug!(%failure, "cannot read the queue"))
+        else {
             coordinator.stopping.run_until_cancelled(due.wait(POLL)).await;
             continue;
         };

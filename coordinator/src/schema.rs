@@ -25,7 +25,8 @@ pub fn validate(schema: &str, output: &str) -> Result<String, Failure> {
     if output.len() > ANSWER_BYTES {
         return Err(invalid("the structured answer is larger than 256 KiB".to_owned()));
     }
-    let value: Value = serde_json::from_str(output).map_err(|error| invalid(format!("the answer is not JSON: {error}")))?;
+    let value: Value =
+        serde_json::from_str(output).map_err(|error| invalid(format!("the answer is not JSON: {error}")))?;
     let (schemas, index) = compile(schema)?;
     schemas.validate(&value, index).map_err(|error| {
         let causes: Vec<_> = error.causes.iter().map(ToString::to_string).collect();
@@ -56,7 +57,8 @@ mod tests {
 
     #[test]
     fn answers_are_held_to_the_schema() {
-        let schema = r##"{"properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"], "$defs": {"n": {"type": "integer"}}}"##;
+        let schema =
+            r##"{"properties": {"n": {"$ref": "#/$defs/n"}}, "required": ["n"], "$defs": {"n": {"type": "integer"}}}"##;
         assert_eq!(validate(schema, " {\"n\": 1}\n").unwrap(), "{\"n\": 1}");
         for output in ["", "n is 1", "{}", r#"{"n": "1"}"#] {
             assert_eq!(validate(schema, output).unwrap_err().reason, Reason::OutputInvalid, "{output}");

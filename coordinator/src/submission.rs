@@ -1,7 +1,7 @@
 //! What a submission must pass before anything of it is written.
 
-use cairn_shared::limits::KIB;
 use cairn_shared::format::{Manifest, RepositoryPin};
+use cairn_shared::limits::KIB;
 use cairn_shared::proto::v1::{Repository, Submission};
 use cairn_shared::{Failure, Reason, attachment};
 use prost::Message;
@@ -78,7 +78,11 @@ pub fn require_same_harness(session: &StoredSession, agent: &Agent) -> Result<()
 }
 
 /// The session's pin, or what its first turn will pin. A workspace that began without a repository stays without.
-pub fn repository_for(agent: &Agent, asked: Option<&Repository>, head: Option<&Manifest>) -> Result<Option<RepositoryPin>, Failure> {
+pub fn repository_for(
+    agent: &Agent,
+    asked: Option<&Repository>,
+    head: Option<&Manifest>,
+) -> Result<Option<RepositoryPin>, Failure> {
     match head {
         Some(Manifest { repository: None, .. }) if asked.is_some() => Err(Reason::RepositoryPinned
             .because("the session's workspace did not start from a repository; start a new session to use one")),

@@ -1,5 +1,5 @@
 //! Every integration test, in one binary so that it is linked once.
 mod disk;
 mod gateway;
-mod stores;
 mod queue;
+mod stores;

@@ -7,7 +7,10 @@ async fn smoke() {
         assert_eq!(rig.shell("s", "cat a").await, "hi");
         rig.remove_containers().await;
         assert_eq!(rig.shell("s", "cat a").await, "hi");
-        for a in ["claude", "codex"] { let t = rig.turn(a, a, "RUN: echo hello").await.completed(); println!("{:?}", t.run); }
+        for a in ["claude", "codex"] {
+            let t = rig.turn(a, a, "RUN: echo hello").await.completed();
+            println!("{:?}", t.run);
+        }
         rig.finish().await;
     }
 }

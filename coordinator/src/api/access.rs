@@ -44,7 +44,9 @@ fn role_needed(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
     let only_reads = ["Get", "List", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
     match service {
-        "grpc.health.v1.Health" | "grpc.reflection.v1.ServerReflection" | "grpc.reflection.v1alpha.ServerReflection" => None,
+        "grpc.health.v1.Health"
+        | "grpc.reflection.v1.ServerReflection"
+        | "grpc.reflection.v1alpha.ServerReflection" => None,
         "cairn.v1.AgentService"
         | "cairn.v1.SessionService"
         | "cairn.v1.RunService"
@@ -65,7 +67,8 @@ impl AccessLayer {
             let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
             return Err(Reason::PermissionDenied.because(format!("this needs {needed} token; ask an administrator")));
         }
-        let other = headers.get(OWNER_HEADER).map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes())));
+        let other =
+            headers.get(OWNER_HEADER).map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes())));
         match other.transpose()? {
             Some(other) if other != owner && role != Role::Admin => {
                 Err(Reason::PermissionDenied.because("only an admin token can act for another owner"))
@@ -76,7 +79,8 @@ impl AccessLayer {
 
     async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Role), Failure> {
         let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let bearer = header.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let bearer =
+            header.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let Some((_, secret)) = bearer else {
             return Err(Reason::Unauthenticated
                 .because("no token was sent; set CAIRN_TOKEN, or send `authorization: Bearer TOKEN`"));

@@ -9,7 +9,11 @@ use crate::db::StoredSession;
 use crate::name::Name;
 
 impl Api {
-    pub(super) async fn import(&self, _owner: &Name, _parts: Streaming<ImportSessionRequest>) -> Result<StoredSession, Failure> {
+    pub(super) async fn import(
+        &self,
+        _owner: &Name,
+        _parts: Streaming<ImportSessionRequest>,
+    ) -> Result<StoredSession, Failure> {
         Err(Failure::internal("import is not built yet"))
     }
 }

@@ -85,7 +85,13 @@ fn cursor(after_sequence: i64) -> Result<i64, Failure> {
 }
 
 /// Sends a run's events from the database, which is why any replica can, and why the turn never waits for a client.
-async fn follow<T>(db: &Database, run: &StoredRun, mut after: i64, outlet: &Outlet<T>, wrap: fn(Event) -> T) -> Result<(), Failure> {
+async fn follow<T>(
+    db: &Database,
+    run: &StoredRun,
+    mut after: i64,
+    outlet: &Outlet<T>,
+    wrap: fn(Event) -> T,
+) -> Result<(), Failure> {
     let mut appended = db.subscribe(Signal::Run(run.id));
     loop {
         let events = persist(|| db.events(run.id, after)).await?;

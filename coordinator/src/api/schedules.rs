@@ -20,10 +20,13 @@ impl ScheduleService for Api {
         let (owner, request) = open(request)?;
         let (db, given) = (&self.coordinator.db, request.schedule.unwrap_or_default());
         let name = Name::parse("schedules", &given.name)?;
-        let definition = Schedule { name: format!("schedules/{name}"), create_time: Some(time::now()), ..normalize(given)? };
+        let definition =
+            Schedule { name: format!("schedules/{name}"), create_time: Some(time::now()), ..normalize(given)? };
         submission::resolve(&self.coordinator, &owner, schedule::submission_of(&definition)).await?;
         let next_at = schedule::next_time(&definition, db.now().await?)?;
-        reply(CreateScheduleResponse { schedule: Some(show(db.create_schedule(&owner, &name, &definition, next_at).await?)) })
+        reply(CreateScheduleResponse {
+            schedule: Some(show(db.create_schedule(&owner, &name, &definition, next_at).await?)),
+        })
     }
 
     async fn get_schedule(&self, request: Request<GetScheduleRequest>) -> Reply<GetScheduleResponse> {
@@ -85,7 +88,8 @@ impl ScheduleService for Api {
 
 fn normalize(given: Schedule) -> Result<Schedule, Failure> {
     let full_name = |collection: &str, text: &str| {
-        Name::parse_optional(collection, text).map(|name| name.map(|name| format!("{collection}/{name}")).unwrap_or_default())
+        Name::parse_optional(collection, text)
+            .map(|name| name.map(|name| format!("{collection}/{name}")).unwrap_or_default())
     };
     Ok(Schedule {
         agent: full_name("agents", &given.agent)?,
@@ -106,13 +110,14 @@ fn edit(stored: &Schedule, given: &Schedule, mask: &[String]) -> Result<Schedule
         ("cron", &mut edited.cron, &given.cron),
         ("time_zone", &mut edited.time_zone, &given.time_zone),
     ];
-    let is_field = |path: &&String| ["*", "disabled"].contains(&path.as_str()) || texts.iter().any(|(name, ..)| name == path);
+    let is_field =
+        |path: &&String| ["*", "disabled"].contains(&path.as_str()) || texts.iter().any(|(name, ..)| name == path);
     if let Some(path) = mask.iter().find(|path| !is_field(path)) {
-        return Err(Reason::InvalidArgument.because(format!(
-            "update_mask has {path:?}; use agent, session, prompt, cron, time_zone or disabled"
-        )));
+        return Err(Reason::InvalidArgument
+            .because(format!("update_mask has {path:?}; use agent, session, prompt, cron, time_zone or disabled")));
     }
-    let is_set = |name: &str, has_value| if mask.is_empty() { has_value } else { mask.iter().any(|it| it == name || it == "*") };
+    let is_set =
+        |name: &str, has_value| if mask.is_empty() { has_value } else { mask.iter().any(|it| it == name || it == "*") };
     for (name, field, value) in texts {
         if is_set(name, !value.is_empty()) {
             field.clone_from(value);

@@ -1,8 +1,8 @@
 //! `SessionService`.
 
+use cairn_shared::Reason;
 use cairn_shared::proto::v1::session_service_server::SessionService;
 use cairn_shared::proto::v1::*;
-use cairn_shared::Reason;
 use tonic::{Request, Streaming};
 
 use super::paging::Page;

@@ -109,7 +109,7 @@ fn block_on(command: impl Future<Output = Result>) -> Result {
 impl Command {
     async fn run(self, connection: &Connection, output: Output) -> Result {
         match self {
-            Self::Serve(file) => Ok(Config::load(file.path().as_deref()).map(drop)?),
+            Self::Serve(file) => Ok(crate::serve::run(Config::load(file.path().as_deref())?).await?),
             Self::Run(command) => command.run(connection, output).await,
             Self::Sessions(command) => command.run(connection, output).await,
             Self::Files(command) => command.run(&connection.open().await?, output).await,

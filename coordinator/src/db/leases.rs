@@ -110,10 +110,16 @@ impl Database {
     }
 
     /// Records that the harness is about to get the prompt. From here on the run is never repeated.
-    pub async fn record_prompt(&self, lease: &Lease, summary: &v1::Run, timeout: Duration, repository: Option<&RepositoryPin>) -> Result<(), Failure> {
+    pub async fn record_prompt(
+        &self,
+        lease: &Lease,
+        summary: &v1::Run,
+        timeout: Duration,
+        repository: Option<&RepositoryPin>,
+    ) -> Result<(), Failure> {
         let mut tx = self.begin_fenced(lease).await?;
         let update = "UPDATE runs SET deadline_at = {now} + $2, summary = $3, repository = $4 WHERE id = $1";
-let repository = repository.map(Message::encode_to_vec).unwrap_or_default();
+        let repository = repository.map(Message::encode_to_vec).unwrap_or_default();
         tx.run(sql!(update, lease.run_id, timeout, summary.encode_to_vec(), repository)).await?;
         tx.commit().await
     }

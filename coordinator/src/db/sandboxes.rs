@@ -18,7 +18,8 @@ use crate::name::Name;
 use crate::provider::Address;
 use crate::time;
 
-const RETIRE: &str = "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
+const RETIRE: &str =
+    "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
 const COLUMNS: &str = "*, ends_at - {now} AS life_left";
 
 pub struct NewSandbox<'a> {

@@ -37,7 +37,14 @@ pub struct Link {
 
 impl Link {
     pub fn new(address: Address, provider: Arc<dyn Provider>, identity: Identity, server_certificate: Vec<u8>) -> Self {
-        Self { address, provider, identity, server_certificate, lifecycle: Default::default(), client: Default::default() }
+        Self {
+            address,
+            provider,
+            identity,
+            server_certificate,
+            lifecycle: Default::default(),
+            client: Default::default(),
+        }
     }
 
     /// Makes a call that can be repeated, on a new pipe if need be, until it is answered or the sandbox is given up.
@@ -78,7 +85,9 @@ impl Link {
             Ok(Ok(response)) => return Ok(response.into_inner()),
             Ok(Err(status)) => match Failure::from_status(&status) {
                 Some(refusal) => return Err(from_sandbox(refusal.reason, refusal.message)),
-                None => Reason::SandboxUnreachable.because(format!("the pipe to the sandbox was cut: {}", status.message())),
+                None => {
+                    Reason::SandboxUnreachable.because(format!("the pipe to the sandbox was cut: {}", status.message()))
+                }
             },
             Err(_) => Reason::SandboxUnreachable.because("the sandbox does not answer"),
         };
@@ -105,7 +114,8 @@ impl Link {
     }
 
     async fn secure(&self, pipe: Box<dyn Pipe>) -> Result<Arc<Client>, Failure> {
-        let unreachable = |cause: String| Reason::SandboxUnreachable.because(format!("cannot reach the sandbox: {cause}"));
+        let unreachable =
+            |cause: String| Reason::SandboxUnreachable.because(format!("cannot reach the sandbox: {cause}"));
         let handshake = timeout(PATIENCE, self.identity.connect(&self.server_certificate, pipe)).await;
         let stream = handshake.map_err(|elapsed| unreachable(elapsed.to_string()))?.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {

@@ -91,7 +91,8 @@ impl Sandboxes {
                  head is restored here",
             ));
         }
-        let new = || Link::new(stored.address.clone(), provider, stored.identity.clone(), stored.server_certificate.clone());
+        let new =
+            || Link::new(stored.address.clone(), provider, stored.identity.clone(), stored.server_certificate.clone());
         let link = self.links().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
         let resumed = {
             let _lifecycle = link.lifecycle.lock().await;

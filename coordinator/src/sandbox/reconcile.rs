@@ -49,7 +49,11 @@ impl Sandboxes {
     /// Before a replica exits: destroys what is retired, and with that the replica's spares.
     pub async fn destroy_unwanted(&self) -> Result<(), Failure> {
         let unwanted = self.unwanted(false).await?;
-        futures::stream::iter(unwanted).map(|address| self.destroy(address)).buffer_unordered(PARALLEL_DESTROYS).count().await;
+        futures::stream::iter(unwanted)
+            .map(|address| self.destroy(address))
+            .buffer_unordered(PARALLEL_DESTROYS)
+            .count()
+            .await;
         Ok(())
     }
 

@@ -11,8 +11,8 @@ pub use timetable::Timetable;
 use crate::coordinator::Coordinator;
 use crate::db::{LockedSchedule, NewRun, Signal, StoredSchedule};
 use crate::name::Name;
-use crate::time::{self, Millis};
 use crate::submission;
+use crate::time::{self, Millis};
 
 const POLL: Duration = Duration::from_secs(1);
 
@@ -20,7 +20,8 @@ const POLL: Duration = Duration::from_secs(1);
 pub async fn fire_when_due(coordinator: &Coordinator) {
     let mut changed = coordinator.db.subscribe(Signal::Schedules);
     loop {
-        let wait = fire_next(coordinator).await.inspect_err(|failure| tracing::debug!(%failure, "cannot fire schedules"));
+        let wait =
+            fire_next(coordinator).await.inspect_err(|failure| tracing::debug!(%failure, "cannot fire schedules"));
         changed.wait(wait.unwrap_or(POLL).min(POLL)).await;
     }
 }

@@ -38,7 +38,7 @@ impl Timetable {
     }
 
     pub fn after(&self, time: Millis) -> Option<Millis> {
-        let start = Timestamp::from_second(time.div_euclid(1000)).ok()?.to_zoned(self.zone.clone());
+        let start = Timestamp::from_second(time.div_euclid(1000)).ok()?.to_zoned_datetime(self.zone.clone());
         Some(self.cron.as_ref()?.find_next_occurrence(&start, false).ok()?.timestamp().as_millisecond())
     }
 }

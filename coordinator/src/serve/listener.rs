@@ -72,7 +72,8 @@ impl Listener {
 
 pub async fn bind(key: &str, address: &str) -> Result<(TcpListener, SocketAddr), Failure> {
     let bound = TcpListener::bind(address).await.and_then(|socket| socket.local_addr().map(|local| (socket, local)));
-    bound.map_err(|error| invalid(format!("cannot listen on {address}: {error}; stop what is there, or change `{key}`")))
+    bound
+        .map_err(|error| invalid(format!("cannot listen on {address}: {error}; stop what is there, or change `{key}`")))
 }
 
 async fn load(tls: &Tls) -> Result<ServerTlsConfig, Failure> {
@@ -85,7 +86,9 @@ async fn load(tls: &Tls) -> Result<ServerTlsConfig, Failure> {
 }
 
 async fn read(key: &str, path: &Path) -> Result<Vec<u8>, Failure> {
-    tokio::fs::read(path).await.map_err(|error| invalid(format!("cannot read tls.{key} at {}: {error}", path.display())))
+    tokio::fs::read(path)
+        .await
+        .map_err(|error| invalid(format!("cannot read tls.{key} at {}: {error}", path.display())))
 }
 
 fn invalid(message: String) -> Failure {

@@ -48,7 +48,8 @@ pub async fn take_sqlite(config: &Config) -> Result<Option<File>, Failure> {
     let folder = config.data_dir.clone();
     let take = move || {
         let path = folder.join(LOCK_FILE);
-        let file = create_private(&folder).and_then(|()| File::create(&path)).map_err(|error| unusable(&path, &error))?;
+        let file =
+            create_private(&folder).and_then(|()| File::create(&path)).map_err(|error| unusable(&path, &error))?;
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),
             Err(TryLockError::Error(error)) => Err(unusable(&path, &error)),

@@ -50,7 +50,9 @@ async fn report_health(coordinator: Arc<Coordinator>, reporter: HealthReporter) 
             _ => continue,
         }
         was_healthy = probed.is_ok();
-        reporter.set_service_status("", if was_healthy { ServingStatus::Serving } else { ServingStatus::NotServing }).await;
+        reporter
+            .set_service_status("", if was_healthy { ServingStatus::Serving } else { ServingStatus::NotServing })
+            .await;
     }
 }
 
@@ -67,7 +69,9 @@ async fn serve_metrics(coordinator: Arc<Coordinator>, socket: TcpListener) {
         };
         let coordinator = coordinator.clone();
         let service = hyper::service::service_fn(move |request| scrape(coordinator.clone(), request));
-        let connection = hyper::server::conn::http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
+        let connection = hyper::server::conn::http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service);
         scrapers.spawn(timeout(3 * PROBE_TIME, connection));
     }
 }
@@ -80,7 +84,9 @@ async fn scrape(coordinator: Arc<Coordinator>, request: Request<Incoming>) -> Re
     }
     let (db, metrics) = (&coordinator.db, &coordinator.metrics);
     // While the database is down these keep their last values, and the rest are still served.
-    if let Ok(Ok(((depth, age), bytes))) = timeout(PROBE_TIME, async { tokio::try_join!(db.queue_depth(), db.held_bytes()) }).await {
+    if let Ok(Ok(((depth, age), bytes))) =
+        timeout(PROBE_TIME, async { tokio::try_join!(db.queue_depth(), db.held_bytes()) }).await
+    {
         metrics.queue_depth.set(signed(depth));
         metrics.queue_age.set(age.as_secs_f64());
         metrics.store_bytes.set(signed(bytes));

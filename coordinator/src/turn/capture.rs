@@ -34,7 +34,9 @@ impl Turn {
             // Sending everything stores a sound copy of whatever was found damaged.
             match self.capture_once(sandbox, executed, self.claimed.has_new_damage).await {
                 // The sandbox may have relied on an object that has been collected since it saw it.
-                Err(failure) if failure.reason == Reason::CheckpointInvalid => self.capture_once(sandbox, executed, true).await,
+                Err(failure) if failure.reason == Reason::CheckpointInvalid => {
+                    self.capture_once(sandbox, executed, true).await
+                }
                 captured => captured,
             }
         };
@@ -77,12 +79,18 @@ impl Turn {
         let parent = parent.map(|parent| &parent.manifest);
         verify_transcript(&reader, &manifest, parent).await?;
         let before = parent.map(|parent| &parent.roots.workspace);
-        let changed_files = Walk::new((&reader, before), (&reader, Some(&manifest.roots.workspace)), b"").count_files().await?;
+        let changed_files =
+            Walk::new((&reader, before), (&reader, Some(&manifest.roots.workspace)), b"").count_files().await?;
         self.log.flush().await?;
         Ok(Captured { reader, manifest, stored_bytes, changed_files })
     }
 
-    async fn receive(&self, link: &Link, full: bool, batches: mpsc::Sender<Vec<Object>>) -> Result<wire::Captured, Failure> {
+    async fn receive(
+        &self,
+        link: &Link,
+        full: bool,
+        batches: mpsc::Sender<Vec<Object>>,
+    ) -> Result<wire::Captured, Failure> {
         let mut request = ReadCaptureRequest {
             epoch: self.claimed.lease.epoch,
             run: self.claimed.run.name.to_string(),

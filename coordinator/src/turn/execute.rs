@@ -31,14 +31,16 @@ impl Turn {
         let limit = self.claimed.time_left.unwrap_or(timeout.0) + GRACE;
         let follow = tokio::time::timeout(limit, self.follow(&sandbox.link));
         let followed = self.tunnels.serve_during(&sandbox.link, self.claimed.lease.epoch, route, follow).await;
-        let too_long = |_| Reason::TurnTimeout.because(format!("the turn took more than {timeout}; raise the agent's `timeout`"));
+        let too_long =
+            |_| Reason::TurnTimeout.because(format!("the turn took more than {timeout}; raise the agent's `timeout`"));
         let outcome = followed.map_err(too_long)??;
         self.accept(outcome).await
     }
 
     async fn follow(&self, link: &Link) -> Result<Outcome, Failure> {
         let (epoch, run) = (self.claimed.lease.epoch, self.claimed.run.name.as_str());
-        link.call(QUICK, |mut client| async move { client.start(StartRequest { epoch, run: run.to_owned() }).await }).await?;
+        link.call(QUICK, |mut client| async move { client.start(StartRequest { epoch, run: run.to_owned() }).await })
+            .await?;
         failpoint::hit("after_start").await?;
         let mut after = self.claimed.progress.journal_offset;
         loop {
@@ -79,7 +81,8 @@ impl Turn {
         let schema = self.claimed.submission.output_schema.clone();
         if !schema.is_empty() && summary.stop_reason() == StopReason::EndTurn {
             let output = outcome.structured_output;
-            summary.structured_output = tokio::task::spawn_blocking(move || schema::validate(&schema, &output)).await??;
+            summary.structured_output =
+                tokio::task::spawn_blocking(move || schema::validate(&schema, &output)).await??;
         }
 
         let harness = self.claimed.agent.harness();
@@ -88,7 +91,8 @@ impl Turn {
                 && Name::parse("", &it.native_id).is_ok_and(|id| id.as_str() == it.native_id)
                 && it.harness_version.len() + it.transcript.len() <= 1024
         };
-        let missing = || Reason::NativeStateMissing.because("the harness named no conversation, so the turn was not kept");
+        let missing =
+            || Reason::NativeStateMissing.because("the harness named no conversation, so the turn was not kept");
         let conversation = outcome.conversation.filter(is_sound).ok_or_else(missing)?;
         self.end_phase();
         self.phase.0 = Phase::Capturing;
@@ -104,5 +108,9 @@ fn admit(event: Event) -> Option<Result<Kind, Failure>> {
         kind => kind,
     };
     let fits = kind.encoded_len() + 64 <= EVENT_BYTES;
-    Some(if fits { Ok(kind) } else { Err(Reason::HarnessFailed.because("the sandbox sent an event of more than 1 MiB")) })
+    Some(if fits {
+        Ok(kind)
+    } else {
+        Err(Reason::HarnessFailed.because("the sandbox sent an event of more than 1 MiB"))
+    })
 }

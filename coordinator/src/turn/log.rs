@@ -23,7 +23,11 @@ pub struct Log(mpsc::Sender<Entry>);
 enum Entry {
     Note(event::Kind),
     /// Events from the supervisor's journal, and how many of its entries they stand for.
-    Journal { events: Vec<event::Kind>, consumed: u64, stored: oneshot::Sender<Result<(), Failure>> },
+    Journal {
+        events: Vec<event::Kind>,
+        consumed: u64,
+        stored: oneshot::Sender<Result<(), Failure>>,
+    },
 }
 
 struct Writer {

@@ -23,9 +23,9 @@ use self::log::Log;
 use self::tunnel::Tunnels;
 use crate::coordinator::Coordinator;
 use crate::db::{Claimed, Commit, Completion, Lease, NewCheckpoint, Signal, persist};
+use crate::failpoint;
 use crate::gateway::Notice;
 use crate::sandbox::{Sandbox, lost};
-use crate::failpoint;
 use crate::submission::repository_for;
 
 /// How often a run is begun before it fails.
@@ -64,8 +64,10 @@ impl From<Failure> for Halt {
     session = %claimed.session.name, run = %claimed.run.name, generation = tracing::field::Empty,
 ))]
 pub async fn take(coordinator: Arc<Coordinator>, claimed: Claimed) -> Option<Parked> {
-    let log = Log::start(coordinator.db.clone(), claimed.lease, claimed.progress, coordinator.config.limits.output_size);
-    let mut turn = Turn { coordinator, claimed, log, tunnels: Tunnels::default(), phase: (Phase::Queued, Instant::now()) };
+    let log =
+        Log::start(coordinator.db.clone(), claimed.lease, claimed.progress, coordinator.config.limits.output_size);
+    let mut turn =
+        Turn { coordinator, claimed, log, tunnels: Tunnels::default(), phase: (Phase::Queued, Instant::now()) };
     match turn.run().await {
         Ok(sandbox) => {
             let is_warm = !turn.claimed.agent.warm.0.is_zero();
@@ -155,7 +157,12 @@ impl Turn {
         let completion = Completion {
             run,
             parent: session.head.as_ref(),
-            checkpoint: NewCheckpoint { pin: reader.pin(), manifest, stored_bytes: *stored_bytes, changed_files: *changed_files },
+            checkpoint: NewCheckpoint {
+                pin: reader.pin(),
+                manifest,
+                stored_bytes: *stored_bytes,
+                changed_files: *changed_files,
+            },
             keep_checkpoints: agent.keep_checkpoints,
             warm: agent.warm.0,
             damage_seen: *damage,
@@ -246,6 +253,12 @@ fn may_heal(reason: Reason) -> bool {
     use Reason::*;
     matches!(
         reason,
-        DatabaseUnavailable | HarnessCrashed | ProviderUnavailable | RepositoryUnreachable | SandboxLost | SandboxStale | SandboxUnreachable
+        DatabaseUnavailable
+            | HarnessCrashed
+            | ProviderUnavailable
+            | RepositoryUnreachable
+            | SandboxLost
+            | SandboxStale
+            | SandboxUnreachable
     )
 }

@@ -86,7 +86,12 @@ impl Turn {
         Ok(sandbox)
     }
 
-    async fn prepare_in(&mut self, sandbox: &Sandbox, route: &Arc<Route>, request: &PrepareRequest) -> Result<(), Failure> {
+    async fn prepare_in(
+        &mut self,
+        sandbox: &Sandbox,
+        route: &Arc<Route>,
+        request: &PrepareRequest,
+    ) -> Result<(), Failure> {
         self.enter(Phase::Preparing).await;
         let prepare = sandbox.link.call(SLOW, |mut client| async move { client.prepare(request.clone()).await });
         match request.checkout {
@@ -171,7 +176,12 @@ impl Restoring {
         }
         match sent {
             // The sandbox's word is not enough to call the store damaged.
-            Err(failure) if matches!(failure.reason, Reason::ObjectDamaged | Reason::ObjectMissing | Reason::CheckpointInvalid) => {
+            Err(failure)
+                if matches!(
+                    failure.reason,
+                    Reason::ObjectDamaged | Reason::ObjectMissing | Reason::CheckpointInvalid
+                ) =>
+            {
                 restore.find_damage().await?;
                 Err(lost(&format!("it could not restore the head ({})", failure.message)))
             }
@@ -183,7 +193,8 @@ impl Restoring {
 fn settings(agent: &Agent, repository: Option<&RepositoryPin>) -> Result<Settings, Failure> {
     let mut env = agent.env.clone();
     for name in &agent.env_from {
-        let unset = |_| Reason::ConfigInvalid.because(format!("env_from names {name}; set it where `cairn serve` runs"));
+        let unset =
+            |_| Reason::ConfigInvalid.because(format!("env_from names {name}; set it where `cairn serve` runs"));
         env.insert(name.clone(), std::env::var(name).map_err(unset)?);
     }
     let mcp_servers = agent.mcp_servers.clone().into_iter().map(|(name, server)| McpServer {

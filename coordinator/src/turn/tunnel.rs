@@ -35,7 +35,13 @@ pub struct Tunnels {
 
 impl Tunnels {
     /// Serves connections for as long as `work` takes.
-    pub async fn serve_during<T>(&self, link: &Link, epoch: i64, route: &Arc<Route>, work: impl Future<Output = T>) -> T {
+    pub async fn serve_during<T>(
+        &self,
+        link: &Link,
+        epoch: i64,
+        route: &Arc<Route>,
+        work: impl Future<Output = T>,
+    ) -> T {
         let mut connections = JoinSet::new();
         let serve = async {
             self.closing.run_until_cancelled(self.accept(link, epoch, route, &mut connections)).await;
@@ -61,7 +67,8 @@ impl Tunnels {
             }
             let (to_agent, requests) = mpsc::channel(2);
             let _ = to_agent.try_send(TunnelRequest { epoch, ..TunnelRequest::default() });
-            let call = link.call_once(FOR_EVER, |mut client| async move { client.tunnel(ReceiverStream::new(requests)).await });
+            let call = link
+                .call_once(FOR_EVER, |mut client| async move { client.tunnel(ReceiverStream::new(requests)).await });
             // Whether the sandbox is lost is for the turn's own calls to say.
             if let Ok(mut from_agent) = call.await
                 && let Ok(Some(_)) = from_agent.message().await

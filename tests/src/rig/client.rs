@@ -47,7 +47,12 @@ pub struct Turn {
 }
 
 pub fn submission(agent: &str, session: &str, prompt: &str) -> Submission {
-    Submission { agent: agent.to_owned(), session: session.to_owned(), prompt: prompt.to_owned(), ..Submission::default() }
+    Submission {
+        agent: agent.to_owned(),
+        session: session.to_owned(),
+        prompt: prompt.to_owned(),
+        ..Submission::default()
+    }
 }
 
 /// The `ErrorInfo` reason of a call that must have failed.
@@ -74,7 +79,10 @@ macro_rules! services {
 
 impl Client {
     pub fn new(address: SocketAddr, token: &str) -> Self {
-        Self { channel: Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy(), token: Bearer(token.to_owned()) }
+        Self {
+            channel: Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy(),
+            token: Bearer(token.to_owned()),
+        }
     }
 
     pub fn with_token(&self, token: &str) -> Self {
@@ -98,7 +106,11 @@ impl Client {
     /// Reads a run's events from the first.
     pub async fn watch(&self, run: &Run) -> Watch {
         let request = WatchRunRequest { name: run.name.clone(), after_sequence: 0 };
-        Watch { run: run.clone(), events: Vec::new(), stream: self.runs().watch_run(request).await.unwrap().into_inner() }
+        Watch {
+            run: run.clone(),
+            events: Vec::new(),
+            stream: self.runs().watch_run(request).await.unwrap().into_inner(),
+        }
     }
 
     /// Submits a prompt and begins to watch it.
@@ -129,7 +141,13 @@ impl Client {
     }
 
     pub async fn session(&self, name: &str) -> Session {
-        self.sessions().get_session(GetSessionRequest { name: name.to_owned() }).await.unwrap().into_inner().session.unwrap()
+        self.sessions()
+            .get_session(GetSessionRequest { name: name.to_owned() })
+            .await
+            .unwrap()
+            .into_inner()
+            .session
+            .unwrap()
     }
 
     /// Drops a session's sandbox, so that its next turn is cold.
@@ -139,7 +157,8 @@ impl Client {
 
     /// A file of a checkpoint.
     pub async fn read(&self, checkpoint: &str, path: impl AsRef<[u8]>) -> Result<Vec<u8>, Status> {
-        let request = ReadFileRequest { checkpoint: checkpoint.to_owned(), path: path.as_ref().to_vec(), ..Default::default() };
+        let request =
+            ReadFileRequest { checkpoint: checkpoint.to_owned(), path: path.as_ref().to_vec(), ..Default::default() };
         let (mut pieces, mut content) = (self.checkpoints().read_file(request).await?.into_inner(), Vec::new());
         while let Some(piece) = pieces.message().await? {
             content.extend(piece.data);
@@ -169,7 +188,8 @@ impl Watch {
         loop {
             let message = timeout(PATIENCE, self.stream.message()).await;
             let message = message.unwrap_or_else(|_| panic!("no more events after {:?}", self.events.last())).unwrap();
-            let event = message.and_then(|it| it.event).unwrap_or_else(|| panic!("it ended with {:?}", self.events.last()));
+            let event =
+                message.and_then(|it| it.event).unwrap_or_else(|| panic!("it ended with {:?}", self.events.last()));
             assert_eq!(event.sequence, self.events.len() as i64 + 1, "events have a gap or a repeat");
             let kind = event.kind.clone().unwrap();
             self.events.push(event);
@@ -199,7 +219,13 @@ impl Watch {
 impl Turn {
     #[track_caller]
     pub fn completed(self) -> Self {
-        assert_eq!(self.run.state(), RunState::Completed, "{:?}, after {:.2000}", self.run.error, self.statuses().join("\n"));
+        assert_eq!(
+            self.run.state(),
+            RunState::Completed,
+            "{:?}, after {:.2000}",
+            self.run.error,
+            self.statuses().join("\n")
+        );
         self
     }
 
@@ -222,7 +248,8 @@ impl Turn {
 
     /// The messages of the status events that have one.
     pub fn statuses(&self) -> Vec<&str> {
-        let messages = self.kinds().filter_map(|kind| if let Kind::Status(status) = kind { Some(&*status.message) } else { None });
+        let messages =
+            self.kinds().filter_map(|kind| if let Kind::Status(status) = kind { Some(&*status.message) } else { None });
         messages.filter(|message| !message.is_empty()).collect()
     }
 

@@ -140,7 +140,9 @@ impl Rig {
     /// The files of the local store's packs, oldest first.
     pub fn packs(&self) -> Vec<PathBuf> {
         let entries = std::fs::read_dir(self.folder().join("store/packs")).into_iter().flatten();
-        let mut packs: Vec<_> = entries.filter_map(|entry| Some((entry.as_ref().ok()?.metadata().ok()?.modified().ok()?, entry.ok()?.path()))).collect();
+        let mut packs: Vec<_> = entries
+            .filter_map(|entry| Some((entry.as_ref().ok()?.metadata().ok()?.modified().ok()?, entry.ok()?.path())))
+            .collect();
         packs.sort();
         packs.into_iter().map(|(_, path)| path).collect()
     }
@@ -177,7 +179,10 @@ impl Rig {
 
     /// The deployment's only container, once it has only one.
     pub async fn container(&self) -> String {
-        eventually("exactly one container", async || <[String; 1]>::try_from(self.containers().await).ok().map(|[id]| id)).await
+        eventually("exactly one container", async || {
+            <[String; 1]>::try_from(self.containers().await).ok().map(|[id]| id)
+        })
+        .await
     }
 
     /// Removes every container behind the coordinator's back, so that the next turn is cold.
@@ -207,7 +212,9 @@ impl Rig {
     /// For a test that damaged the store or made it unreachable on purpose.
     pub fn finish_unchecked(mut self) {
         let logs = self.logs();
-        let is_fault = |line: &&str| line.contains("panicked at") || line.contains(r#""reason":"internal""#) || line.contains("(internal)");
+        let is_fault = |line: &&str| {
+            line.contains("panicked at") || line.contains(r#""reason":"internal""#) || line.contains("(internal)")
+        };
         assert_eq!(logs.lines().find(is_fault), None, "a replica met a fault of its own");
         self.is_finished = true;
     }

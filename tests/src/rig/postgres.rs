@@ -43,7 +43,11 @@ impl Postgres {
 
     /// Every row of every table, as text. Binary columns show in hexadecimal.
     pub async fn dump(&self) -> String {
-        let dump = tokio::process::Command::new(tool("initdb").canonicalize().unwrap().with_file_name("pg_dump")).arg(self.url()).output().await.unwrap();
+        let dump = tokio::process::Command::new(tool("initdb").canonicalize().unwrap().with_file_name("pg_dump"))
+            .arg(self.url())
+            .output()
+            .await
+            .unwrap();
         assert!(dump.status.success(), "pg_dump: {}", String::from_utf8_lossy(&dump.stderr));
         String::from_utf8_lossy(&dump.stdout).into_owned()
     }

@@ -9,7 +9,8 @@ use tokio::sync::OnceCell;
 
 /// `cairn` or `cairn-supervisor`, from `CAIRN_TEST_BINARIES` or else from the build that made this program.
 pub fn binary(name: &str) -> PathBuf {
-    let built = || env::current_exe().unwrap().ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().to_owned();
+    let built =
+        || env::current_exe().unwrap().ancestors().skip(1).find(|folder| !folder.ends_with("deps")).unwrap().to_owned();
     let path = env::var_os("CAIRN_TEST_BINARIES").map_or_else(built, PathBuf::from).join(name);
     assert!(path.exists(), "{} is missing; run the tests with `make test`", path.display());
     path
@@ -19,8 +20,10 @@ pub fn binary(name: &str) -> PathBuf {
 pub fn tool(name: &str) -> PathBuf {
     let path = env::var_os("PATH").unwrap_or_default();
     let installed = env::home_dir().map(|home| home.join(".cache/cairn/tools/bin"));
-    let postgres = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
-    let found = env::split_paths(&path).chain(installed).chain(postgres).map(|it| it.join(name)).find(|it| it.is_file());
+    let postgres =
+        std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
+    let found =
+        env::split_paths(&path).chain(installed).chain(postgres).map(|it| it.join(name)).find(|it| it.is_file());
     found.unwrap_or_else(|| panic!("{name} is not installed; run scripts/install-test-tools.sh"))
 }
 

@@ -31,7 +31,8 @@ impl Replica {
     pub(super) async fn start(rig: &Path, setup: &Setup) -> Result<Self, String> {
         let folder = tempfile::Builder::new().prefix("replica-").tempdir_in(rig).unwrap().keep();
         let config_file = folder.join("cairn.toml");
-        let config = setup.render().replace("listen = \"127.0.0.1:0\"", &format!("listen = \"127.0.0.1:{}\"", free_port()));
+        let config =
+            setup.render().replace("listen = \"127.0.0.1:0\"", &format!("listen = \"127.0.0.1:{}\"", free_port()));
         fs::write(&config_file, config).unwrap();
         let docker_host = std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST", host));
         let mut process = Command::new(binary("cairn"))
@@ -48,7 +49,9 @@ impl Replica {
             .spawn()
             .unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
-        let Some(line) = timeout(PATIENCE, lines.next_line()).await.expect("the server neither started nor stopped").unwrap() else {
+        let Some(line) =
+            timeout(PATIENCE, lines.next_line()).await.expect("the server neither started nor stopped").unwrap()
+        else {
             assert!(!process.wait().await.unwrap().success());
             return Err(fs::read_to_string(folder.join("log")).unwrap());
         };
@@ -70,7 +73,8 @@ impl Replica {
 
     /// The first value that the log has for a field.
     pub fn logged(&self, field: &str) -> Option<String> {
-        let value = |line: &str| Some(serde_json::from_str::<serde_json::Value>(line).ok()?[field].as_str()?.to_owned());
+        let value =
+            |line: &str| Some(serde_json::from_str::<serde_json::Value>(line).ok()?[field].as_str()?.to_owned());
         self.log().lines().find_map(value)
     }
 

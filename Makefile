@@ -1,0 +1,43 @@
+CARGO ?= cargo
+SUITE = $(CARGO) test --locked --workspace --test suite --
+# A test's containers and servers keep about one core busy.
+export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
+
+.PHONY: build image demo test lint chaos bench dist test-agentcore tools debug
+
+build: ## target/release/cairn and its supervisor
+	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
+
+image: build ## cairn-sandbox:latest
+	target/release/cairn image build
+
+demo: image ## Real Claude Code and Codex turns against a scripted model
+	$(CARGO) build --locked --workspace --release --bin cairn-scripted-model
+	scripts/demo.sh target/release
+
+test: tools debug ## Every test
+	$(CARGO) test --locked --workspace --no-fail-fast
+
+lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy and buf
+	scripts/lint.sh
+
+chaos: tools debug ## The long chaos run. CAIRN_CHAOS_SEED repeats one.
+	CAIRN_CHAOS_TURNS=1000 CAIRN_CHAOS_FAULTS=200 $(SUITE) chaos --nocapture
+
+bench: tools ## The benchmark. docs/performance.md has the method.
+	$(CARGO) build --locked --workspace --release --bins
+	tests/bench/prepare.sh
+	target/release/cairn-bench $(CASES)
+
+dist: build ## A release archive in dist/
+	scripts/dist.sh target/release
+
+test-agentcore: tools debug ## The provider suite on a real runtime: make test-agentcore ARN=...
+	@test -n "$(ARN)" || { echo "give the runtime's ARN: make test-agentcore ARN=arn:aws:..." >&2; exit 2; }
+	CAIRN_TEST_RUNTIME_ARN=$(ARN) $(SUITE) providers::agentcore
+
+tools:
+	scripts/install-test-tools.sh
+
+debug:
+	$(CARGO) build --locked --workspace --bins

@@ -16,9 +16,11 @@ has() {
 install_debian_packages() {
     local missing=()
     has git || missing+=(git)
+    has jq || missing+=(jq)
     has script || missing+=(bsdutils)
     has shellcheck || missing+=(shellcheck)
     has grpc_tools_ruby_protoc || missing+=(ruby-grpc ruby-grpc-tools)
+    [[ -e /usr/include/google/protobuf/duration.proto ]] || missing+=(libprotobuf-dev)
     has initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || missing+=(postgresql)
     python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     ((${#missing[@]})) || return 0

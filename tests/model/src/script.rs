@@ -112,13 +112,15 @@ impl Conversation {
     }
 
     fn answer(&self) -> String {
-        if let Some(text) = self.directive("SAY") {
-            text.to_owned()
-        } else if !self.tool_outputs.is_empty() {
-            format!("OUTPUT: {}", self.tool_outputs.join("\n"))
-        } else if self.prompt().contains("RECALL") {
+        let output = (!self.tool_outputs.is_empty()).then(|| format!("OUTPUT: {}", self.tool_outputs.join("\n")));
+        let memory = self.prompt().contains("RECALL").then(|| {
             let quoted: Vec<String> = self.earlier.iter().map(|text| Value::from(text.as_str()).to_string()).collect();
             format!("RECALLED: [{}]", quoted.join(", "))
+        });
+        if let Some(text) = self.directive("SAY") {
+            text.to_owned()
+        } else if let Some(report) = output.into_iter().chain(memory).reduce(|first, last| first + "\n" + &last) {
+            report
         } else if self.images > 0 {
             format!("ECHO: {} [images: {}]", self.prompt(), self.images)
         } else {

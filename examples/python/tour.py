@@ -69,7 +69,7 @@ def main(channel: grpc.Channel) -> None:
     try:
         runs.GetRun(runs_pb2.GetRunRequest(name="runs/no-such-run"), metadata=AUTH)
     except grpc.RpcError as error:
-        reasons = [str(value) for key, value in error.trailing_metadata() if key == "cairn-reason"]
+        reasons = [trailer.value for trailer in error.trailing_metadata() if trailer.key == "cairn-reason"]
         print("a run that does not exist:", *reasons)
 
 

@@ -109,12 +109,11 @@ impl Follower {
                 }
                 // Something that only a newer client knows.
                 Some(None) => {}
-                // Either the cursor was past the last event, or the server is going away.
+                // The cursor was past the last event.
                 None => {
                     let run = Some(self.fetch_run().await?).filter(|run| run.end_time.is_some());
-                    let is_past_the_end = run.is_some() && self.open().await?.try_next().await?.is_none();
                     let early = || Reason::ServerUnreachable.because("the server ended the stream early").into();
-                    return run.filter(|_| is_past_the_end).map(Item::Ended).ok_or_else(early);
+                    return run.map(Item::Ended).ok_or_else(early);
                 }
             }
         }

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 
 use cairn_shared::attachment::{self, AttachmentLimits};
 use cairn_shared::limits::MIB;
-use cairn_shared::proto::v1::{Attachment, Repository, Submission};
+use cairn_shared::proto::v1::{Attachment, ImportHeader, Repository, Submission};
 use cairn_shared::{Failure, Reason};
 
 use crate::cli::client::Client;
 use crate::cli::error::{Error, Result};
+use crate::cli::files;
 use crate::cli::output::Output;
 use crate::name::Name;
 
@@ -33,6 +34,12 @@ pub struct Turn {
     /// Give the agent a file or an image (repeatable)
     #[arg(long, value_name = "FILE")]
     attach: Vec<PathBuf>,
+    /// Start a new session from a copy of this folder
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["repository", "branch", "commit"])]
+    from: Option<PathBuf>,
+    /// With --from: leave out the paths that match (repeatable)
+    #[arg(long, value_name = "PATTERN", requires = "from")]
+    exclude: Vec<String>,
     /// Label the run (repeatable)
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     metadata: Vec<(String, String)>,
@@ -52,7 +59,7 @@ pub struct Turn {
 
 impl Turn {
     /// Reads and checks all that it can before `--from` creates a session.
-    pub async fn prepare(self, _client: &Client, output: Output) -> Result<Submission> {
+    pub async fn prepare(self, client: &Client, output: Output) -> Result<Submission> {
         let repository = Repository {
             url: self.repository.unwrap_or_default(),
             branch: self.branch.unwrap_or_default(),
@@ -60,7 +67,7 @@ impl Turn {
         };
         // With an id of our own, sending the submission twice cannot start two runs.
         let id = Name::parse_optional("runs", &self.id.unwrap_or_default())?.unwrap_or_else(Name::random);
-        let submission = Submission {
+        let mut submission = Submission {
             run_id: id.to_string(),
             session: self.session.unwrap_or_default(),
             agent: self.agent.unwrap_or_default(),
@@ -71,6 +78,11 @@ impl Turn {
             repository: (repository != Repository::default()).then_some(repository),
         };
         attachment::validate(&submission.attachments, AttachmentLimits::CEILING)?;
+        if let Some(folder) = self.from {
+            let header =
+                ImportHeader { session: submission.session, agent: submission.agent.clone(), exclude: self.exclude };
+            submission.session = files::import_folder(client, output, &folder, header).await?.name;
+        }
         Ok(submission)
     }
 }

@@ -2,11 +2,15 @@
 
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointService;
 use cairn_shared::proto::v1::*;
+use cairn_shared::{Failure, Reason};
 use tonic::Request;
 
 use super::paging::Page;
 use super::{Api, Reply, ReplyStream, open, reply};
-use crate::db::CheckpointRef;
+use crate::archive::Export;
+use crate::checkpoint::Reader;
+use crate::db::{CheckpointRef, StoredCheckpoint};
+use crate::history::{self, Diff, FileBytes, Pieces, Side};
 use crate::name::Name;
 
 #[tonic::async_trait]
@@ -30,19 +34,103 @@ impl CheckpointService for Api {
         reply(ListCheckpointsResponse { checkpoints, next_page_token })
     }
 
-    async fn list_files(&self, _: Request<ListFilesRequest>) -> Reply<ListFilesResponse> {
-        Err(tonic::Status::unimplemented("not built yet"))
+    async fn list_files(&self, request: Request<ListFilesRequest>) -> Reply<ListFilesResponse> {
+        let (owner, request) = open(request)?;
+        let (page, path) = (Page::new(request.page_size, &request.page_token)?, history::parse_path(&request.path)?);
+        let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let found =
+            history::list(&reader, &checkpoint.manifest.roots.workspace, &path, &page.after, page.limit()).await?;
+        let (files, next_page_token) = page.fill(found);
+        reply(ListFilesResponse { files, next_page_token, checkpoint: checkpoint.summary.name })
     }
 
-    async fn read_file(&self, _: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
-        Err(tonic::Status::unimplemented("not built yet"))
+    async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
+        let (owner, request) = open(request)?;
+        let (Ok(offset), Ok(length)) = (request.offset.try_into(), request.length.unwrap_or(i64::MAX).try_into())
+        else {
+            return Err(Reason::InvalidArgument.because("offset and length cannot be negative").into());
+        };
+        let path = history::parse_path(&request.path)?;
+        let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let content = history::find_file(&reader, &checkpoint.manifest.roots.workspace, &path).await?;
+        let size = content.map_or(0, |content| content.length());
+        let message = move |data| ReadFileResponse { data, size_bytes: size.cast_signed() };
+        self.stream(async move |outlet| {
+            let (mut output, mut file) =
+                (Pieces::new(outlet.0, message), FileBytes::new(&reader, content, offset, length));
+            while let Some(bytes) = file.next().await? {
+                output.write(&bytes).await?;
+            }
+            if offset >= size || length == 0 { output.send(message(Vec::new())).await } else { output.flush().await }
+        })
     }
 
-    async fn diff_checkpoints(&self, _: Request<DiffCheckpointsRequest>) -> Reply<Self::DiffCheckpointsStream> {
-        Err(tonic::Status::unimplemented("not built yet"))
+    async fn diff_checkpoints(&self, request: Request<DiffCheckpointsRequest>) -> Reply<Self::DiffCheckpointsStream> {
+        let (owner, request) = open(request)?;
+        let path = history::parse_path(&request.path)?;
+        let (newer, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let older = match request.base.as_str() {
+            "" => self.parent_side(&newer, &reader).await?,
+            base => self.open_checkpoint(&owner, base).await.map(|(base, reader)| side(base, reader))?,
+        };
+        let mut diff = Diff::new(older, side(newer, reader), path).await?;
+        (diff.summary_only, diff.include_git) = (request.summary_only, request.include_git);
+        let message = |patch| DiffCheckpointsResponse { item: Some(diff_checkpoints_response::Item::Patch(patch)) };
+        self.stream(async move |outlet| {
+            let mut output = Pieces::new(outlet.0, message);
+            diff.write(&mut output).await?;
+            output.flush().await
+        })
     }
 
-    async fn export_checkpoint(&self, _: Request<ExportCheckpointRequest>) -> Reply<Self::ExportCheckpointStream> {
-        Err(tonic::Status::unimplemented("not built yet"))
+    async fn export_checkpoint(
+        &self,
+        request: Request<ExportCheckpointRequest>,
+    ) -> Reply<Self::ExportCheckpointStream> {
+        use export_checkpoint_response::Part;
+        let (owner, request) = open(request)?;
+        let path = history::parse_path(&request.path)?;
+        let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let export = match request.with_conversation {
+            false => Export::of_path(reader, &checkpoint.manifest, path).await,
+            true if path.is_empty() => Export::with_conversation(reader, &checkpoint.manifest).await,
+            true => {
+                Err(Reason::InvalidArgument.because("a conversation goes with the whole workspace; leave out the path"))
+            }
+        }?;
+        let header = ExportHeader {
+            checkpoint: Some(checkpoint.summary),
+            size_bytes: export.size_bytes().cast_signed(),
+            resume_command: export.resume_command(),
+        };
+        let message = |part| ExportCheckpointResponse { part: Some(part) };
+        self.stream(async move |outlet| {
+            let mut output = Pieces::new(outlet.0, move |data| message(Part::Data(data)));
+            output.send(message(Part::Header(header))).await?;
+            export.write(&mut output).await?;
+            output.flush().await
+        })
     }
+}
+
+impl Api {
+    async fn open_checkpoint(&self, owner: &Name, name: &str) -> Result<(StoredCheckpoint, Reader), Failure> {
+        self.coordinator.storage.open_checkpoint(owner, &CheckpointRef::parse(name)?).await
+    }
+
+    /// `reader` is the child's.
+    async fn parent_side(&self, child: &StoredCheckpoint, reader: &Reader) -> Result<Side, Failure> {
+        let Some(turn) = child.parent_turn else {
+            // A fork has its parent's files, whatever has become of that session.
+            let workspace = child.manifest.parent.map(|_| child.manifest.roots.workspace.clone());
+            return Ok(Side { reader: reader.clone(), workspace });
+        };
+        let parent = CheckpointRef::Turn(child.session.clone(), turn);
+        let (parent, reader) = self.coordinator.storage.open_checkpoint(&child.owner, &parent).await?;
+        Ok(side(parent, reader))
+    }
+}
+
+fn side(checkpoint: StoredCheckpoint, reader: Reader) -> Side {
+    Side { reader, workspace: Some(checkpoint.manifest.roots.workspace) }
 }

@@ -149,6 +149,7 @@ impl<R: Read> Importer<'_, R> {
                 role => self.add(&member, &role)?,
             }
         }
+        self.archive.finish()?;
         build_directory(self.sink, Vec::new()).map_err(read::failure)?;
         let native = match &self.description {
             Some(description) => {

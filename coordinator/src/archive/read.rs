@@ -55,6 +55,14 @@ impl<R: Read> ArchiveReader<R> {
         self.next_member().map_err(failure)
     }
 
+    /// Reads the zeros after the end. Anything else there would be lost without a word.
+    pub fn finish(&mut self) -> Result<(), Failure> {
+        let mut rest = Vec::new();
+        self.source.by_ref().take(EXTENSION_BYTES).read_to_end(&mut rest).map_err(failure)?;
+        let is_padding = rest.iter().all(|byte| *byte == 0) && (rest.len() as u64) < EXTENSION_BYTES;
+        if is_padding { Ok(()) } else { Err(invalid("there is more after the archive's end; send just one archive")) }
+    }
+
     fn next_member(&mut self) -> io::Result<Option<Member>> {
         let mut extensions = Extensions::default();
         while let Some(header) = self.next_header()? {

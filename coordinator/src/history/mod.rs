@@ -36,19 +36,22 @@ fn not_found(path: &[u8]) -> Failure {
         .because(format!("there is no {path} in this checkpoint, where links are not followed; see `cairn ls`"))
 }
 
-/// Up to `limit` entries of a folder, after the name `after`. For any other path, that one entry.
+/// Up to `limit` entries of a folder, after the name `after`, each with its name. For any other path, that one entry.
 pub async fn list(
     reader: &Reader,
     root: &Entry,
     path: &[u8],
     after: &[u8],
     limit: usize,
-) -> Result<Vec<v1::File>, Failure> {
+) -> Result<Vec<(Vec<u8>, v1::File)>, Failure> {
     let entry = find(reader, root, path).await?;
-    let Body::Directory(listing) = &entry.body else { return Ok(vec![describe(path.to_vec(), &entry)]) };
-    let prefix = if path.is_empty() { Vec::new() } else { [path, b"/"].concat() };
-    let entries = reader.list(listing, after, limit).await?;
-    Ok(entries.iter().map(|entry| describe([&prefix[..], &entry.name].concat(), entry)).collect())
+    let (folder, entries) = match &entry.body {
+        Body::Directory(listing) if path.is_empty() => (Vec::new(), reader.list(listing, after, limit).await?),
+        Body::Directory(listing) => ([path, b"/"].concat(), reader.list(listing, after, limit).await?),
+        _ if entry.name.as_slice() <= after => return Ok(Vec::new()),
+        _ => (path[..path.len() - entry.name.len()].to_vec(), vec![entry]),
+    };
+    Ok(entries.iter().map(|entry| (entry.name.clone(), describe([&folder[..], &entry.name].concat(), entry))).collect())
 }
 
 /// `None` for an empty file.

@@ -36,7 +36,7 @@ use crate::name::Name;
 use crate::store::{Store, StoreError};
 
 /// The object that ties a store to its database. It holds the deployment's id.
-const MARKER: &str = "cairn-deployment";
+pub(crate) const MARKER: &str = "cairn-deployment";
 
 /// The store, with the database that says what it holds. Clones share both.
 #[derive(Clone)]

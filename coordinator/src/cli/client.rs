@@ -34,20 +34,20 @@ const PING_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
-    /// The server, as http://HOST:PORT or https://HOST:PORT; CAIRN_TOKEN is its token [default: the local one]
+    /// The server, whose token goes in CAIRN_TOKEN [default: the local one]
     #[arg(long, global = true, env = "CAIRN_SERVER", hide_env_values = true, value_name = "URL")]
     server: Option<String>,
     /// Whose sessions or token to work on (administrators only)
-    #[arg(long, global = true, env = "CAIRN_OWNER", value_name = "OWNER")]
+    #[arg(long, global = true, env = "CAIRN_OWNER", hide_env_values = true, value_name = "OWNER")]
     pub owner: Option<String>,
     /// Trust this PEM certificate authority instead of the system's
-    #[arg(long, global = true, env = "CAIRN_CA_CERT", value_name = "FILE", hide_short_help = true)]
+    #[arg(long, global = true, env = "CAIRN_CA_CERT", hide_env_values = true, value_name = "FILE")]
     ca_cert: Option<PathBuf>,
     /// Present this PEM certificate to the server
-    #[arg(long, global = true, env = "CAIRN_CLIENT_CERT", value_name = "FILE", hide_short_help = true)]
+    #[arg(long, global = true, env = "CAIRN_CLIENT_CERT", hide_env_values = true, value_name = "FILE")]
     client_cert: Option<PathBuf>,
     /// The PEM key of the client certificate
-    #[arg(long, global = true, env = "CAIRN_CLIENT_KEY", value_name = "FILE", hide_short_help = true)]
+    #[arg(long, global = true, env = "CAIRN_CLIENT_KEY", hide_env_values = true, value_name = "FILE")]
     client_key: Option<PathBuf>,
 }
 

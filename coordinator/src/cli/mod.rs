@@ -1,6 +1,7 @@
 //! The command line: a client of the public API, and the way to start a server. docs/cli.md describes it.
 
 pub mod client;
+mod doctor;
 pub mod error;
 mod files;
 mod image;
@@ -59,6 +60,8 @@ enum Command {
     Token(token::Command),
     #[command(flatten)]
     Store(store::Command),
+    /// Check the configuration, Docker, the image, the database, the store and the keys
+    Doctor(ConfigFile),
     /// Build the sandbox image
     #[command(subcommand)]
     Image(image::Command),
@@ -116,6 +119,7 @@ impl Command {
             Self::Schedule(command) => command.run(&connection.open().await?, output).await,
             Self::Token(command) => command.run(connection, output).await,
             Self::Store(command) => command.run(&connection.open().await?, output).await,
+            Self::Doctor(file) => doctor::run(file.path().as_deref(), output).await,
             Self::Image(command) => command.run(output),
             Self::Completions { shell } => print_completions(shell, output),
         }

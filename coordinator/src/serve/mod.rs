@@ -65,6 +65,12 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     broken.map_or(Ok(()), Err)
 }
 
+/// Tries the listener's settings on a free port, since a running server may have the real one.
+pub async fn check_listener(config: &Config) -> Result<(), Failure> {
+    let host = config.listen.rsplit_once(':').map_or("", |(host, _)| host);
+    listener::Listener::bind(&Config { listen: format!("{host}:0"), ..config.clone() }).await.map(drop)
+}
+
 /// The loops that run for as long as the replica does.
 fn start_chores(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     let mut chores = JoinSet::new();

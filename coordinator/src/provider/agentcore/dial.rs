@@ -10,6 +10,7 @@ use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, si
 use aws_sigv4::sign::v4::SigningParams;
 use cairn_shared::agentcore::websocket;
 use cairn_shared::{Failure, Reason};
+use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore};
 use tokio::net::TcpStream;
@@ -29,6 +30,8 @@ use crate::provider::Pipe;
 const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
 /// Credentials are fetched again this long before they expire.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(300);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const SILENCE_MILLIS: u32 = 40_000;
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
@@ -101,11 +104,20 @@ impl Dialer {
         let port = self.endpoint.port_or_known_default().unwrap_or_default();
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
         stream.set_nodelay(true)?;
+        notice_silent_loss(&stream)?;
         Ok(match &self.tls {
             Some(tls) => Box::new(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?),
             None => Box::new(stream),
         })
     }
+}
+
+/// Has the kernel end a connection whose path has died. Unlike pings, its probes do not count as activity.
+fn notice_silent_loss(stream: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, PROBE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(stream, PROBE_INTERVAL)?;
+    sockopt::set_tcp_user_timeout(stream, SILENCE_MILLIS)
 }
 
 fn trust_this_hosts_roots() -> Result<TlsConnector, rustls::Error> {

@@ -4,3 +4,6 @@ mod disk;
 mod gateway;
 mod queue;
 mod stores;
+mod agentcore;
+mod providers;
+mod storage;

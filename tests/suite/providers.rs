@@ -116,7 +116,7 @@ async fn exercise(provider: &dyn Provider, peer: &dyn Provider, agent: &Agent, r
 #[tokio::test]
 async fn docker_keeps_the_contract() -> Result<()> {
     let mut agent = Agent::new(HarnessKind::Shell);
-    agent.image = rig::image().await?;
+    agent.image = rig::image().await.to_owned();
     let deployment = Uuid::new_v4().simple().to_string();
     let [provider, peer] = [(); 2].map(|()| Docker::new(&DockerConfig::default(), &deployment));
     contract(&provider, &peer, &agent).await
@@ -130,7 +130,7 @@ async fn agentcore_keeps_the_contract() -> Result<()> {
         let [provider, peer] = [(); 2].map(|()| AgentCore::new(&AgentCoreConfig::default()));
         return contract(&provider, &peer, &agent(&arn)).await;
     }
-    let emulator = Emulator::start(&rig::image().await?).await?;
+    let emulator = Emulator::start(rig::image().await).await?;
     let [provider, peer] = [(); 2].map(|()| AgentCore::for_account(&emulator.config(), s3::account()));
     contract(&provider, &peer, &agent(RUNTIME_ARN)).await?;
     let booted = emulator.count(|event| matches!(event, Event::Booted(_)));

@@ -27,6 +27,7 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use self::microvm::{Network, Slot};
+use crate::rig::{PATIENCE, Setup};
 
 /// The one runtime. Its one endpoint is `DEFAULT`.
 pub const RUNTIME_ARN: &str = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/cairn-0123456789";
@@ -159,14 +160,14 @@ impl Emulator {
         AgentCoreConfig { endpoint: Some(format!("http://127.0.0.1:{}", self.port)) }
     }
 
-    /// The `[agentcore]` table for a coordinator, over HTTPS. It needs [`Self::environment`].
-    pub fn toml(&self) -> String {
-        format!("[agentcore]\nendpoint = \"https://127.0.0.1:{}\"\n", self.port)
-    }
-
-    pub fn environment(&self) -> Vec<(&'static str, String)> {
-        let keys = crate::s3::environment().map(|(name, value)| (name, value.to_owned()));
-        keys.into_iter().chain([("SSL_CERT_FILE", self.certificate().display().to_string())]).collect()
+    /// Puts every agent on the emulator, over HTTPS, and leaves the coordinator no Docker daemon.
+    pub fn host(&self, setup: Setup) -> Setup {
+        setup
+            .config(&format!("agentcore.endpoint = 'https://127.0.0.1:{}'", self.port))
+            .config(&format!("docker.host = 'unix://{}/absent'", self.folder.path().display()))
+            .every_agent(&format!("provider = 'agentcore'\nruntime_arn = '{RUNTIME_ARN}'"))
+            .envs(crate::s3::environment())
+            .env("SSL_CERT_FILE", &self.certificate().to_string_lossy())
     }
 
     /// Applies at once, to running microVMs and open tunnels too.
@@ -200,10 +201,10 @@ impl Emulator {
         self.platform.events.borrow().iter().filter(|event| is_counted(event)).count()
     }
 
-    /// Waits up to two minutes for the events to show something.
+    /// Waits for the events to show something.
     pub async fn wait_until(&self, holds: impl Fn(&[Event]) -> bool) -> Result<()> {
         let mut events = self.platform.events.subscribe();
-        let waited = tokio::time::timeout(Duration::from_secs(120), events.wait_for(|events| holds(events))).await;
+        let waited = tokio::time::timeout(PATIENCE, events.wait_for(|events| holds(events))).await;
         anyhow::ensure!(waited.is_ok(), "waited in vain, and saw {:?}", self.events());
         Ok(())
     }

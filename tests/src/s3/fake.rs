@@ -114,6 +114,13 @@ impl FakeS3 {
         self.state().objects.iter().map(|(key, (bytes, _))| (key.clone(), bytes.clone())).collect()
     }
 
+    /// Changes a byte at rest.
+    pub fn damage_largest_object(&self) {
+        if let Some((bytes, _)) = self.state().objects.values_mut().max_by_key(|(bytes, _)| bytes.len()) {
+            *bytes = flipped(bytes);
+        }
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
@@ -251,7 +258,8 @@ fn error(status: u16, code: &str) -> Reply {
 
 fn flipped(bytes: &[u8]) -> Bytes {
     let mut bytes = bytes.to_vec();
-    if let Some(byte) = bytes.last_mut() {
+    let middle = bytes.len() / 2;
+    if let Some(byte) = bytes.get_mut(middle) {
         *byte ^= 1;
     }
     bytes.into()

@@ -126,12 +126,9 @@ fn find(program: &str) -> Option<PathBuf> {
     env::split_paths(&path).chain(tools).map(|folder| folder.join(program)).find(|file| file.is_file())
 }
 
+/// Below the range that the kernel hands out by itself, so that they stay free until the server takes them.
 fn free_ports<const N: usize>() -> Result<[u16; N]> {
-    // All are held until the last is chosen, so that they differ.
-    let listeners = [(); N].map(|()| TcpListener::bind("127.0.0.1:0"));
-    let mut ports = [0; N];
-    for (port, listener) in ports.iter_mut().zip(&listeners) {
-        *port = listener.as_ref().ok().context("no free port")?.local_addr()?.port();
-    }
-    Ok(ports)
+    let first = rand::random_range(10_000..19_000);
+    let free = (first..20_000).filter(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    free.take(N).collect::<Vec<_>>().try_into().ok().context("too few ports are free")
 }

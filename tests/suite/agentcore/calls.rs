@@ -15,7 +15,7 @@ use cairn_tests::{rig, s3};
 use crate::providers::Record;
 
 async fn start() -> Result<(Emulator, AgentCore, Agent)> {
-    let emulator = Emulator::start(&rig::image().await?).await?;
+    let emulator = Emulator::start(rig::image().await).await?;
     let provider = AgentCore::for_account(&emulator.config(), s3::account());
     Ok((emulator, provider, on_runtime(Agent::new(HarnessKind::Shell), RUNTIME_ARN)))
 }

@@ -91,7 +91,7 @@ async fn close_code(mut socket: WebSocketStream<TcpStream>) -> Result<u16> {
 
 #[tokio::test]
 async fn session_ids_frames_and_the_life_of_a_tunnel_are_limited() -> Result<()> {
-    let emulator = Emulator::start(&rig::image().await?).await?;
+    let emulator = Emulator::start(rig::image().await).await?;
     for session in ["a".repeat(32), "a".repeat(101), "-".repeat(40), "a.".repeat(20)] {
         let refusal = open(&emulator, &session).await.unwrap_err().downcast()?;
         assert!(matches!(refusal, Error::Http(response) if response.status() == 400), "{session}");

@@ -2,4 +2,5 @@
 
 mod calls;
 mod emulator;
+mod turns;
 mod websocket;

@@ -89,7 +89,7 @@ async fn an_outage_during_a_commit_is_waited_out() -> Result<()> {
 
     server.set_standing_fault(None);
     assert_eq!(watch.end().await.completed().run.attempts, 1);
-    assert_eq!(rig.read("s", "file").await?, b"kept\n");
+    assert_eq!(rig.read("s", "file").await.unwrap(), b"kept\n");
     rig.finish().await;
     Ok(())
 }

@@ -9,7 +9,7 @@ use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
 use cairn_tests::agentcore::{Call, Emulator, Ending, Event, Fault};
 use cairn_tests::rig::{self, Rig, Setup, eventually};
 
-async fn start(setup: Setup) -> Result<(Emulator, Rig)> {
+pub async fn start(setup: Setup) -> Result<(Emulator, Rig)> {
     let emulator = Emulator::start(rig::image().await).await?;
     let rig = emulator.host(setup).start().await;
     Ok((emulator, rig))
@@ -31,7 +31,7 @@ fn has_no_tunnel(events: &[Event]) -> bool {
     count(events, &Event::TunnelOpened) == count(events, &Event::TunnelClosed) + count(events, &Event::TunnelCut)
 }
 
-async fn finish(emulator: Emulator, rig: Rig) -> Result<()> {
+pub async fn finish(emulator: Emulator, rig: Rig) -> Result<()> {
     rig.finish().await;
     emulator.assert_no_violation();
     Ok(())
@@ -147,14 +147,17 @@ async fn no_turn_starts_near_the_end_of_a_microvms_life_and_one_that_meets_it_pu
 
 #[tokio::test]
 async fn a_spare_waits_with_no_tunnel_and_one_that_was_reaped_is_passed_over() -> Result<()> {
-    let (emulator, rig) = start(Setup::default().config("agents.shell.spare = 1")).await?;
-    let ready = async |spares| {
-        rig::until("a spare", async || rig.log().matches("spare is ready").count() >= spares).await;
-    };
-    ready(1).await;
-    assert!(has_no_tunnel(&emulator.events()));
+    let (emulator, rig) = start(Setup::default().config("agents.shell.spare = 3")).await?;
+    // Spares are made one by one, so two are ready by now. No other will boot.
+    emulator.wait_until(|events| boots(events).len() == 3).await?;
+    emulator.set_limits(|limits| limits.boot_delay = Duration::from_secs(3600));
+    assert_eq!(count(&emulator.events(), &Event::TunnelOpened), 0);
+    assert_eq!(rig.shell("first", "echo ran").await, "ran");
+
     emulator.reap().await;
-    assert_eq!(rig.shell("s", "echo ran").await, "ran");
+    emulator.set_limits(|limits| limits.boot_delay = Duration::ZERO);
+    let turn = rig.turn("shell", "second", "true").await.completed();
+    assert_eq!(turn.run.generation, 2, "the first was the spare");
     finish(emulator, rig).await
 }
 
@@ -162,7 +165,6 @@ async fn a_spare_waits_with_no_tunnel_and_one_that_was_reaped_is_passed_over() -
 async fn a_session_moves_between_providers_with_its_files_and_conversation() -> Result<()> {
     let emulator = Emulator::start(rig::image().await).await?;
     let mut rig = Rig::start().await;
-    let on_docker = rig.setup.clone();
     rig.turn("claude", "s", "The codeword is walnut.\nRUN: echo docker >> trail").await.completed();
 
     let host = std::env::var("DOCKER_HOST").unwrap_or_else(|_| "unix:///var/run/docker.sock".to_owned());
@@ -170,10 +172,10 @@ async fn a_session_moves_between_providers_with_its_files_and_conversation() -> 
     assert_eq!(rig.turn("claude", "s", "RUN: echo agentcore >> trail").await.completed().run.generation, 2);
     rig::until("the container to go", async || rig.containers().await.is_empty()).await;
 
-    rig.restart_with(|_| emulator.host(on_docker).config(&format!("docker.host = '{host}'")).every_agent("provider = 'docker'")).await;
+    rig.restart_with(|setup| setup.every_agent("provider = 'docker'")).await;
     let back = rig.turn("claude", "s", "RECALL").await.completed();
     assert!(back.text().contains("walnut") && back.text().contains("agentcore"), "{}", back.text());
-    assert_eq!(rig.read("s", "trail").await?, b"docker\nagentcore\n");
+    assert_eq!(rig.read("s", "trail").await.unwrap(), b"docker\nagentcore\n");
     let [session] = &boots(&emulator.events())[..] else { panic!("{:?}", emulator.events()) };
     emulator.wait_until(|events| events.contains(&Event::Ended(session.clone(), Ending::Stopped))).await?;
     finish(emulator, rig).await

@@ -1,9 +1,9 @@
 //! Every integration test, in one binary so that it is linked once.
 mod cli;
+mod agentcore;
 mod disk;
 mod gateway;
-mod queue;
-mod stores;
-mod agentcore;
 mod providers;
+mod queue;
 mod storage;
+mod stores;

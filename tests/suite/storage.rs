@@ -79,10 +79,10 @@ async fn an_outage_during_a_commit_is_waited_out() -> Result<()> {
     server.set_standing_fault(OUTAGE);
     let watch = rig.begin("shell", "s", "echo kept > file").await;
     // The pauses between this many attempts add up to more than a lease.
-    let mut attempts = 0;
-    until("seven attempts", async || {
-        attempts += server.take_log().iter().filter(|request| request.fault.is_some()).count();
-        attempts >= 7
+    let mut attempts = Vec::new();
+    until("seven attempts at one pack", async || {
+        attempts.extend(server.take_log().into_iter().filter(|request| request.fault.is_some()));
+        attempts.iter().filter(|request| request.key == attempts[0].key).count() >= 7
     })
     .await;
     assert_eq!(rig.run(&watch.run).await.checkpoint, None);

@@ -319,6 +319,7 @@ async fn the_cache_is_filled_by_puts_and_large_reads_only() -> Result<()> {
     }
     assert_eq!(ranged(), [true, true]);
 
+    fs::remove_dir_all(data_dir.path().join("cache"))?;
     let quarters = try_join_all((0..4).map(|n| store.get("packs/a", n << 20..(n + 1) << 20))).await?;
     assert!(quarters.concat() == pack);
     let reopened = open_cached(&server.bucket, data_dir.path(), Size::mib(64)).await?;

@@ -8,7 +8,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::SystemTime;
 
@@ -144,7 +144,7 @@ impl Store for Cached {
 
 impl Shelf {
     fn open(folder: PathBuf, capacity: u64) -> io::Result<Self> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        make_folder(&folder)?;
         let mut found = Vec::new();
         for entry in fs::read_dir(&folder)? {
             let entry = entry?;
@@ -176,6 +176,7 @@ impl Shelf {
         if size > self.capacity {
             return Ok(());
         }
+        make_folder(&self.folder)?;
         let mut file = match File::options().write(true).create_new(true).mode(0o600).open(self.folder.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
             file => file?,
@@ -209,6 +210,10 @@ impl Shelf {
         drop(index);
         let _ = fs::remove_file(self.folder.join(name));
     }
+}
+
+fn make_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -45,7 +45,8 @@ async fn a_turn_outlasts_faults_in_every_call_and_a_refusal_names_its_remedy() -
 
     emulator.set_limits(|limits| limits.boot_delay = Duration::from_secs(1));
     for call in [Call::Invoke, Call::Connect] {
-        for fault in [Fault::Status(429), Fault::Status(409), Fault::LoseReply, Fault::Status(424), Fault::Status(500)] {
+        for fault in [Fault::Status(429), Fault::Status(409), Fault::LoseReply, Fault::Status(424), Fault::Status(500)]
+        {
             emulator.inject(call, fault);
         }
     }

@@ -7,3 +7,4 @@ mod providers;
 mod queue;
 mod storage;
 mod stores;
+mod supervisor;

@@ -53,13 +53,13 @@ pub fn kill_all() -> io::Result<()> {
     settle("die", || Ok((!signal_all(Signal::KILL)?.iter().any(Process::is_alive)).then_some(())))
 }
 
+/// Kills a frozen harness, its helpers and any tool that it was still running. Orphans live on.
 pub fn kill_session(leader: Pid) -> io::Result<()> {
-    settle("die", || {
-        let mut members = list()?;
-        members.retain(|process| process.session == Some(leader) && process.is_alive());
-        members.iter().for_each(|member| _ = kill_process(member.pid, Signal::KILL));
-        Ok(members.is_empty().then_some(()))
-    })
+    let mut doomed = list()?;
+    let family = family(leader, &doomed);
+    doomed.retain(|process| process.session == Some(leader) || family.contains(&process.pid));
+    doomed.iter().for_each(|process| _ = kill_process(process.pid, Signal::KILL));
+    settle("die", || Ok((!doomed.iter().any(Process::is_alive)).then_some(())))
 }
 
 /// Repeats `attempt` until it has a result. Signals take microseconds, and nothing reports a grandchild's state.
@@ -96,18 +96,24 @@ fn list() -> io::Result<Vec<Process>> {
     let mut processes: Vec<_> =
         pids.filter(|pid| *pid != me && test_kill_process(*pid).is_ok()).filter_map(Process::read).collect();
     if !is_init() {
-        let (mut family, mut known) = (HashSet::from([me]), 0);
-        while family.len() > known {
-            known = family.len();
-            for process in &processes {
-                if process.parent.is_some_and(|parent| family.contains(&parent)) {
-                    family.insert(process.pid);
-                }
-            }
-        }
+        let family = family(me, &processes);
         processes.retain(|process| family.contains(&process.pid));
     }
     Ok(processes)
+}
+
+/// `ancestor` and its descendants.
+fn family(ancestor: Pid, processes: &[Process]) -> HashSet<Pid> {
+    let (mut family, mut known) = (HashSet::from([ancestor]), 0);
+    while family.len() > known {
+        known = family.len();
+        for process in processes {
+            if process.parent.is_some_and(|parent| family.contains(&parent)) {
+                family.insert(process.pid);
+            }
+        }
+    }
+    family
 }
 
 impl Process {

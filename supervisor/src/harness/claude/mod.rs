@@ -38,17 +38,20 @@ impl Claude {
             Conversation { harness: KIND.name().to_owned(), native_id, transcript, ..Conversation::default() }
         });
         let schema = Some(launch.output_schema).filter(|source| !source.is_empty()).map(Schema::adapt).transpose()?;
-        let adapted = schema.as_ref().map(|schema| &schema.adapted);
-        let arguments = launch::arguments(&launch, &conversation.native_id, adapted).await;
-        let arguments = arguments.map_err(|error| cannot_start(KIND, error))?;
-        let cli = Cli::spawn(KIND, launch.reaper, arguments, &launch::environment(&launch, &conversation))?;
+        let described = schema.as_ref().map(Schema::described);
+        match Self::spawn(&launch, conversation.clone(), schema).await {
+            Err(failure) if failure.message.contains("--json-schema") => Self::spawn(&launch, conversation, described).await,
+            started => started,
+        }
+    }
 
+    async fn spawn(launch: &Launch<'_>, conversation: Conversation, schema: Option<Schema>) -> Result<Self, Failure> {
+        let adapted = schema.as_ref().map(|schema| &schema.adapted);
+        let arguments = launch::arguments(launch, &conversation.native_id, adapted).await;
+        let arguments = arguments.map_err(|error| cannot_start(KIND, error))?;
+        let cli = Cli::spawn(KIND, launch.reaper, arguments, &launch::environment(launch, &conversation))?;
         let mut claude = Self { cli, conversation, schema, has_budget: launch.settings.budget_usd > 0.0 };
-        claude.initialize().await.map_err(|failure| match failure.message.split_once("--json-schema") {
-            Some((_, fault)) => Reason::SchemaInvalid.because(format!("for claude, the output schema{fault}")),
-            None => failure,
-        })?;
-        Ok(claude)
+        claude.initialize().await.map(|()| claude)
     }
 
     async fn initialize(&mut self) -> Result<(), Failure> {
@@ -113,10 +116,12 @@ impl Harness for Claude {
         let last_record = stream.last_record.filter(|_| stop_reason == StopReason::EndTurn).unwrap_or(prompt_id);
         transcript::await_record(KIND, &self.conversation, last_record).await?;
 
-        let answer = Answer::new(stop_reason, result["result"].as_str().unwrap_or(&stream.last_text));
         match (&self.schema, result.get("structured_output")) {
-            (Some(schema), Some(output)) => answer.with_structured_output(&schema.answer_in(output)),
-            _ => Ok(answer),
+            (Some(schema), Some(output)) => {
+                let json = schema.answer_in(output);
+                Answer::new(stop_reason, &json).with_structured_output(&json)
+            }
+            _ => Ok(Answer::new(stop_reason, result["result"].as_str().unwrap_or(&stream.last_text))),
         }
     }
 

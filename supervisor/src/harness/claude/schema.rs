@@ -24,7 +24,7 @@ impl Schema {
 
         let is_wrapped = schema["type"] != "object";
         if is_wrapped {
-            schema = json!({ "type": "object", "properties": { WRAPPER: schema }, "required": [WRAPPER] });
+            schema = wrap(schema);
         }
         for (key, found) in definitions {
             found.into_iter().for_each(|found| schema[key] = found);
@@ -32,8 +32,22 @@ impl Schema {
         Ok(Self { source: source.to_owned(), adapted: schema, is_wrapped })
     }
 
+    /// For a schema with keywords that Claude Code refuses: the model reads it, and only the coordinator enforces it.
+    pub fn described(&self) -> Self {
+        let mut adapted = json!({ "description": format!("It must match this JSON schema: {}", self.source) });
+        if self.is_wrapped {
+            adapted = wrap(adapted);
+        }
+        adapted["type"] = "object".into();
+        Self { source: self.source.clone(), adapted, is_wrapped: self.is_wrapped }
+    }
+
     /// The answer that the run asked for, as JSON text.
     pub fn answer_in(&self, tool_input: &Value) -> String {
         if self.is_wrapped { &tool_input[WRAPPER] } else { tool_input }.to_string()
     }
+}
+
+fn wrap(schema: Value) -> Value {
+    json!({ "type": "object", "properties": { WRAPPER: schema }, "required": [WRAPPER] })
 }

@@ -8,3 +8,5 @@ mod queue;
 mod storage;
 mod stores;
 mod supervisor;
+mod harnesses;
+mod takeover_harnesses;

@@ -42,7 +42,7 @@ impl Sandbox {
         let id = Uuid::new_v4().simple().to_string();
         let docker = Docker::new(&DockerConfig::default(), &id);
         let mut agent = Agent::new(HarnessKind::Shell);
-        agent.image = "sup-test".to_owned();
+        agent.image = cairn_tests::rig::image().await.to_owned();
         let locator = docker.blueprint(&agent).await.unwrap().locator;
         let identity = Identity::generate().unwrap();
         let claim = Claim {

@@ -141,7 +141,8 @@ fn check_keys(config: &Config, report: &mut Report) -> Result {
         Ok(gateway) => gateway,
         Err(failure) => return report.add("keys", Err(failure)),
     };
-    let needs_key = |harness: &HarnessKind| config.agents.values().find(|it| it.harness() == *harness && !it.direct_model);
+    let needs_key =
+        |harness: &HarnessKind| config.agents.values().find(|it| it.harness() == *harness && !it.direct_model);
     let routes: Vec<_> = [HarnessKind::Claude, HarnessKind::Codex]
         .iter()
         .filter_map(needs_key)
@@ -162,7 +163,8 @@ fn check_keys(config: &Config, report: &mut Report) -> Result {
     let secrets = Secrets::from_environment();
     for (name, agent) in &config.agents {
         let token = agent.repository.iter().flat_map(|repository| &repository.token_env);
-        let unset: BTreeSet<_> = token.chain(&agent.env_from).filter(|variable| secrets.get(variable).is_none()).collect();
+        let unset: BTreeSet<_> =
+            token.chain(&agent.env_from).filter(|variable| secrets.get(variable).is_none()).collect();
         for variable in unset {
             let message = format!("agent {name} names {variable}; set it where `cairn serve` runs");
             report.add("keys", Err(Reason::ConfigInvalid.because(message)))?;
@@ -180,7 +182,9 @@ impl Report {
     fn add(&mut self, check: &'static str, outcome: Result<String, Failure>) -> Result {
         self.print(match outcome {
             Ok(message) => Finding { check, status: Status::Ok, reason: None, message },
-            Err(Failure { reason, message }) => Finding { check, status: Status::Failed, reason: Some(reason.name()), message },
+            Err(Failure { reason, message }) => {
+                Finding { check, status: Status::Failed, reason: Some(reason.name()), message }
+            }
         })
     }
 

@@ -120,7 +120,8 @@ impl Disk {
     /// `base`, which is `None` for a sandbox that has had no turn.
     pub fn begin_turn(&mut self, base: Option<&Roots>, exclude: &[String]) -> Result<(), Failure> {
         match (&mut self.holding, base) {
-            (Holding::NoTurn, None) => {}
+            // By the time of the capture, the agent may have used up the sandbox's processes.
+            (Holding::NoTurn, None) => drop(self.start()?),
             (Holding::Checkpoint(held, unconfirmed), Some(base)) if **held == *base => {
                 if let Some(added) = unconfirmed.take() {
                     self.known.advance(base, added);

@@ -17,6 +17,7 @@ pub fn launch(mut arguments: impl Iterator<Item = OsString>) -> io::Error {
     };
     // When memory runs out, the agent dies first and the supervisor lives to say so. Some kernels lack the file.
     fs::write("/proc/self/oom_score_adj", "1000").ok();
+    super::shield::restore_signals();
     let error = match rustix::process::setsid() {
         Ok(_) => Command::new(&program).args(arguments).current_dir(&folder).exec(),
         Err(error) => error.into(),

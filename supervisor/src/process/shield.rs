@@ -1,6 +1,4 @@
 //! Protects the supervisor from the agent's processes, which share its uid.
-//!
-//! The kernel already keeps their signals from PID 1, as long as it has no handler for them.
 
 use std::io;
 use std::mem::offset_of;
@@ -14,12 +12,35 @@ const PRLIMIT: &[(u32, u32)] = &[(0xc000_003e, 302), (0xc000_003e, 0x4000_0000 |
 #[cfg(target_arch = "aarch64")]
 const PRLIMIT: &[(u32, u32)] = &[(0xc000_00b7, 261), (0x4000_0028, 369)];
 
+const LAST_SIGNAL: libc::c_int = 64;
+
 /// Call it before any thread is started, since only later threads and children inherit the filter.
 pub fn shield() -> io::Result<()> {
     // Nobody can trace an undumpable process, or read its memory, environment or descriptors.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    // The kernel keeps SIGKILL and SIGSTOP from PID 1, but not all the rest. A burst of SIGSEGV and SIGBUS overflows the
+    // stack of Rust's own handlers, and any other is fatal if it comes while signals are blocked for a spawn.
+    if rustix::process::getpid().is_init() {
+        set_all_signals(libc::SIG_IGN);
+    }
     rustix::thread::set_no_new_privs(true)?;
     install(&mut PRLIMIT.iter().flat_map(refuse_limiting_others).chain([ALLOW]).collect::<Vec<_>>())
+}
+
+/// Ignored signals stay ignored in a new program, so each child calls this.
+pub(super) fn restore_signals() {
+    set_all_signals(libc::SIG_DFL);
+}
+
+/// All but SIGCHLD, which the reaper needs, and the two that the kernel refuses.
+#[allow(unsafe_code, reason = "the C library's own call refuses two of the signals")]
+fn set_all_signals(disposition: libc::sighandler_t) {
+    // The kernel's `sigaction`: the handler, then flags, a restorer and a mask of 8 bytes.
+    let action = [disposition, 0, 0, 0];
+    for signal in (1..=LAST_SIGNAL).filter(|signal| *signal != libc::SIGCHLD) {
+        // SAFETY: the kernel only reads `action`, which is as long as it expects and names no function.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, action.as_ptr(), std::ptr::null::<u8>(), 8_usize) };
+    }
 }
 
 const ALLOW: sock_filter = instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0, 0);

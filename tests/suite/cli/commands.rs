@@ -55,7 +55,8 @@ async fn a_schedule_is_added_edited_triggered_and_removed() {
     let rig = Rig::start().await;
     let schedule = async |arguments: &[&str]| cairn(&rig, &[&["schedule"], arguments].concat()).await;
     schedule(&["add", "bad", "--cron", "every day", "true"]).await.failed("schedule_invalid");
-    let add = ["add", "leap", "-a", "shell", "-s", "app", "--cron", "30 9 29 2 *", "--time-zone", "Asia/Tokyo", "sleep 100"];
+    let add =
+        ["add", "leap", "-a", "shell", "-s", "app", "--cron", "30 9 29 2 *", "--time-zone", "Asia/Tokyo", "sleep 100"];
     schedule(&add).await.ok().said("-02-29 09:30:00 JST");
     assert_eq!(schedule(&["show", "leap"]).await.ok().stdout.matches("-02-29 09:30:00 JST").count(), 5);
     schedule(&["disable", "leap"]).await.ok();
@@ -98,7 +99,8 @@ async fn an_administrator_manages_tokens_and_the_store() {
     cairn(&rig, &["token", "revoke", id]).await.ok();
     assert_eq!(cairn(&rig, &["token", "list"]).await.ok().row(id)[1..4], ["team", "user", "revoked"]);
     as_team(&["sessions"]).await.failed("unauthenticated");
-    let reader = cairn(&rig, &["token", "create", "--owner", "team", "--role", "read-only", "--json"]).await.ok().json();
+    let reader =
+        cairn(&rig, &["token", "create", "--owner", "team", "--role", "read-only", "--json"]).await.ok().json();
     assert_eq!(reader["token"]["role"], "ROLE_READ_ONLY");
 
     cairn(&rig, &["check", "--read-data"]).await.ok().printed("checked 1 checkpoint, 0 damaged");

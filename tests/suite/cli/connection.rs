@@ -47,7 +47,8 @@ async fn a_bad_configuration_stops_the_server_with_its_line() {
     let serve = || cairn(home.path(), &["serve", "--config", "cairn.toml"]);
     serve().finish().await.failed("config_invalid").said("cairn.toml: cannot read it");
     fs::write(home.path().join("cairn.toml"), "listen = '127.0.0.1:0'\r\n[agents.shell]\r\nwram = '5m'\r\n").unwrap();
-    let refused = serve().finish().await.failed("config_invalid").said("line 3: unknown key `wram`; did you mean `warm`?");
+    let refused =
+        serve().finish().await.failed("config_invalid").said("line 3: unknown key `wram`; did you mean `warm`?");
     assert_eq!(refused.stdout, "");
 }
 
@@ -62,11 +63,15 @@ async fn https_works_with_a_private_authority_and_a_client_certificate() {
     write("ca.pem", &authority.pem());
     for name in ["server", "client"] {
         let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
+        let certificate =
+            CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(&key, &authority).unwrap();
         write(&format!("{name}.pem"), &certificate.pem());
         write(&format!("{name}.key"), &key.serialize_pem());
     }
-    write("cairn.toml", "listen = '127.0.0.1:0'\n[tls]\ncertificate = 'server.pem'\nkey = 'server.key'\nclient_ca = 'ca.pem'");
+    write(
+        "cairn.toml",
+        "listen = '127.0.0.1:0'\n[tls]\ncertificate = 'server.pem'\nkey = 'server.key'\nclient_ca = 'ca.pem'",
+    );
     let mut server = cairn(home.path(), &["serve", "--config", "cairn.toml"]).launch();
     let address = server.address().await;
 

@@ -59,8 +59,11 @@ async fn doctor_passes_a_sound_installation_and_names_each_fault() {
          store.url = 'cairn.toml/store'",
         nowhere.display()
     );
-    let expected =
-        ["docker failed provider_unavailable", "database failed database_unavailable", "store failed store_unavailable"];
+    let expected = [
+        "docker failed provider_unavailable",
+        "database failed database_unavailable",
+        "store failed store_unavailable",
+    ];
     assert_eq!(troubles(&doctor(&home, &down, &both).await.exited(1)), expected);
 
     let misspelt = doctor(&home, "\nlaese = '1s'", &both).await.exited(1).printed("line 2");

@@ -15,13 +15,20 @@ async fn each_example_takes_the_whole_tour() {
     let command = |program| {
         let mut command = isolated(program, rig.folder());
         command.env("PATH", &path).env("PYTHON", tool("cairn-python"));
-        command.envs([("PYTHONPATH", "stubs"), ("RUBYLIB", "stubs"), ("CAIRN_SERVER", &rig.url()), ("CAIRN_TOKEN", TOKEN)]);
+        command.envs([
+            ("PYTHONPATH", "stubs"),
+            ("RUBYLIB", "stubs"),
+            ("CAIRN_SERVER", &rig.url()),
+            ("CAIRN_TOKEN", TOKEN),
+        ]);
         command
     };
     for language in ["python", "ruby"] {
         command(examples.join(language).join("generate.sh")).arg("stubs").finish().await.ok();
     }
-    for (interpreter, tour) in [("cairn-python", "python/tour.py"), ("ruby", "ruby/tour.rb"), ("bash", "grpcurl/tour.sh")] {
+    for (interpreter, tour) in
+        [("cairn-python", "python/tour.py"), ("ruby", "ruby/tour.rb"), ("bash", "grpcurl/tour.sh")]
+    {
         let printed = command(tool(interpreter)).arg(examples.join(tour)).finish().await.ok();
         let expected = "reconnecting after event 1\nreading\nwritten\nloud.txt in turn 1: HELLO FROM A CLIENT\n\
                         second run: RUN_STATE_CANCELLED\na run that does not exist: run_not_found\n";
@@ -35,9 +42,15 @@ async fn the_demo_checks_its_claims_and_cleans_up() {
     let home = TempDir::new().unwrap();
     let demo = async |image: &str| {
         let mut command = isolated(checkout().join("scripts/demo.sh"), home.path());
-        command.arg(binary("cairn-scripted-model").parent().unwrap()).arg(image).env("TMPDIR", home.path()).finish().await
+        command
+            .arg(binary("cairn-scripted-model").parent().unwrap())
+            .arg(image)
+            .env("TMPDIR", home.path())
+            .finish()
+            .await
     };
-    let shown = demo(image().await).await.ok().printed("scripted").printed("Claude Code, 3 of 3").printed("Codex, 3 of 3");
+    let shown =
+        demo(image().await).await.ok().printed("scripted").printed("Claude Code, 3 of 3").printed("Codex, 3 of 3");
     assert_eq!(shown.stdout.matches("\nchecked: ").count(), 14, "{shown:#?}");
     assert!(!demo("cairn-test:absent").await.failed("image_missing").stdout.contains("checked:"));
     assert_eq!(std::fs::read_dir(home.path()).unwrap().count(), 0);

@@ -47,7 +47,8 @@ async fn the_archive_builds_an_image_and_takes_a_turn_outside_the_checkout() {
     isolated("tar", home).args(["--extract", "--strip-components=1", "--file", archive.trim()]).finish().await.ok();
     verify().await.printed("bin/cairn: OK").printed("bin/cairn-supervisor: OK");
     assert!(fs::read_to_string(home.join("LICENSE")).unwrap().contains("Apache License"));
-    let complete = "source completions/cairn.bash; COMP_WORDS=(cairn rew) COMP_CWORD=1; _cairn cairn rew cairn; echo $COMPREPLY";
+    let complete =
+        "source completions/cairn.bash; COMP_WORDS=(cairn rew) COMP_CWORD=1; _cairn cairn rew cairn; echo $COMPREPLY";
     assert_eq!(isolated("bash", home).args(["-c", complete]).finish().await.ok().stdout, "rewind\n");
 
     let cairn = home.join("bin/cairn");
@@ -55,7 +56,8 @@ async fn the_archive_builds_an_image_and_takes_a_turn_outside_the_checkout() {
     fs::write(home.join("cairn.toml"), format!("listen = '127.0.0.1:0'\nagents.shell.image = '{}'", tag.0)).unwrap();
     let mut server = isolated(&cairn, home).args(["serve", "--config", "cairn.toml"]).launch();
     let address = server.address().await;
-    let client = async |arguments: &[&str]| isolated(&cairn, home).args(arguments).env("CAIRN_SERVER", &address).finish().await;
+    let client =
+        async |arguments: &[&str]| isolated(&cairn, home).args(arguments).env("CAIRN_SERVER", &address).finish().await;
     let script = "set -e; for tool in git rg curl make; do $tool --version; done >/dev/null; \
                   python3 -c 'import ensurepip, venv'; test -s /etc/ssl/certs/ca-certificates.crt; id";
     let turn = client(&["run", "-a", "shell", "-s", "app", script]).await;
@@ -121,7 +123,8 @@ async fn a_teams_own_image_gets_the_supervisor_and_both_clis() {
     Command::new("docker").args(["build", "--network=none", "--tag", base, "-"]).feed(dockerfile.as_bytes()).await.ok();
     let tag = Tag::new();
     tag.build(&binary("cairn"), &["--base", base]).finish().await.ok();
-    let start = docker::run(&["inspect", "--format={{.Config.User}} {{.Config.Entrypoint}} {{.Config.Cmd}}", &tag.0]).await;
+    let start =
+        docker::run(&["inspect", "--format={{.Config.User}} {{.Config.Entrypoint}} {{.Config.Cmd}}", &tag.0]).await;
     assert_eq!(start, "1000:1000 [] [/usr/local/bin/cairn-supervisor agentcore]");
 
     let rig = Setup::default().every_agent(&format!("image = '{}'", tag.0)).start().await;

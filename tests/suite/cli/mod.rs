@@ -97,7 +97,11 @@ impl Running {
         // Enough for a first build of an image.
         let rest = timeout(5 * PATIENCE, self.child.wait_with_output()).await.expect("the command hangs").unwrap();
         let text = |start: Vec<u8>, rest: Vec<u8>| String::from_utf8_lossy(&[start, rest].concat()).into_owned();
-        Finished { code: rest.status.code(), stdout: text(self.stdout, rest.stdout), stderr: text(self.stderr, rest.stderr) }
+        Finished {
+            code: rest.status.code(),
+            stdout: text(self.stdout, rest.stdout),
+            stderr: text(self.stderr, rest.stderr),
+        }
     }
 }
 

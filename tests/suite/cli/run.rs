@@ -20,19 +20,26 @@ async fn text_goes_to_stdout_and_all_else_to_stderr() {
     let rig = Rig::start().await;
     let shell = |arguments: &[&str]| rig.command(&[&["run", "-a", "shell", "-s", "app"], arguments].concat());
 
-    let mut running = shell(&["--id", "one", &format!("echo early; {GATE}; echo aside >&2; touch a b; echo late")]).launch();
+    let mut running =
+        shell(&["--id", "one", &format!("echo early; {GATE}; echo aside >&2; touch a b; echo late")]).launch();
     running.until_stdout("early\n").await;
     open_gate(&rig).await;
     let first = running.finish().await.ok().said("session app · run one").said("aside\n");
     assert_eq!(first.stdout, "early\nlate\n");
     let summary = first.stderr.lines().last().unwrap();
-    assert!(summary.starts_with("✓ turn 1 of app · 2 files changed · ") && summary.contains("B stored · "), "{summary}");
+    assert!(
+        summary.starts_with("✓ turn 1 of app · 2 files changed · ") && summary.contains("B stored · "),
+        "{summary}"
+    );
     assert!(summary.ends_with('s'), "{summary}");
 
     let events = rig.command(&["watch", "one", "--json"]).finish().await.ok().json_lines();
     assert!(events.iter().zip(1..).all(|(event, number)| event["sequence"] == number));
     assert_eq!(events.last().unwrap()["end"]["checkpoint"]["changed_files"], 2);
-    assert_eq!(rig.command(&["watch", "run:one", "--json", "--after", "2"]).finish().await.ok().json_lines(), events[2..]);
+    assert_eq!(
+        rig.command(&["watch", "run:one", "--json", "--after", "2"]).finish().await.ok().json_lines(),
+        events[2..]
+    );
     let past_the_end = rig.command(&["watch", "one", "--after", "999"]).finish().await.ok().said("✓ turn 1");
     assert_eq!(past_the_end.stdout, "");
 
@@ -47,10 +54,14 @@ async fn text_goes_to_stdout_and_all_else_to_stderr() {
 
     fs::write(rig.folder().join("my notes.txt"), "attached\n").unwrap();
     let notes = rig.folder().join("my notes.txt");
-    let arguments = ["--detach", "--attach", notes.to_str().unwrap(), "--metadata", "pr=a=1", "cat .cairn/attachments/*/*"];
+    let arguments =
+        ["--detach", "--attach", notes.to_str().unwrap(), "--metadata", "pr=a=1", "cat .cairn/attachments/*/*"];
     let id = shell(&arguments).finish().await.ok().stdout;
     assert_eq!(rig.command(&["watch", id.trim()]).finish().await.ok().stdout, "attached\n");
-    assert_eq!(rig.command(&["show", id.trim(), "--json"]).finish().await.ok().json()["metadata"], json!({ "pr": "a=1" }));
+    assert_eq!(
+        rig.command(&["show", id.trim(), "--json"]).finish().await.ok().json()["metadata"],
+        json!({ "pr": "a=1" })
+    );
 
     // A reader that goes away changes neither the run nor the exit code.
     let mut running = shell(&[&format!("echo first; {GATE}; seq 100000; exit 3")]).launch();
@@ -103,7 +114,8 @@ async fn bad_input_is_refused_with_its_reason_and_creates_nothing() {
 async fn ctrl_c_cancels_a_run_but_only_stops_a_watch() {
     let rig = Rig::start().await;
     rig.shell("app", "echo kept > file").await;
-    let mut running = rig.command(&["run", "-s", "app", "--id", "slow", "echo lost > file; echo ready; sleep 100"]).launch();
+    let mut running =
+        rig.command(&["run", "-s", "app", "--id", "slow", "echo lost > file; echo ready; sleep 100"]).launch();
     running.until_stdout("ready").await;
 
     let mut watching = rig.command(&["watch", "slow"]).launch();
@@ -113,7 +125,11 @@ async fn ctrl_c_cancels_a_run_but_only_stops_a_watch() {
     assert_eq!(rig.command(&["show", "slow", "--json"]).finish().await.json()["state"], "RUN_STATE_RUNNING");
 
     running.signal(Signal::INT);
-    running.finish().await.exited(1).said("cancelled\nthis turn's edits were discarded; session app continues from turn 1");
+    running
+        .finish()
+        .await
+        .exited(1)
+        .said("cancelled\nthis turn's edits were discarded; session app continues from turn 1");
     rig.command(&["cancel", "slow"]).finish().await.ok().said("is cancelled");
     assert_eq!(rig.shell("app", "cat file").await, "kept");
 

@@ -20,7 +20,8 @@ const IMAGES: [(&str, &str); 4] = [
 ];
 
 fn attach(run: &str, submission: Submission, files: &[(&str, &[u8])]) -> Submission {
-    let attachment = |(name, content): &(&str, &[u8])| Attachment { filename: (*name).into(), content: content.to_vec() };
+    let attachment =
+        |(name, content): &(&str, &[u8])| Attachment { filename: (*name).into(), content: content.to_vec() };
     Submission { run_id: run.to_owned(), attachments: files.iter().map(attachment).collect(), ..submission }
 }
 
@@ -31,7 +32,8 @@ async fn attachments_are_named_to_the_model_and_images_are_shown() {
     let mut files: Vec<(&str, &[u8])> = images.iter().map(|image| ("picture.bin", &image[..])).collect();
     files.push(("not an image.png", b"words"));
     for harness in CLIS {
-        let answer = rig.take(attach(harness, submission(harness, harness, "look"), &files)).await.completed().run.answer;
+        let answer =
+            rig.take(attach(harness, submission(harness, harness, "look"), &files)).await.completed().run.answer;
         for name in ["picture.bin", "picture-4.bin", "not an image.png"] {
             assert_has(&answer, &format!("/workspace/.cairn/attachments/{harness}/{name}"));
         }
@@ -45,7 +47,8 @@ async fn attachments_are_named_to_the_model_and_images_are_shown() {
 async fn attachments_are_staged_out_of_gits_sight_and_kept() {
     let rig = Rig::start().await;
     let files: [(&str, &[u8]); 4] = [("a.txt", b"1"), ("a.txt", b"2"), ("résumé 資料.md", b"3"), ("-rf", b"\xff")];
-    let look = "git init -q; git status --short; cd $CAIRN_ATTACHMENTS; pwd; cat a.txt a-2.txt résumé*; od -An -tx1 ./-rf";
+    let look =
+        "git init -q; git status --short; cd $CAIRN_ATTACHMENTS; pwd; cat a.txt a-2.txt résumé*; od -An -tx1 ./-rf";
     let turn = rig.take(attach("r1", submission("shell", "s", look), &files)).await.completed();
     assert_eq!(turn.run.answer, "/workspace/.cairn/attachments/r1\n123 ff\n");
     rig.stop("s").await;

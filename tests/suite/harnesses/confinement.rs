@@ -33,7 +33,7 @@ caller.connect("\0cairn-supervisor")
 if caller.recv(1) or subprocess.run(["cairn-supervisor", "relay"], input=b"T", capture_output=True).stdout:
     print("could call it")
 
-for number in 2 * list(range(1, signal.NSIG)):
+for number in 50 * list(range(1, signal.NSIG)):
     for thread in threads:
         os.kill(thread, number)
 print("tried everything")
@@ -44,6 +44,13 @@ async fn the_agent_cannot_call_read_trace_limit_or_kill_the_supervisor() {
     let rig = Rig::start().await;
     rig.shell("s", "true").await;
     assert_eq!(rig.shell("s", &format!("python3 - <<'END'{ATTEMPTS}END")).await, "tried everything");
+
+    // The supervisor blocks its signals for a moment whenever it starts a script.
+    rig.shell("s", "while :; do kill -TERM 1; done & echo $! > /tmp/pest").await;
+    for _ in 0..5 {
+        rig.shell("s", "true").await;
+    }
+    assert_eq!(rig.shell("s", "kill $(< /tmp/pest); grep SigIgn /proc/self/status").await, "SigIgn:\t0000000000000000");
 
     let own = "ulimit -n 100; ulimit -n; cat /proc/self/oom_score_adj; tr '\\0' ' ' < /proc/1/cmdline";
     let next = rig.turn("shell", "s", own).await.completed().run;

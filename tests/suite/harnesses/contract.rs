@@ -103,7 +103,8 @@ async fn background_processes_are_listed_and_last_while_the_sandbox_is_warm() {
 async fn both_clis_give_the_same_events_and_count_usage_by_turn() {
     let rig = Rig::start().await;
     for harness in CLIS {
-        let prompt = "THINK: first the tools\nRUN: echo fine\nRUN: echo broken; exit 3\nSAY: an answer in several pieces";
+        let prompt =
+            "THINK: first the tools\nRUN: echo fine\nRUN: echo broken; exit 3\nSAY: an answer in several pieces";
         let first = rig.turn(harness, harness, prompt).await.completed();
         let mut order: Vec<_> = first.kinds().filter_map(name).collect();
         assert!(order.iter().filter(|name| **name == "text").count() > 1, "the text did not stream");
@@ -117,7 +118,8 @@ async fn both_clis_give_the_same_events_and_count_usage_by_turn() {
             assert_eq!((&results[index].call_id, results[index].is_error), (&calls[index].call_id, is_error));
             assert_has(&results[index].output, output);
         }
-        let thoughts = first.kinds().filter_map(|kind| if let Kind::Reasoning(it) = kind { Some(&*it.delta) } else { None });
+        let thoughts =
+            first.kinds().filter_map(|kind| if let Kind::Reasoning(it) = kind { Some(&*it.delta) } else { None });
         assert_eq!(thoughts.collect::<String>(), "first the tools");
         assert_eq!((first.text(), &*first.run.answer), (first.run.answer.clone(), "an answer in several pieces"));
         assert_eq!(first.run.stop_reason(), StopReason::EndTurn);
@@ -179,7 +181,9 @@ async fn a_cli_is_kept_across_warm_turns_and_replaced_if_it_died() {
         let container = rig.container().await;
         until("the pause", async || cairn_tests::rig::docker::is_paused(&container).await).await;
         let kill = format!("kill -9 {pid}; while [ -e /proc/{pid} ]; do :; done");
-        for command in [&["unpause", &container][..], &["exec", &container, "bash", "-c", &kill], &["pause", &container]] {
+        for command in
+            [&["unpause", &container][..], &["exec", &container, "bash", "-c", &kill], &["pause", &container]]
+        {
             cairn_tests::rig::docker::run(command).await;
         }
         let (same_generation, new_pid) = process().await;
@@ -198,7 +202,10 @@ async fn codex_runs_commands_and_applies_patches_before_and_after_a_move() {
         let script = serde_json::json!(format!("await tools.apply_patch({patch})"));
         let turn = rig.turn("codex", "s", &format!("TOOL: exec {script}\nRUN: cat a.txt")).await.completed();
         assert!(!turn.run.warm);
-        assert_eq!(tool_calls(&turn).iter().map(|call| &call.tool).collect::<Vec<_>>(), ["apply_patch", "exec_command"]);
+        assert_eq!(
+            tool_calls(&turn).iter().map(|call| &call.tool).collect::<Vec<_>>(),
+            ["apply_patch", "exec_command"]
+        );
         assert_eq!(tool_results(&turn)[1].output.trim(), content);
         rig.stop("s").await;
     }

@@ -56,7 +56,8 @@ async fn huge_lines_become_events_that_a_default_client_can_read() {
 async fn nul_and_lone_surrogates_are_stored_and_replayed() {
     let rig = Rig::start().await;
     for harness in CLIS {
-        let python = "print('not JSON', file=out)\nresult('a\\0b\\ud800c')\nsys.stdout.buffer.write(b'd\\0e\\\\ud800\\xff')";
+        let python =
+            "print('not JSON', file=out)\nresult('a\\0b\\ud800c')\nsys.stdout.buffer.write(b'd\\0e\\\\ud800\\xff')";
         let turn = inject(&rig, harness, python).await.completed();
         let results = tool_results(&turn);
         assert_eq!(results[0].output, "a\0b\u{fffd}c");
@@ -71,7 +72,8 @@ async fn nul_and_lone_surrogates_are_stored_and_replayed() {
 #[tokio::test]
 async fn only_the_real_end_of_a_turn_ends_the_run() {
     let rig = Rig::start().await;
-    let claude = r#"TOOL: Agent {"description": "helper", "prompt": "SAY: a helper's end", "subagent_type": "general-purpose"}"#;
+    let claude =
+        r#"TOOL: Agent {"description": "helper", "prompt": "SAY: a helper's end", "subagent_type": "general-purpose"}"#;
     let codex = r#"TOOL: collaboration.spawn_agent {"task_name": "helper", "message": "SAY: a helper's end", "fork_turns": "none"}
 TOOL: collaboration.wait_agent {"timeout_ms": 60000}"#;
     for (harness, delegate, requests) in [("claude", claude, 3), ("codex", codex, 4)] {
@@ -79,7 +81,8 @@ TOOL: collaboration.wait_agent {"timeout_ms": 60000}"#;
         assert_eq!((&*turn.text(), &*turn.run.answer), ("the real end", "the real end"));
         assert_eq!(turn.run.usage.unwrap().output_tokens, requests * cairn_tests::model::OUTPUT_TOKENS);
     }
-    let background = "send({'type': 'result', 'subtype': 'success', 'result': 'no', 'origin': {'kind': 'task-notification'}})";
+    let background =
+        "send({'type': 'result', 'subtype': 'success', 'result': 'no', 'origin': {'kind': 'task-notification'}})";
     assert_eq!(inject(&rig, "claude", background).await.completed().run.answer, "the real end");
     rig.finish().await;
 }

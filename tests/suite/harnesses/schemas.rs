@@ -24,12 +24,15 @@ async fn answers_are_held_to_their_schema() {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "type": "object", "properties": { "herons": { "type": "integer" } }, "required": ["herons"],
     });
-    let list = json!({ "type": "array", "items": { "$ref": "#/$defs/egret" }, "$defs": { "egret": { "type": "string" } } });
+    let list =
+        json!({ "type": "array", "items": { "$ref": "#/$defs/egret" }, "$defs": { "egret": { "type": "string" } } });
     let unusual = json!({ "type": "array", "prefixItems": [{ "const": "ibis" }], "x-note": "not a keyword" });
     for harness in ALL {
-        for (schema, answer, sign) in
-            [(&object, json!({ "herons": 3 }), "herons"), (&list, json!(["a"]), "egret"), (&unusual, json!(["ibis"]), "ibis")]
-        {
+        for (schema, answer, sign) in [
+            (&object, json!({ "herons": 3 }), "herons"),
+            (&list, json!(["a"]), "egret"),
+            (&unusual, json!(["ibis"]), "ibis"),
+        ] {
             let run = rig.take(answering(harness, schema, &answer)).await.completed().run;
             assert_eq!(serde_json::from_str::<Value>(&run.structured_output).unwrap(), answer);
             if let Some(field) = [("claude", "tools"), ("codex", "text")].iter().find(|(name, _)| *name == harness) {

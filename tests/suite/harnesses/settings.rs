@@ -28,7 +28,13 @@ fn for_both(setup: Setup, name: &str, settings: &str) -> Setup {
 }
 
 fn tool_names(request: &Value) -> Vec<&str> {
-    request["tools"].as_array().unwrap().iter().filter_map(|tool| tool["name"].as_str()).collect()
+    request["tools"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter_map(|tool| tool["name"].as_str())
+        .filter(|name| *name != "DeferredToolPlaceholder")
+        .collect()
 }
 
 #[tokio::test]
@@ -80,7 +86,8 @@ async fn tools_can_be_limited_and_denied() {
 #[tokio::test]
 async fn steps_and_budget_end_a_turn_and_start_afresh_in_the_next() {
     // Each scripted request costs $0.0006 at the default model's prices.
-    let agents = "[agents.steps]\nharness = 'claude'\nmax_steps = 2\n[agents.budget]\nharness = 'claude'\nbudget_usd = 0.0015";
+    let agents =
+        "[agents.steps]\nharness = 'claude'\nmax_steps = 2\n[agents.budget]\nharness = 'claude'\nbudget_usd = 0.0015";
     let rig = Setup::default().config(agents).start().await;
     for (agent, limit) in [("steps", StopReason::MaxSteps), ("budget", StopReason::Budget)] {
         let long = "RUN: touch first\nRUN: true\nRUN: true\nRUN: touch fourth";

@@ -139,7 +139,8 @@ async fn nothing_runs_between_turns() {
     assert!(client.park(ParkRequest { epoch: EPOCH }).await.unwrap().into_inner().memory_bytes > 0);
     assert_eq!(sandbox.execute("wc /workspace/ticks"), sandbox.execute("wc /workspace/ticks"));
     let wait = "rm ticks; until [ -s ticks ]; do :; done; echo thawed";
-    begin(&mut client, PrepareRequest { base: Some(roots), conversation: ended.conversation, ..script("r2", wait) }).await;
+    begin(&mut client, PrepareRequest { base: Some(roots), conversation: ended.conversation, ..script("r2", wait) })
+        .await;
     assert_eq!(outcome(&mut client, EPOCH, "r2").await.answer, "thawed\n");
 }
 
@@ -166,7 +167,10 @@ async fn a_missing_or_unreadable_transcript_is_never_a_fresh_start() {
             ..script("r", "RECALL")
         };
         assert_eq!(reason(client.prepare(request).await), Reason::NativeStateMissing, "{kind}, {make}");
-        assert_eq!(reason(client.start(StartRequest { epoch: EPOCH, run: "r".into() }).await), Reason::NativeStateMissing);
+        assert_eq!(
+            reason(client.start(StartRequest { epoch: EPOCH, run: "r".into() }).await),
+            Reason::NativeStateMissing
+        );
         assert!(requests.message().now_or_never().is_none(), "{kind} called its model");
     }
 }

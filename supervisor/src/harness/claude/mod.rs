@@ -40,7 +40,9 @@ impl Claude {
         let schema = Some(launch.output_schema).filter(|source| !source.is_empty()).map(Schema::adapt).transpose()?;
         let described = schema.as_ref().map(Schema::described);
         match Self::spawn(&launch, conversation.clone(), schema).await {
-            Err(failure) if failure.message.contains("--json-schema") => Self::spawn(&launch, conversation, described).await,
+            Err(failure) if failure.message.contains("--json-schema") => {
+                Self::spawn(&launch, conversation, described).await
+            }
             started => started,
         }
     }

@@ -9,7 +9,6 @@ use http::HeaderValue;
 pub struct Secrets(HashMap<String, String>);
 
 /// It has neither `Debug` nor `Display`.
-#[derive(Clone)]
 pub struct Secret {
     /// Where it came from, for messages.
     pub variable: String,

@@ -1,6 +1,7 @@
 //! One repository on its server. The two requests that a fetch consists of are the only ones that get the token.
 
 use std::io;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -23,10 +24,11 @@ use crate::secret::{Secret, Secrets};
 const DEFAULT_TOKEN_ENV: &str = "GITHUB_READ_TOKEN";
 const PATIENCE: Duration = Duration::from_secs(60);
 
-#[derive(Clone)]
 pub struct Remote {
     client: Client,
     location: Location,
+    /// The one that the server is known to answer to.
+    spelling: OnceLock<Location>,
     token_env: String,
     token: Option<Secret>,
 }
@@ -37,30 +39,20 @@ impl Remote {
         permit(agent, &location)?;
         let token_env = agent.repository.as_ref().and_then(|settings| settings.token_env.clone());
         let token_env = token_env.unwrap_or_else(|| DEFAULT_TOKEN_ENV.to_owned());
-        Ok(Self { client, location, token: secrets.get(&token_env), token_env })
+        Ok(Self { client, location, spelling: OnceLock::new(), token: secrets.get(&token_env), token_env })
     }
 
     pub async fn advertise(&self, headers: HeaderMap) -> Result<Response, Failure> {
-        self.send(self.client.get(format!("{}/info/refs?service=git-upload-pack", self.location)).headers(headers))
-            .await
+        self.ask(|url| self.client.get(format!("{url}/info/refs?service=git-upload-pack")).headers(headers.clone())).await
     }
 
     pub async fn upload_pack(&self, headers: HeaderMap, body: Bytes) -> Result<Response, Failure> {
-        self.send(self.client.post(format!("{}/git-upload-pack", self.location)).headers(headers).body(body)).await
+        self.ask(|url| self.client.post(format!("{url}/git-upload-pack")).headers(headers.clone()).body(body.clone())).await
     }
 
     /// Fills in the branch and the commit. The pin has the spelling of the URL that the server answers to.
     pub async fn resolve(&self, wanted: &RepositoryPin) -> Result<RepositoryPin, Failure> {
-        let either_spelling = async {
-            match self.pin(wanted).await {
-                Err(first) if first.reason == Reason::RepositoryInvalid => {
-                    let second = Self { location: self.location.respelt(), ..self.clone() }.pin(wanted).await;
-                    second.map_err(|second| if second.reason == first.reason { first } else { second })
-                }
-                outcome => outcome,
-            }
-        };
-        let outcome = tokio::time::timeout(PATIENCE, either_spelling).await;
+        let outcome = tokio::time::timeout(PATIENCE, self.pin(wanted)).await;
         outcome.unwrap_or_else(|_| Err(self.unreachable("it did not answer within a minute")))
     }
 
@@ -73,7 +65,7 @@ impl Remote {
                 }
                 _ => self.unreachable(&chain(&error)),
             })?;
-        let url = self.location.to_string();
+        let url = self.spelling.get().unwrap_or(&self.location).to_string();
         match search {
             Search::Found { branch, commit } if wanted.commit.is_empty() => {
                 Ok(RepositoryPin { url, branch: parse_branch(&branch)?.unwrap_or_default(), commit })
@@ -97,6 +89,23 @@ impl Remote {
             return Err(Reason::CommitNotFound.because(message));
         }
         Ok(())
+    }
+
+    /// Tries the URL with and without `.git`, until the server has answered to one of them.
+    async fn ask(&self, request: impl Fn(&Location) -> RequestBuilder) -> Result<Response, Failure> {
+        if let Some(spelling) = self.spelling.get() {
+            return self.send(request(spelling)).await;
+        }
+        let (spelling, response) = match self.send(request(&self.location)).await {
+            Err(first) if first.reason == Reason::RepositoryInvalid => {
+                let other = self.location.respelt();
+                let second = self.send(request(&other)).await;
+                (other, second.map_err(|second| if second.reason == first.reason { first } else { second })?)
+            }
+            first => (self.location.clone(), first?),
+        };
+        self.spelling.get_or_init(|| spelling);
+        Ok(response)
     }
 
     /// Nothing of a refusal is passed on but its status, since a server may quote what it was sent.

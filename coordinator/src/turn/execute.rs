@@ -1,6 +1,5 @@
 //! Starts the harness and stores what it does. All that the sandbox says is checked before it is believed.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::format::{Conversation, RepositoryPin};
@@ -11,7 +10,7 @@ use cairn_shared::proto::v1::{Event, Phase, Status, StopReason};
 use cairn_shared::{Failure, Reason};
 
 use super::Turn;
-use crate::gateway::Route;
+use super::tunnel::Serving;
 use crate::name::Name;
 use crate::sandbox::{Link, QUICK, Sandbox, from_sandbox};
 use crate::{failpoint, schema};
@@ -26,11 +25,11 @@ pub struct Executed {
 }
 
 impl Turn {
-    pub(super) async fn execute(&mut self, sandbox: &Sandbox, route: &Arc<Route>) -> Result<Conversation, Failure> {
+    pub(super) async fn execute(&mut self, sandbox: &Sandbox, serving: Serving) -> Result<Conversation, Failure> {
         let timeout = self.claimed.agent.timeout;
         let limit = self.claimed.time_left.unwrap_or(timeout.0) + GRACE;
-        let follow = tokio::time::timeout(limit, self.follow(&sandbox.link));
-        let followed = self.tunnels.serve_during(&sandbox.link, self.claimed.lease.epoch, route, follow).await;
+        let followed = tokio::time::timeout(limit, self.follow(&sandbox.link)).await;
+        drop(serving);
         let too_long =
             |_| Reason::TurnTimeout.because(format!("the turn took more than {timeout}; raise the agent's `timeout`"));
         let outcome = followed.map_err(too_long)??;

@@ -125,11 +125,15 @@ impl Turn {
         let route = self.coordinator.gateway.route(agent, repository.as_ref(), notices)?;
         let log = self.log.clone();
         let work = async {
-            let (sandbox, repository) = match self.claimed.run.prompted {
-                true => (self.reattach().await?, repository),
+            let (sandbox, serving, repository) = match self.claimed.run.prompted {
+                true => {
+                    let sandbox = self.reattach().await?;
+                    let serving = self.tunnels.serve(&sandbox.link, self.claimed.lease.epoch, &route);
+                    (sandbox, serving, repository)
+                }
                 false => self.prepare(&route, repository).await?,
             };
-            let conversation = self.execute(&sandbox, &route).await?;
+            let conversation = self.execute(&sandbox, serving).await?;
             Ok((sandbox, execute::Executed { conversation, repository }))
         };
         tokio::select! {

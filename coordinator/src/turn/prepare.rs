@@ -10,6 +10,7 @@ use cairn_shared::{Failure, Reason};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::tunnel::Serving;
 use super::{ATTEMPTS, Turn};
 use crate::checkpoint::Restore;
 use crate::config::Agent;
@@ -22,19 +23,19 @@ use crate::{failpoint, submission, time};
 const SLOW: Duration = Duration::from_secs(20 * 60);
 
 impl Turn {
-    /// Ends by recording the prompt. Returns the sandbox, and the repository with its commit.
+    /// Ends by recording the prompt. Returns the sandbox, its open gateway, and the repository with its commit.
     pub(super) async fn prepare(
         &mut self,
         route: &Arc<Route>,
         repository: Option<RepositoryPin>,
-    ) -> Result<(Sandbox, Option<RepositoryPin>), Failure> {
+    ) -> Result<(Sandbox, Serving, Option<RepositoryPin>), Failure> {
         self.enter(Phase::Starting).await;
         if self.claimed.run.summary.attempts > ATTEMPTS {
             return Err(lost("every coordinator that began the run stopped before it had started"));
         }
         let request = self.request(repository.as_ref()).await?;
         let repository = request.checkout.clone().and_then(|checkout| checkout.pin).or(repository);
-        let sandbox = self.ready_sandbox(route, &request).await?;
+        let (sandbox, serving) = self.ready_sandbox(route, &request).await?;
 
         self.enter(Phase::Executing).await;
         let Claimed { lease, run, agent, .. } = &mut self.claimed;
@@ -46,10 +47,10 @@ impl Turn {
         })
         .await?;
         run.prompted = true;
-        Ok((sandbox, repository))
+        Ok((sandbox, serving, repository))
     }
 
-    async fn ready_sandbox(&mut self, route: &Arc<Route>, request: &PrepareRequest) -> Result<Sandbox, Failure> {
+    async fn ready_sandbox(&mut self, route: &Arc<Route>, request: &PrepareRequest) -> Result<(Sandbox, Serving), Failure> {
         let (coordinator, lease, agent) = (self.coordinator.clone(), self.claimed.lease, self.claimed.agent.clone());
         let agent_name = crate::name::Name::parse("agents", &self.claimed.run.summary.agent)?;
         let (sandboxes, metrics) = (&coordinator.sandboxes, &coordinator.metrics);
@@ -60,10 +61,10 @@ impl Turn {
         let plan = plan?;
         if let Some(sandbox) = woken.filter(|_| warm.is_some_and(|warm| plan.suits(&warm))) {
             match self.prepare_in(&sandbox, route, request).await {
-                Ok(()) => {
+                Ok(serving) => {
                     metrics.count_sandbox("warm");
                     self.claimed.run.summary.warm = true;
-                    return Ok(sandbox);
+                    return Ok((sandbox, serving));
                 }
                 Err(failure) => tracing::info!(reason = %failure.reason, "the warm sandbox is of no use"),
             }
@@ -82,8 +83,8 @@ impl Turn {
             restore.finish(&sandbox.link, lease.epoch, &agent).await?;
             failpoint::hit("after_restore").await?;
         }
-        self.prepare_in(&sandbox, route, request).await?;
-        Ok(sandbox)
+        let serving = self.prepare_in(&sandbox, route, request).await?;
+        Ok((sandbox, serving))
     }
 
     async fn prepare_in(
@@ -91,15 +92,13 @@ impl Turn {
         sandbox: &Sandbox,
         route: &Arc<Route>,
         request: &PrepareRequest,
-    ) -> Result<(), Failure> {
+    ) -> Result<Serving, Failure> {
         self.enter(Phase::Preparing).await;
-        let prepare = sandbox.link.call(SLOW, |mut client| async move { client.prepare(request.clone()).await });
-        match request.checkout {
-            Some(_) => self.tunnels.serve_during(&sandbox.link, request.epoch, route, prepare).await?,
-            None => prepare.await?,
-        };
+        // The checkout needs the gateway, and so do MCP servers, whose connections last into the turn.
+        let serving = self.tunnels.serve(&sandbox.link, request.epoch, route);
+        sandbox.link.call(SLOW, |mut client| async move { client.prepare(request.clone()).await }).await?;
         tracing::Span::current().record("generation", sandbox.generation);
-        Ok(())
+        Ok(serving)
     }
 
     async fn request(&self, repository: Option<&RepositoryPin>) -> Result<PrepareRequest, Failure> {

@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic::Streaming;
 use tracing::Instrument;
 
@@ -33,21 +33,18 @@ pub struct Tunnels {
     open: TaskTracker,
 }
 
+/// Dropping it cuts every connection.
+pub type Serving = AbortOnDropHandle<()>;
+
 impl Tunnels {
-    /// Serves connections for as long as `work` takes.
-    pub async fn serve_during<T>(
-        &self,
-        link: &Link,
-        epoch: i64,
-        route: &Arc<Route>,
-        work: impl Future<Output = T>,
-    ) -> T {
-        let mut connections = JoinSet::new();
-        let serve = async {
-            self.closing.run_until_cancelled(self.accept(link, epoch, route, &mut connections)).await;
-            std::future::pending().await
+    pub fn serve(&self, link: &Arc<Link>, epoch: i64, route: &Arc<Route>) -> Serving {
+        let (tunnels, link, route) = (self.clone(), link.clone(), route.clone());
+        let serve = async move {
+            let mut connections = JoinSet::new();
+            tunnels.closing.run_until_cancelled(tunnels.accept(&link, epoch, &route, &mut connections)).await;
+            while connections.join_next().await.is_some() {}
         };
-        tokio::select! { result = work => result, never = serve => never }
+        AbortOnDropHandle::new(tokio::spawn(serve.in_current_span()))
     }
 
     /// Once the replica is `stopping`, takes no new connection and lets responses in flight end, for at most `limit`.

@@ -49,7 +49,7 @@ async fn the_agent_is_confined_whatever_its_image_declares() {
         id -u; grep -E '^(CapBnd|CapEff|NoNewPrivs|Seccomp):' /proc/self/status | tr -d '\t'
         echo links: $(grep -L down /sys/class/net/*/operstate | cut -d/ -f5)
         /data/kept
-        echo writable: $(awk '$4 ~ /^rw/ && $2 !~ /^\/(proc|dev$|dev\/(pts|mqueue))/ { print $2 }' /proc/mounts | sort -u)
+        echo writable: $(find $(cut -d' ' -f2 /proc/mounts | sort -u) -maxdepth 0 -type d -writable ! -path /dev/mqueue)
         for folder in /workspace /home/agent /state /tmp /dev/shm; do cp /bin/true $folder/t && $folder/t || echo $folder; done
         echo lazy: $(awk '$3 == "tmpfs" && $4 ~ /uid=1000/ && $4 ~ /(rel|no)atime/ { print $2 }' /proc/mounts)
         for folder in /workspace /tmp /dev/shm; do

@@ -1,10 +1,10 @@
 //! Every integration test, in one binary so that it is linked once.
-mod cli;
 mod agentcore;
+mod cli;
 mod disk;
 mod gateway;
-mod providers;
 mod harnesses;
+mod providers;
 mod queue;
 mod storage;
 mod stores;

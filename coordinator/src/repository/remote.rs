@@ -43,11 +43,13 @@ impl Remote {
     }
 
     pub async fn advertise(&self, headers: HeaderMap) -> Result<Response, Failure> {
-        self.ask(|url| self.client.get(format!("{url}/info/refs?service=git-upload-pack")).headers(headers.clone())).await
+        self.ask(|url| self.client.get(format!("{url}/info/refs?service=git-upload-pack")).headers(headers.clone()))
+            .await
     }
 
     pub async fn upload_pack(&self, headers: HeaderMap, body: Bytes) -> Result<Response, Failure> {
-        self.ask(|url| self.client.post(format!("{url}/git-upload-pack")).headers(headers.clone()).body(body.clone())).await
+        self.ask(|url| self.client.post(format!("{url}/git-upload-pack")).headers(headers.clone()).body(body.clone()))
+            .await
     }
 
     /// Fills in the branch and the commit. The pin has the spelling of the URL that the server answers to.

@@ -50,7 +50,11 @@ impl Turn {
         Ok((sandbox, serving, repository))
     }
 
-    async fn ready_sandbox(&mut self, route: &Arc<Route>, request: &PrepareRequest) -> Result<(Sandbox, Serving), Failure> {
+    async fn ready_sandbox(
+        &mut self,
+        route: &Arc<Route>,
+        request: &PrepareRequest,
+    ) -> Result<(Sandbox, Serving), Failure> {
         let (coordinator, lease, agent) = (self.coordinator.clone(), self.claimed.lease, self.claimed.agent.clone());
         let agent_name = crate::name::Name::parse("agents", &self.claimed.run.summary.agent)?;
         let (sandboxes, metrics) = (&coordinator.sandboxes, &coordinator.metrics);

@@ -101,8 +101,14 @@ fn bad_requests_say_what_to_write_and_repeat_no_password() {
         ("allow_urls = ['*']", "must have a host"),
         ("url = 'https://git.example/a', branch = 'a b'", "bad branch"),
     ] {
-        let (key, message) = cairn::gateway::validate(&setup(settings, &[]).agent).unwrap_err();
-        assert!(key == "repository" && message.contains(advice) && !message.contains("hunter2"), "{message}");
+        let config = format!("data_dir = '/unused'\nagents.shell.repository = {{ {settings} }}");
+        let message = Config::parse(&config, Path::new("/")).unwrap_err().message;
+        assert!(
+            message.starts_with("line 2: agents.shell.repository")
+                && message.contains(advice)
+                && !message.contains("hunter2"),
+            "{message}"
+        );
     }
 }
 

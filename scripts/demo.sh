@@ -64,9 +64,9 @@ show() {
     "$@"
 }
 
-# run_has RUN TEXT: whether the run's JSON holds the text.
+# run_has RUN PATTERN: whether the run's JSON matches.
 run_has() {
-    [[ $(cairn show "$1" --json) == *"$2"* ]]
+    [[ $(cairn show "$1" --json) =~ $2 ]]
 }
 
 run_lacks() {
@@ -94,6 +94,14 @@ TOML
     server=http://$(sed -n 's/^listening on //p' "$work/server.out")
 }
 
+is_paused() {
+    [[ $(docker inspect --format '{{.State.Paused}}' "$(containers)") == true ]]
+}
+
+has_no_container() {
+    [[ -z $(containers) ]]
+}
+
 has_draft() {
     docker exec "$(containers)" test -e /workspace/draft.txt 2>/dev/null
 }
@@ -112,13 +120,14 @@ SLOW: 0.2"
     claim "the checkpoint of turn 1 holds the ticket $ticket" test -n "$ticket"
 
     step "$title, 2 of 3: destroy the container, and carry on"
+    await "the idle container to be paused" is_paused
     show docker rm --force "$(containers)"
-    claim "the container is gone" test -z "$(containers)"
+    claim "the container is gone" has_no_container
     show cairn run --session "$session" --id "$agent-2" "RUN: cat ticket.txt
 RECALL"
     claim "turn 2 ran in a new sandbox, generation 2" run_has "$agent-2" '"generation":2,'
-    claim "it read the same ticket" run_has "$agent-2" "OUTPUT: $ticket"
-    claim "$title sent the model turn 1, codeword and all" run_has "$agent-2" "The codeword is $codeword"
+    claim "it read the same ticket" run_has "$agent-2" "OUTPUT: .*$ticket.*RECALLED"
+    claim "$title sent the model turn 1, codeword and all" run_has "$agent-2" "RECALLED: .*$codeword"
 
     step "$title, 3 of 3: a cancelled turn leaves no trace"
     show cairn run --session "$session" --id "$agent-3" --detach "RUN: rm ticket.txt; touch draft.txt; sleep 600"
@@ -127,15 +136,11 @@ RECALL"
     show cairn cancel "$agent-3"
     show cairn run --session "$session" --id "$agent-4" "RUN: ls
 RECALL"
-    claim "ticket.txt is back" run_has "$agent-4" "OUTPUT: ticket.txt"
+    claim "ticket.txt is back" run_has "$agent-4" "OUTPUT: .*ticket.txt.*RECALLED"
     claim "draft.txt is in neither the workspace nor the conversation" run_lacks "$agent-4" draft.txt
     show cairn log "$session"
     cairn stop "$session" 2>/dev/null
     await "the sandbox to be removed" has_no_container
-}
-
-has_no_container() {
-    [[ -z $(containers) ]]
 }
 
 echo "This demo runs the real Claude Code and Codex in Docker, with SQLite and a local store in a temporary folder."

@@ -62,7 +62,7 @@ impl Build<'_> {
         fs::copy(&supervisor, context.path(SUPERVISOR)).map_err(cannot("copy", &supervisor))?;
         context.make_executable(SUPERVISOR)?;
         let candidate = format!("cairn-unchecked:{}", Name::random());
-        context.build(recipe::SANDBOX_DOCKERFILE, ("BASE", &clis), self.platform, &candidate)?;
+        context.build(recipe::SANDBOX_DOCKERFILE, Some(&clis), self.platform, &candidate)?;
         let built = self.check_and_tag(&candidate);
         let untagged = docker(["image", "rm", "--no-prune", &candidate]).output_text();
         built.and_then(|built| untagged.map(|_| built))
@@ -95,7 +95,7 @@ impl Build<'_> {
     }
 
     fn debian(&self, platform: Platform) -> Result<String, Failure> {
-        let files = [recipe::BASE_DOCKERFILE, recipe::BOOTSTRAP, recipe::PACKAGES];
+        let files = [recipe::BASE_DOCKERFILE, recipe::BOOTSTRAP, recipe::BOOTSTRAP_DOCKERFILE, recipe::PACKAGES];
         let tag = hashed_tag("cairn-base", platform, DEBIAN_SUITE, &files);
         self.unless_cached(&tag, || {
             let context = Context::new(&files)?;
@@ -103,16 +103,15 @@ impl Build<'_> {
             (self.announce)("making the Debian base, which takes a minute the first time");
             let Err(pull) = docker(["pull", "--quiet", "--platform", &platform.to_string(), &debian]).output_text()
             else {
-                return context.build(recipe::BASE_DOCKERFILE, ("DEBIAN", &debian), platform, &tag);
+                return context.build(recipe::BASE_DOCKERFILE, Some(&debian), platform, &tag);
             };
             (self.announce)(&format!("{debian} cannot be pulled; using mmdebstrap and this host's apt sources"));
-            let archive = context.path("base.tar");
             Command::new("bash")
                 .arg(context.path(recipe::BOOTSTRAP.name))
                 .args([DEBIAN_SUITE, platform.architecture()])
-                .output_to(&archive)
+                .output_to(&context.path("base.tar"))
                 .map_err(|bootstrap| failed(format!("{}\nand then {}", pull.message, bootstrap.message)))?;
-            docker(["import"]).args(platform.flag()).arg(archive).arg(&tag).output_text().map(drop)
+            context.build(recipe::BOOTSTRAP_DOCKERFILE, None, platform, &tag)
         })?;
         Ok(tag)
     }
@@ -126,7 +125,7 @@ impl Build<'_> {
             let pins = context.path(recipe::CLIS.name);
             let pins = File::open(&pins).map_err(cannot("read", &pins))?;
             self.fetch_clis(&context)?.stdin(pins).output_to(&context.path("clis.tar"))?;
-            context.build(recipe::CLIS_DOCKERFILE, ("BASE", base), self.platform, &tag)
+            context.build(recipe::CLIS_DOCKERFILE, Some(base), self.platform, &tag)
         })?;
         Ok(tag)
     }

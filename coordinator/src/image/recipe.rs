@@ -24,6 +24,7 @@ macro_rules! file {
 
 pub const BASE_DOCKERFILE: File = file!("base.Dockerfile");
 pub const BOOTSTRAP: File = file!("bootstrap.sh");
+pub const BOOTSTRAP_DOCKERFILE: File = file!("bootstrap.Dockerfile");
 pub const PACKAGES: File = file!("packages.txt");
 pub const CLIS_DOCKERFILE: File = file!("clis.Dockerfile");
 pub const CLIS: File = file!("clis.txt");
@@ -57,15 +58,9 @@ impl Context {
         fs::set_permissions(&path, Permissions::from_mode(0o755)).map_err(cannot("change", &path))
     }
 
-    pub fn build(
-        &self,
-        dockerfile: File,
-        argument: (&str, &str),
-        platform: Platform,
-        tag: &str,
-    ) -> Result<(), Failure> {
-        let (name, value) = argument;
-        docker(["build", "--force-rm", "--tag", tag, "--build-arg", &format!("{name}={value}")])
+    pub fn build(&self, dockerfile: File, base: Option<&str>, platform: Platform, tag: &str) -> Result<(), Failure> {
+        docker(["build", "--force-rm", "--tag", tag])
+            .args(base.map(|base| format!("--build-arg=BASE={base}")))
             .args(platform.flag())
             .arg("--file")
             .args([&self.path(dockerfile.name), self.0.path()])

@@ -55,6 +55,8 @@ impl Listener {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(PUBLIC_DESCRIPTOR)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                // So that a client with no stubs can read `ErrorInfo`.
+                .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
         };
         let routes = api::routes(coordinator.clone())
             .add_service(HealthServer::new(HealthService::from_health_reporter(health)))

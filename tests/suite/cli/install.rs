@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use cairn_tests::rig::{Setup, binary, docker, image, tool};
+use cairn_tests::rig::{Setup, binary, docker, image};
 use rustix::process::Signal;
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -80,7 +80,7 @@ async fn a_build_that_fails_says_why_and_leaves_the_tag_alone() {
     assert!(built.iter().any(|built| built["id"] == id), "{built:?}");
 
     let foreign = if cfg!(target_arch = "aarch64") { "linux/amd64" } else { "linux/arm64" };
-    let (script, static_but_wrong) = (checkout().join("images/check.sh"), tool("minio"));
+    let script = checkout().join("images/check.sh");
     let faults: [(&[&str], &str); 3] = [
         (&["--supervisor", cairn.to_str().unwrap()], "is linked dynamically"),
         (&["--supervisor", script.to_str().unwrap()], "is not a 64-bit Linux program"),
@@ -89,7 +89,8 @@ async fn a_build_that_fails_says_why_and_leaves_the_tag_alone() {
     for (options, cause) in faults {
         tag.build(&cairn, options).finish().await.failed("image_build_failed").said(cause).said("--supervisor");
     }
-    let wrong = ["--supervisor", static_but_wrong.to_str().unwrap()];
+    // Static on every glibc system, and no supervisor.
+    let wrong = ["--supervisor", "/sbin/ldconfig"];
     tag.build(&cairn, &wrong).finish().await.failed("image_build_failed").said("cairn-supervisor does not start");
     let nowhere = TempDir::new().unwrap();
     let socket = format!("unix://{}/docker.sock", nowhere.path().display());

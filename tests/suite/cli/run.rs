@@ -174,7 +174,7 @@ async fn tool_calls_reasoning_refusals_and_structured_answers_are_shown() {
     for agent in ["claude", "codex"] {
         let prompt = "RUN: seq 101 103\nTHINK: weighing it up\nSAY: done";
         let turn = rig.command(&["run", "-a", agent, "--id", agent, prompt]).finish().await.ok();
-        let turn = turn.said("● ").said("seq 101 103").said("\n  └ 101 (+2 lines)\n");
+        let turn = turn.said("● ").said(" seq 101 103\n  └ 101 (+2 lines)\n");
         assert_eq!(turn.stdout, "done\n");
         assert!(!turn.stderr.contains("weighing"), "{turn:#?}");
         let verbose = rig.command(&["watch", "--verbose", agent]).finish().await.ok();

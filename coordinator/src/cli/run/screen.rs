@@ -266,10 +266,19 @@ fn gist(input: &str) -> String {
     let changed: Vec<&str> =
         parsed["changes"].as_array().into_iter().flatten().filter_map(|change| change["path"].as_str()).collect();
     match TELLING_INPUTS.iter().find_map(|key| parsed[key].as_str()).or(parsed.as_str()) {
-        Some(telling) => telling.to_owned(),
+        Some(telling) => unwrap_shell(telling).to_owned(),
         None if changed.is_empty() => input.to_owned(),
         None => changed.join(", "),
     }
+}
+
+/// Codex reports `ls -l` as `/bin/bash -c 'ls -l'`.
+fn unwrap_shell(command: &str) -> &str {
+    let Some(script) = ["/bin/bash -c ", "/bin/bash -lc "].iter().find_map(|shell| command.strip_prefix(shell)) else {
+        return command;
+    };
+    let quoted = script.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
+    quoted.filter(|inner| !inner.contains('\'')).unwrap_or(script)
 }
 
 /// One line of stderr, cut so that `ending` still fits.

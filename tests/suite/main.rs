@@ -2,6 +2,7 @@
 mod agentcore;
 mod cli;
 mod disk;
+mod files;
 mod gateway;
 mod harnesses;
 mod providers;

@@ -14,6 +14,15 @@ pub const FOLDER: &str = ".cairn/conversation";
 pub const DESCRIPTION: &str = ".cairn/conversation/conversation.json";
 pub const GIT_IGNORE: &str = ".cairn/conversation/.gitignore";
 
+/// Codex resumes a thread only with the provider that began it, so this gives that name to OpenAI itself.
+pub const CODEX_SETTINGS: &str = r#"model_provider = "cairn"
+
+[model_providers.cairn]
+name = "OpenAI"
+wire_api = "responses"
+requires_openai_auth = true
+"#;
+
 /// The content of [`DESCRIPTION`].
 #[derive(Serialize, Deserialize)]
 pub struct Description {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::SystemTime;
 
 use cairn_shared::format::{Body, Conversation, Digest, Entry, Kind, Link, Manifest, Mtime};
+use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::MIB;
 use cairn_shared::{Failure, Reason};
 
@@ -98,7 +99,11 @@ impl<M> Archive<'_, M> {
         self.add_own(conversation::FOLDER, 0o700, None).await?;
         self.add_own(conversation::GIT_IGNORE, 0o644, Some("*\n")).await?;
         self.add_own(conversation::DESCRIPTION, 0o644, Some(&json)).await?;
-        self.add_own(&conversation::state_folder(description.harness), 0o700, None).await?;
+        let state = conversation::state_folder(description.harness);
+        self.add_own(&state, 0o700, None).await?;
+        if description.harness == HarnessKind::Codex {
+            self.add_own(&format!("{state}/config.toml"), 0o600, Some(conversation::CODEX_SETTINGS)).await?;
+        }
         let top = conversation::transcripts(description.harness);
         self.add_own(&top, 0o700, None).await?;
         let mut walk = Walk::new((&self.reader, None), (&self.reader, Some(&native)), top.as_bytes());

@@ -20,7 +20,7 @@ x-replica: &replica
     postgres:
       condition: service_healthy
     s3:
-      condition: service_started
+      condition: service_healthy
 
 services:
   cairn-1:
@@ -44,7 +44,6 @@ services:
       interval: 2s
       retries: 30
 
-  # SeaweedFS makes the bucket at the first write.
   s3:
     image: ${S3_IMAGE:-chrislusf/seaweedfs:4.18}
     restart: unless-stopped
@@ -56,6 +55,14 @@ services:
       AWS_SECRET_ACCESS_KEY: ${S3_PASSWORD:?choose a store password}
     volumes:
       - store:/data
+    # Ready once the bucket exists, which the first checks see to.
+    healthcheck:
+      test: >-
+        test -e /tmp/has-bucket || {
+        printf '%s\n' 's3.bucket.create -name cairn' s3.bucket.list | weed shell | grep -q 'cairn.*size' &&
+        touch /tmp/has-bucket; }
+      interval: 3s
+      retries: 30
 
 volumes:
   database:

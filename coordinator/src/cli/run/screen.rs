@@ -228,7 +228,7 @@ impl Screen {
 
     fn host_refused(&mut self, refusal: &HostRefused) {
         let HostRefused { message, remedy, .. } = refusal;
-        self.warn(&text::one_line(&format!("connection refused: {message}")));
+        self.warn(&text::one_line(&format!("blocked: {message}")));
         if !remedy.is_empty() {
             self.warn(&format!("  to allow it, put this under [agents.{}]:\n    {remedy}", self.agent));
         }

@@ -2,5 +2,6 @@
 
 mod calls;
 mod emulator;
+mod scenarios;
 mod turns;
 mod websocket;

@@ -60,9 +60,9 @@ async fn the_agent_is_confined_whatever_its_image_declares() {
     let scratch = "/tmp is bounded\n/dev/shm is bounded";
 
     assert_eq!(rig.shell("memory", survey).await, format!("{common}/workspace is bounded\n{scratch}"));
-    let format = "{{with .HostConfig}}{{.NanoCpus}} {{.Memory}} {{.PidsLimit}} {{.LogConfig.Type}}{{end}} {{.State.Health}}";
+    let format = "{{with .HostConfig}}{{.NanoCpus}} {{.Memory}} {{.PidsLimit}} {{.LogConfig.Type}}{{end}} {{.Config.Healthcheck.Test}}";
     let limits = docker::run(&["inspect", "--format", format, &rig.container().await]).await;
-    assert_eq!(limits, "500000000 268435456 64 none <nil>");
+    assert_eq!(limits, "500000000 268435456 64 none [NONE]");
 
     assert_eq!(rig.turn("disk", "disk", survey).await.completed().text().trim(), format!("{common}{scratch}"));
     assert_eq!(rig.volumes().await.len(), 5, "three for the disk agent, and each sandbox's /data");

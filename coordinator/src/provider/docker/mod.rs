@@ -120,7 +120,7 @@ impl Docker {
 
     async fn remove_container(&self, address: &Address) -> Result<(), Failure> {
         let (daemon, name) = (self.daemon().await?, container::name(address));
-        let mut patience = 0..300;
+        let (mut patience, mut thaws) = (0..300, 0..2);
         loop {
             let options = RemoveContainerOptions { force: true, v: true, link: false };
             let Err(error) = daemon.api.remove_container(&name, Some(options)).await else { return Ok(()) };
@@ -128,6 +128,8 @@ impl Docker {
                 Some(NOT_FOUND) => return Ok(()),
                 // Somebody else is removing it, and its volumes are in use until they have finished.
                 Some(CONFLICT) if patience.next().is_some() => tokio::time::sleep(Duration::from_millis(100)).await,
+                // Under cgroup v1, a pause that lands just after the kill keeps the container from dying.
+                Some(500) if thaws.next().is_some() => drop(daemon.api.unpause_container(&name).await),
                 _ => return Err(daemon.failure("remove a container", &error)),
             }
         }

@@ -24,7 +24,8 @@ async fn stored_objects(store: &dyn Store) -> String {
     for listed in store.list("packs", None).await.unwrap() {
         let mut pack: Bytes = store.fetch(&listed.key).await.unwrap().slice(24..);
         while pack.has_remaining() {
-            let (_kind, is_compressed, _length, stored) = (pack.get_u8(), pack.get_u8(), pack.get_u32_le(), pack.get_u32_le());
+            let (_kind, is_compressed, _length, stored) =
+                (pack.get_u8(), pack.get_u8(), pack.get_u32_le(), pack.get_u32_le());
             let payload = pack.split_to(32 + stored as usize).slice(32..);
             objects.extend(if is_compressed == 1 { zstd::decode_all(&*payload).unwrap() } else { payload.to_vec() });
         }
@@ -37,7 +38,8 @@ async fn searched_turn(rig: &Rig, client: &Client, agent: &str, prompt: &str, se
     let watch = client.begin(agent, agent, &format!("{prompt}\nHOLD: {agent}")).await;
     rig.model.held(agent).await;
     let container = rig.container().await;
-    let inside = async |script| docker::run(&["exec", &container, "sh", "-c", &format!("{script} 2>/dev/null; true")]).await;
+    let inside =
+        async |script| docker::run(&["exec", &container, "sh", "-c", &format!("{script} 2>/dev/null; true")]).await;
     assert_clean("the container's settings", &docker::run(&["inspect", &container]).await, "PATH=", secrets);
     assert_clean("a process", &inside("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline").await, "HTTPS_PROXY=", secrets);
     let files = inside("find /workspace /home/agent /state /tmp /dev/shm -type f -exec cat {} +").await;
@@ -88,7 +90,8 @@ async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_n
     }
 
     assert_eq!(other.check(true).await.0, []);
-    let store = cairn::store::open_as(&minio.bucket.config(&rig.folder().join("reader")), &s3::account()).await.unwrap();
+    let store =
+        cairn::store::open_as(&minio.bucket.config(&rig.folder().join("reader")), &s3::account()).await.unwrap();
     assert_clean("the checkpoints", &stored_objects(&*store).await, "Send header: GET", &secrets);
     assert_clean("the events", &format!("{turns:?}"), "remote.origin.url", &secrets);
     assert_clean("the database", &rig.postgres.as_ref().unwrap().dump().await, "heron", &secrets);
@@ -143,11 +146,16 @@ async fn keys_can_be_missing_rejected_and_changed_without_losing_a_session() {
 
 #[tokio::test]
 async fn a_models_bad_spell_is_waited_out_and_a_long_one_fails_the_run() {
-    let rig = Setup::default().config("models.anthropic.retry_for = '2s'\nmodels.openai.retry_for = '2s'").start().await;
+    let rig =
+        Setup::default().config("models.anthropic.retry_for = '2s'\nmodels.openai.retry_for = '2s'").start().await;
     let try_harness = async |agent, status| {
         let turn = rig.turn(agent, agent, &format!("FLAKY: {status} 1\nSAY: {agent} is through")).await.completed();
         assert_eq!(turn.text(), format!("{agent} is through"));
-        assert!(turn.statuses().iter().any(|text| text.contains(&format!("answered {status}"))), "{:?}", turn.statuses());
+        assert!(
+            turn.statuses().iter().any(|text| text.contains(&format!("answered {status}"))),
+            "{:?}",
+            turn.statuses()
+        );
         assert!(rig.turn(agent, agent, "FAIL: 500").await.failed("model_unavailable").contains("answered 500"));
         assert_eq!(rig.session(agent).await.head, turn.checkpoint().name);
     };

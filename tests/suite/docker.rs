@@ -24,7 +24,8 @@ impl Image {
         let (context, tag) = (tempfile::tempdir().unwrap(), format!("cairn-test-derived:{}", Uuid::new_v4().simple()));
         fs::write(context.path().join("Dockerfile"), format!("FROM {}\n{lines}", rig::image().await)).unwrap();
         fs::write(context.path().join("script"), format!("#!/bin/bash\n{script}\n")).unwrap();
-        fs::set_permissions(context.path().join("script"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+        fs::set_permissions(context.path().join("script"), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+            .unwrap();
         docker::run(&["build", "--network=none", "--tag", &tag, context.path().to_str().unwrap()]).await;
         Self(tag)
     }
@@ -38,7 +39,8 @@ impl Drop for Image {
 
 #[tokio::test]
 async fn the_agent_is_confined_whatever_its_image_declares() {
-    let lines = "USER 0\nCOPY script /data/kept\nVOLUME /data /workspace /tmp/\nHEALTHCHECK CMD true\nENTRYPOINT [\"false\"]";
+    let lines =
+        "USER 0\nCOPY script /data/kept\nVOLUME /data /workspace /tmp/\nHEALTHCHECK CMD true\nENTRYPOINT [\"false\"]";
     let image = Image::derive(lines, "echo from the image").await;
     let setup = Setup::default().config("[agents.disk]\nharness = 'shell'\nstorage = 'disk'").every_agent(&format!(
         "image = '{}'\ncpus = 0.5\nmemory = '256M'\nprocesses = 64\nworkspace_size = '8M'\ntmp_size = '4M'",
@@ -100,7 +102,9 @@ async fn a_container_that_lacks_any_protection_is_never_started() {
         ("a CPU limit", &|_, host| host.nano_cpus = None),
         ("a memory limit", &|_, host| (host.memory, host.memory_swap) = (None, None)),
         ("a process limit", &|_, host| host.pids_limit = None),
-        ("bounded tmpfs mounts", &|_, host| drop(host.tmpfs.as_mut().unwrap().insert("/tmp".to_owned(), String::new()))),
+        ("bounded tmpfs mounts", &|_, host| {
+            drop(host.tmpfs.as_mut().unwrap().insert("/tmp".to_owned(), String::new()))
+        }),
         ("only its own mounts", &|_, host| host.binds = Some(vec![bind.clone()])),
         ("the network that was asked for", &|_, host| host.network_mode = Some("bridge".to_owned())),
         ("its own namespaces", &|_, host| host.ipc_mode = Some("shareable".to_owned())),
@@ -112,7 +116,9 @@ async fn a_container_that_lacks_any_protection_is_never_started() {
         let record = Record::new(&provider, &agent).await.unwrap();
         let name = format!("cairn-{}", record.address.id);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
-        api.create_container(Some(options), ContainerCreateBody { host_config: Some(host), ..container }).await.unwrap();
+        api.create_container(Some(options), ContainerCreateBody { host_config: Some(host), ..container })
+            .await
+            .unwrap();
 
         let outcome = record.create(&provider, &agent).await;
         let state = api.inspect_container(&name, None).await.map(|found| found.state.unwrap().status.unwrap());
@@ -148,7 +154,10 @@ async fn a_missing_or_unfit_image_says_what_to_build() {
         (Image::derive(&replace, &relay(r"cairn\n\x63\x00")).await, "speaks protocol 99"),
         (Image::derive(&replace, &relay("usage: something else")).await, "expected a supervisor's greeting"),
         (Image::derive(&replace, "exit 3").await, "exited at once, with status 3"),
-        (Image::derive(&format!("USER 0\nRUN rm {SUPERVISOR}"), "").await, "cannot run /usr/local/bin/cairn-supervisor"),
+        (
+            Image::derive(&format!("USER 0\nRUN rm {SUPERVISOR}"), "").await,
+            "cannot run /usr/local/bin/cairn-supervisor",
+        ),
         (Image::derive("VOLUME /workspace/node_modules", "").await, "declares the volume /workspace/node_modules"),
     ];
     let mut setup = Setup::default().config("[agents.absent]\nharness = 'shell'\nimage = 'cairn-test-absent:1'");

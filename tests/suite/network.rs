@@ -46,7 +46,9 @@ async fn pip_git_and_curl_reach_allowed_hosts_and_no_others() {
     let built = wheel.clone();
     let index = WebServer::start_with(Some(&authority), move |visit| {
         std::future::ready(match &*visit.target {
-            "/simple/greeting/" => reply(200, &[("content-type", "text/html")], format!("<a href='/{WHEEL}'>{WHEEL}</a>")),
+            "/simple/greeting/" => {
+                reply(200, &[("content-type", "text/html")], format!("<a href='/{WHEEL}'>{WHEEL}</a>"))
+            }
             _ => reply(200, &[], built.get().unwrap().clone()),
         })
     });
@@ -88,7 +90,8 @@ async fn pip_git_and_curl_reach_allowed_hosts_and_no_others() {
     assert_eq!(turn.text().trim(), "installed\ncloned\n100\n403\nno way round");
     assert_eq!(refusals(&turn), [unlisted.address.to_string()]);
 
-    let refused = rig.cli(&["run", "--agent", "closed", &format!("{ALWAYS_PROXY}; curl -s {forbidden} >/dev/null")]).await;
+    let refused =
+        rig.cli(&["run", "--agent", "closed", &format!("{ALWAYS_PROXY}; curl -s {forbidden} >/dev/null")]).await;
     let printed = String::from_utf8_lossy(&refused.stderr);
     assert!(printed.contains(&format!("allow_private_hosts = [\"{}\"]", unlisted.address)), "{printed}");
     assert!(unlisted.visits().is_empty());
@@ -155,18 +158,25 @@ async fn sandboxes_on_the_isolated_bridge_cannot_reach_each_other() {
     let _made_by_cairn = Network(name.clone());
     let host = docker::run(&["network", "inspect", "--format", "{{.Id}}", "host"]).await;
     let mut setup = Setup::default().config(&format!("docker.isolated_subnet = '{subnet}'"));
-    for (agent, network) in [("apart", "isolated"), ("together", &named.0), ("absent", "cairn-test-absent"), ("host", &host)] {
+    for (agent, network) in
+        [("apart", "isolated"), ("together", &named.0), ("absent", "cairn-test-absent"), ("host", &host)]
+    {
         setup = setup.config(&format!("[agents.{agent}]\nharness = 'shell'\nnetwork = '{network}'"));
     }
     let rig = setup.start().await;
 
-    assert!(rig.turn("apart", "s", "true").await.failed("sandbox_insecure").contains("lets containers reach each other"));
+    assert!(
+        rig.turn("apart", "s", "true").await.failed("sandbox_insecure").contains("lets containers reach each other")
+    );
     assert!(rig.turn("host", "s", "true").await.failed("sandbox_insecure").contains("the host's own"));
     assert!(rig.turn("absent", "s", "true").await.failed("provider_refused").contains("docker network create"));
     drop(impostor);
 
     assert_eq!(tokio::join!(neighbours_meet(&rig, "apart"), neighbours_meet(&rig, "together")), (false, true));
-    assert_eq!(docker::run(&["network", "inspect", "--format", "{{(index .IPAM.Config 0).Subnet}}", &name]).await, subnet);
+    assert_eq!(
+        docker::run(&["network", "inspect", "--format", "{{(index .IPAM.Config 0).Subnet}}", &name]).await,
+        subnet
+    );
     rig.finish().await;
 }
 

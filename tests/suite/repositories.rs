@@ -45,7 +45,8 @@ async fn a_session_keeps_its_pin_and_its_work_whatever_the_remote_does() {
     assert_eq!(rig.shell("s", look).await, work);
     server.set_down(false);
 
-    let fetched = rig.shell("s", "git fetch -q && git rev-parse origin/trunk; git push origin HEAD:mine 2>&1; true").await;
+    let fetched =
+        rig.shell("s", "git fetch -q && git rev-parse origin/trunk; git push origin HEAD:mine 2>&1; true").await;
     assert!(fetched.starts_with(&moved) && fetched.contains("cannot push"), "{fetched}");
     assert_eq!(server.git(APP, &["branch", "--format=%(refname:short)"]).await, "trunk");
     for contradiction in [["", "other", ""], ["", "", &moved], [&server.url("acme/other"), "", ""]] {
@@ -76,7 +77,8 @@ async fn a_session_may_choose_its_branch_commit_or_url() {
     server.commit("acme/lib", "trunk", "readme", "library").await;
     let (url, others) = (server.url(APP), server.url("acme/*"));
     let repository = format!("{{ url = '{url}', allow_urls = ['{others}'], token_env = 'MINE', depth = 0 }}");
-    let rig = Setup::default().config(&format!("agents.shell.repository = {repository}")).env("MINE", TOKEN).start().await;
+    let rig =
+        Setup::default().config(&format!("agents.shell.repository = {repository}")).env("MINE", TOKEN).start().await;
 
     let look = "echo $(cat readme) $(git rev-list --count HEAD) $(git branch --show-current)";
     for (option, value, expected) in [

@@ -1,5 +1,8 @@
 //! All of a turn that comes before the prompt. No model is called here.
 
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -42,12 +45,11 @@ pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Pre
     let (disk, base, expected) = (computer.disk.clone(), base.map(Roots::try_from).transpose()?, conversation.clone());
     blocking(move || {
         lock(&disk).begin_turn(base.as_ref(), &exclude)?;
-        std::fs::create_dir_all(layout::native_root(kind)).map_err(Failure::internal)?;
+        fs::create_dir_all(layout::native_root(kind)).and(make_workspace_enterable()).map_err(Failure::internal)?;
         expected.map_or(Ok(()), |conversation| transcript::require(kind, &conversation))
     })
     .await?;
 
-    let idle = lock(&computer.idle_harness).take();
     let git_config = git::configure(computer.gateway.url(), &settings.repository_url).await?;
     let environment = environment::for_agent(&settings, computer.gateway.url(), &git_config);
     if let Some(checkout) = checkout {
@@ -64,12 +66,10 @@ pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Pre
     .await?;
     let prompt = Prompt { text: request.prompt, attachments, output_schema: request.output_schema };
 
-    let (kept, dismissed) = match idle {
-        Some(idle) if idle.suits(&settings, &instruction_files, conversation.as_ref(), &prompt) => (Some(idle), None),
-        idle => (None, idle.and_then(|idle| idle.harness.session().map(|session| (session, idle)))),
-    };
+    let mut kept = lock(&computer.idle_harness).take();
+    let dismissed = kept.take_if(|idle| !idle.suits(&settings, &instruction_files, conversation.as_ref(), &prompt));
     // A dismissed harness is killed while it is frozen, so that it adds nothing to the transcript.
-    let session = dismissed.as_ref().map(|(session, _)| *session);
+    let session = dismissed.as_ref().and_then(|dismissed| dismissed.harness.session());
     blocking(move || session.map_or(Ok(()), tree::kill_session).and(tree::thaw()).map_err(Failure::internal)).await?;
 
     let running = match kept {
@@ -93,6 +93,14 @@ pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Pre
         }
     };
     Ok(Prepared { running, prompt, timeout })
+}
+
+/// After a `chmod 0 .`, no later turn could even start.
+fn make_workspace_enterable() -> io::Result<()> {
+    match fs::metadata(layout::WORKSPACE)?.permissions().mode() {
+        mode if mode & 0o100 == 0 => fs::set_permissions(layout::WORKSPACE, Permissions::from_mode(mode | 0o700)),
+        _ => Ok(()),
+    }
 }
 
 impl RunningHarness {

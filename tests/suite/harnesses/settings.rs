@@ -136,6 +136,30 @@ async fn tools_get_the_agents_environment_and_a_git_identity() {
 }
 
 #[tokio::test]
+async fn a_direct_model_gets_the_agents_key_and_its_refusal_is_not_retried() {
+    // The model is a server inside the sandbox that accepts nobody, and says whether it was shown the right key.
+    let server = "from http.server import *\n\
+        class Model(BaseHTTPRequestHandler):\n  def do_POST(self):\n    \
+        self.rfile.read(int(self.headers['content-length']))\n    \
+        self.send_error(401 if 'own-key' in str(self.headers) else 400)\n\
+        HTTPServer(('127.0.0.1', 8099), Model).serve_forever()";
+    let direct = "direct_model = true\n\
+        env = { ANTHROPIC_BASE_URL = 'http://127.0.0.1:8099', ANTHROPIC_API_KEY = 'own-key', \
+        OPENAI_BASE_URL = 'http://127.0.0.1:8099', OPENAI_API_KEY = 'own-key' }";
+    let setup = Setup::default().every_agent(&format!("network = 'isolated'\nenv.SERVER = \"\"\"{server}\"\"\""));
+    let rig = for_both(setup, "direct", direct).start().await;
+    for harness in CLIS {
+        let serve = "setsid python3 -c \"$SERVER\" &>/dev/null & until curl -s 127.0.0.1:8099; do sleep 0.05; done";
+        execute(&rig, harness, serve).await;
+        let through_gateway = rig.model.requests().len();
+        let turn = rig.turn(&format!("{harness}-direct"), harness, "hello").await;
+        turn.failed("model_key_rejected");
+        assert_eq!((rig.model.requests().len(), turn.statuses()), (through_gateway, vec![]));
+    }
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn instruction_files_are_honoured_as_they_change() {
     let rig = Rig::start().await;
     for (harness, own, other) in [("claude", "CLAUDE.md", "AGENTS.md"), ("codex", "AGENTS.md", "CLAUDE.md")] {

@@ -19,6 +19,9 @@ async fn a_script_of_any_allowed_size_answers_with_its_output() {
     assert!(turn.text() == "€".repeat(1_000_000));
     assert!(turn.run.answer_truncated && turn.run.answer == "€".repeat(ANSWER_BYTES / 3));
 
+    rig.shell("s", "touch kept; chmod 0 .").await;
+    assert_eq!(rig.shell("s", "ls").await, "kept");
+
     let failed = rig.turn("shell", "s", "echo partial; echo the cause >&2; exit 7").await;
     assert_has(failed.failed("script_failed"), "status 7: the cause");
     assert_eq!(failed.text(), "partial\n");

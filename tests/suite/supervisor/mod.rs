@@ -8,9 +8,10 @@ use cairn::provider::{Condition, Provider};
 use cairn_shared::Reason;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::identity::Identity;
-use cairn_shared::proto::format::v1::{Conversation, Kind};
+use cairn_shared::proto::format::v1::{Conversation, Kind, RepositoryPin};
 use cairn_shared::proto::supervisor::v1::*;
 use cairn_shared::proto::v1::Attachment;
+use cairn_tests::rig::until;
 use futures::FutureExt;
 
 use self::client::{EPOCH, Sandbox, begin, capture, outcome, reason, script, tunnel};
@@ -173,6 +174,43 @@ async fn a_missing_or_unreadable_transcript_is_never_a_fresh_start() {
         );
         assert!(requests.message().now_or_never().is_none(), "{kind} called its model");
     }
+}
+
+#[tokio::test]
+async fn the_deadline_holds_with_no_coordinator_reading() {
+    let sandbox = Sandbox::start().await;
+    let flood = script("r", "setsid sleep 600 & touch begun; yes");
+    begin(&mut sandbox.connect().await, PrepareRequest { timeout_millis: 2000, ..flood }).await;
+    let look = "ls /workspace; pgrep -c 'yes|sleep' || true";
+    until("the turn's processes to die", async || sandbox.execute(look) == "begun\n0\n").await;
+    assert_eq!(outcome(&mut sandbox.connect().await, EPOCH, "r").await.error.unwrap().reason, "turn_timeout");
+}
+
+#[tokio::test]
+async fn only_the_sessions_repository_leads_to_the_gateway() {
+    let url = "https://git.invalid/acme/app";
+    let with_repository = |mut request: PrepareRequest| {
+        url.clone_into(&mut request.settings.as_mut().unwrap().repository_url);
+        request
+    };
+    let (rewriting, refused) = tokio::join!(Sandbox::start(), Sandbox::start());
+    let mut client = rewriting.connect().await;
+    let show = format!("for end in '' .git / -docs; do git ls-remote --get-url {url}$end; done | sed s,$HTTP_PROXY,,");
+    begin(&mut client, with_repository(script("r", &show))).await;
+    assert_eq!(outcome(&mut client, EPOCH, "r").await.answer, format!("/git\n/git\n/git/\n{url}-docs\n"));
+
+    let (mut client, mut gateway) = (refused.connect().await, refused.connect().await);
+    let pin = RepositoryPin { url: url.to_owned(), branch: "main".to_owned(), commit: "1".repeat(40) };
+    let checkout = Some(Checkout { pin: Some(pin), depth: 1 });
+    let hang_up_on_each_attempt = async {
+        for _ in 0..3 {
+            let (_answers, mut requests) = tunnel(&mut gateway, EPOCH).await.unwrap();
+            requests.message().await.unwrap();
+            assert!(requests.message().await.unwrap().unwrap().data.starts_with(b"GET /git/info/refs"));
+        }
+    };
+    let prepare = client.prepare(with_repository(PrepareRequest { checkout, ..script("r", "true") }));
+    assert_eq!(reason(tokio::join!(prepare, hang_up_on_each_attempt).0), Reason::CheckoutFailed);
 }
 
 #[tokio::test]

@@ -138,3 +138,48 @@ impl<'a> Stream<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use cairn_shared::proto::v1::event::Kind;
+    use serde_json::json;
+
+    use super::*;
+
+    /// Streams a whole first block and half of a second, then `rest`. Returns the text and discard events that follow.
+    async fn after_a_cut(rest: &[Value]) -> Vec<String> {
+        let partial = |event: Value| json!({ "type": "stream_event", "event": event });
+        let delta = |index: u64| partial(json!({ "type": "content_block_delta", "index": index, "delta": { "text": "a" } }));
+        let start = partial(json!({ "type": "message_start", "message": { "id": "cut" } }));
+        let events = Events::new();
+        let mut stream = Stream::new(&events);
+        for message in [start, delta(0), whole("cut", "a"), delta(1)].iter().chain(rest) {
+            stream.follow(message).await.unwrap();
+        }
+        events.finish(&[], Default::default());
+        let describe = |kind| match kind {
+            Kind::Text(text) => Some(text.delta),
+            Kind::Discarded(discarded) => Some(format!("discard {}", discarded.message_id)),
+            _ => None,
+        };
+        events.read(2).await.unwrap().events.into_iter().filter_map(|event| describe(event.kind?)).collect()
+    }
+
+    fn whole(response: &str, text: &str) -> Value {
+        json!({ "type": "assistant", "message": { "id": response, "content": [{ "type": "text", "text": text }] } })
+    }
+
+    #[tokio::test]
+    async fn exactly_the_abandoned_blocks_are_discarded() {
+        let abandon = |first: u64| {
+            let blocks = json!({ "from_block_index": first });
+            json!({ "type": "stream_event", "event": { "type": "message_stop" }, "abandoned_blocks": blocks })
+        };
+        let retry = json!({ "type": "system", "subtype": "api_retry" });
+        assert_eq!(after_a_cut(&[abandon(0), retry.clone()]).await, ["discard cut/0", "discard cut/1"]);
+        assert_eq!(after_a_cut(&[abandon(1)]).await, ["discard cut/1"]);
+        assert_eq!(after_a_cut(&[retry]).await, ["discard cut/1"]);
+        assert_eq!(after_a_cut(&[whole("cut", "a")]).await, [""; 0]);
+        assert_eq!(after_a_cut(&[whole("not streamed", "again")]).await, ["discard cut/1", "again"]);
+    }
+}

@@ -174,9 +174,9 @@ pub fn from_sandbox(reason: Reason, mut message: String) -> Failure {
     truncate(&mut message, 4096);
     match reason {
         AttachmentInvalid | AttachmentsTooLarge | CheckoutFailed | CheckpointInvalid | CheckpointTooLarge
-        | CommitNotFound | HarnessCrashed | ModelError | NativeStateMissing | ObjectDamaged | ObjectMissing
-        | OutOfMemory | OutputInvalid | OutputTooLarge | SandboxLost | SandboxStale | ScriptFailed | Superseded
-        | TurnTimeout | WorkspaceFull => reason.because(message),
+        | CommitNotFound | HarnessCrashed | ModelError | ModelKeyRejected | ModelUnavailable | NativeStateMissing
+        | ObjectDamaged | ObjectMissing | OutOfMemory | OutputInvalid | OutputTooLarge | SandboxLost | SandboxStale
+        | ScriptFailed | Superseded | TurnTimeout | WorkspaceFull => reason.because(message),
         _ => HarnessFailed.because(message),
     }
 }

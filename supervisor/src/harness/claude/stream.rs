@@ -149,7 +149,8 @@ mod tests {
     /// Streams a whole first block and half of a second, then `rest`. Returns the text and discard events that follow.
     async fn after_a_cut(rest: &[Value]) -> Vec<String> {
         let partial = |event: Value| json!({ "type": "stream_event", "event": event });
-        let delta = |index: u64| partial(json!({ "type": "content_block_delta", "index": index, "delta": { "text": "a" } }));
+        let delta =
+            |index: u64| partial(json!({ "type": "content_block_delta", "index": index, "delta": { "text": "a" } }));
         let start = partial(json!({ "type": "message_start", "message": { "id": "cut" } }));
         let events = Events::new();
         let mut stream = Stream::new(&events);

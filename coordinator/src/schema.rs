@@ -47,8 +47,9 @@ fn compile(text: &str) -> Result<(Schemas, SchemaIndex), Failure> {
     let (mut compiler, mut schemas) = (Compiler::new(), Schemas::new());
     // The default loader would let a `$ref` read the coordinator's files.
     compiler.use_loader(Box::new(SchemeUrlLoader::new()));
-    let index = compiler.add_resource(LOCATION, schema).and_then(|()| compiler.compile(LOCATION, &mut schemas));
-    Ok((schemas, index.map_err(|error| invalid(chain(&error)))?))
+    compiler.add_resource(LOCATION, schema).map_err(|error| invalid(chain(&error)))?;
+    let index = compiler.compile(LOCATION, &mut schemas).map_err(|error| invalid(chain(&error)))?;
+    Ok((schemas, index))
 }
 
 #[cfg(test)]

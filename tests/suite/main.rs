@@ -11,6 +11,8 @@ mod network;
 mod providers;
 mod queue;
 mod repositories;
+mod replicas;
+mod service;
 mod storage;
 mod stores;
 mod supervisor;

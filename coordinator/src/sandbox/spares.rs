@@ -46,6 +46,7 @@ impl Sandboxes {
             if !link.provider.keeps_pipes() {
                 rest(&link).await?;
             }
+            tracing::debug!(agent = %name, "a spare is ready");
         }
         Ok(())
     }

@@ -21,7 +21,7 @@ const ROW_BYTES: u64 = 64;
 pub struct Log(mpsc::Sender<Entry>);
 
 enum Entry {
-    Note(event::Kind),
+    Note(Box<event::Kind>),
     /// Events from the supervisor's journal, and how many of its entries they stand for.
     Journal {
         events: Vec<event::Kind>,
@@ -47,7 +47,7 @@ impl Log {
 
     /// Stored soon, without waiting for it.
     pub async fn note(&self, event: event::Kind) {
-        let _ = self.0.send(Entry::Note(event)).await;
+        let _ = self.0.send(Entry::Note(event.into())).await;
     }
 
     pub async fn status(&self, phase: Phase, message: &str) {
@@ -77,7 +77,7 @@ impl Writer {
             let (consumed, stored) = match entry {
                 Some(None) => return,
                 Some(Some(Entry::Note(event))) => {
-                    self.waiting.push(event);
+                    self.waiting.push(*event);
                     if Instant::now() < *due.get_or_insert(Instant::now() + GATHER) {
                         continue;
                     }

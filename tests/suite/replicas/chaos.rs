@@ -1,0 +1,158 @@
+//! Three replicas and many sessions under seeded faults, held to a simple model: a session's files and transcript
+//! have exactly its completed runs, in order. The seed fixes the faults and their order, though not the timing.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use cairn_tests::rig::v1::*;
+use cairn_tests::rig::{Client, Replica, Rig, Setup, docker, eventually, submission, until};
+use futures::future::join_all;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+use rustix::process::Signal;
+use tokio::time::{sleep, timeout};
+
+const SESSIONS: usize = 8;
+const LEASE: Duration = Duration::from_secs(2);
+const FAULTS: [&str; 6] = ["kill", "terminate", "freeze", "remove a container", "cancel", "restart the database"];
+
+/// What the clients and the faults share.
+struct Scene {
+    replicas: RefCell<Vec<Client>>,
+    unfinished: RefCell<BTreeMap<usize, Run>>,
+    completed: Cell<u64>,
+    is_over: Cell<bool>,
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
+}
+
+#[tokio::test]
+async fn sessions_hold_exactly_their_completed_runs() {
+    let seed = setting("CAIRN_CHAOS_SEED", 1);
+    let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 60), setting("CAIRN_CHAOS_FAULTS", 12));
+    let config = "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\nagents.shell.keep_checkpoints = 5";
+    let mut rig = Setup::postgres().config(config).start().await;
+    rig.kill().await;
+    let mut replicas = join_all((0..3).map(|_| rig.add_replica())).await;
+    let scene = Scene {
+        replicas: RefCell::new(replicas.iter().map(|replica| Client::clone(replica)).collect()),
+        unfinished: RefCell::default(),
+        completed: Cell::new(0),
+        is_over: Cell::new(false),
+    };
+
+    let harm = async {
+        let (mut random, mut done) = (StdRng::seed_from_u64(seed), BTreeMap::new());
+        for number in 0..faults {
+            until("progress", async || scene.completed.get() >= turns * number / faults).await;
+            // Each kind comes once before chance takes over.
+            let fault = FAULTS.get(usize::try_from(number).unwrap()).copied().unwrap_or(FAULTS[random.random_range(0..FAULTS.len())]);
+            inject(fault, &mut rig, &mut replicas, &scene, &mut random).await;
+            *done.entry(fault).or_insert(0) += 1;
+        }
+        until("the last turns", async || scene.completed.get() >= turns).await;
+        scene.is_over.set(true);
+        done
+    };
+    let (done, histories) = tokio::join!(harm, join_all((0..SESSIONS).map(|session| converse(&scene, session, seed))));
+
+    let mut outcomes = BTreeMap::new();
+    for (session, history) in histories.iter().enumerate() {
+        for run in history {
+            let reason = super::reason_of(run);
+            assert!(["", "sandbox_lost", "script_failed"].contains(&reason), "{:?}", run.error);
+            *outcomes.entry(format!("{:?} {reason}", run.state())).or_insert(0) += 1;
+        }
+        verify(&replicas[0], &format!("s{session}"), history).await;
+    }
+    until("no container to be left", async || rig.containers().await.is_empty()).await;
+    let takeovers = rig.logs().matches("taking over").count();
+    println!("seed {seed}: runs {outcomes:?}; faults {done:?}; {takeovers} turns taken over");
+    rig.finish().await;
+}
+
+/// Submits one run after another, each on any replica and as often as it takes. Returns them as they ended.
+async fn converse(scene: &Scene, session: usize, seed: u64) -> Vec<Run> {
+    let (mut random, mut history) = (StdRng::seed_from_u64(seed ^ (session as u64 + 1) << 32), Vec::new());
+    while !scene.is_over.get() {
+        let mark = format!("mark-{session}-{}-", history.len());
+        let (pause, status) = (random.random_range(0..8), u8::from(random.random_ratio(1, 20)));
+        let script = format!("echo {mark} >> log; head -c 20000 /dev/urandom > noise; sleep 0.{pause}; echo ran; exit {status}");
+        let request = Submission { run_id: mark.clone(), ..submission("shell", &format!("s{session}"), &script) };
+        let (mut cursor, mut text) = (0, String::new());
+        let run = eventually(&mark, async || {
+            let client = scene.replicas.borrow()[random.random_range(0..3)].clone();
+            let request = StreamRunRequest { submission: Some(request.clone()), after_sequence: cursor };
+            let mut stream = timeout(LEASE, client.runs().stream_run(request)).await.ok()?.ok()?.into_inner();
+            loop {
+                match timeout(LEASE, stream.message()).await.ok()?.ok()??.item? {
+                    stream_run_response::Item::Run(run) => drop(scene.unfinished.borrow_mut().insert(session, run)),
+                    stream_run_response::Item::Event(event) => {
+                        assert_eq!(event.sequence, cursor + 1);
+                        cursor = event.sequence;
+                        match event.kind? {
+                            event::Kind::Text(piece) => text += &piece.delta,
+                            event::Kind::End(run) => return Some(run),
+                            _ => {}
+                        }
+                    }
+                }
+            }
+        })
+        .await;
+        if run.state() == RunState::Completed {
+            assert_eq!(text, "ran\n");
+            scene.completed.set(scene.completed.get() + 1);
+        }
+        history.push(run);
+    }
+    history
+}
+
+async fn inject(fault: &str, rig: &mut Rig, replicas: &mut [Replica], scene: &Scene, random: &mut StdRng) {
+    let (victim, pick) = (random.random_range(0..replicas.len()), random.random_range(0..1000));
+    match fault {
+        "kill" => replicas[victim].kill().await,
+        "terminate" => replicas[victim].terminate().await,
+        "freeze" => {
+            replicas[victim].signal(Signal::STOP);
+            sleep(LEASE * 3 / 2).await;
+            replicas[victim].signal(Signal::CONT);
+        }
+        "remove a container" => {
+            let containers = eventually("a container", async || Some(rig.containers().await).filter(|all| !all.is_empty())).await;
+            docker::remove(&containers[pick % containers.len()]).await;
+        }
+        "cancel" => {
+            let nth = || scene.unfinished.borrow().values().cycle().nth(pick).map(|run| run.name.clone());
+            let name = eventually("a run", async || nth()).await;
+            let cancel = async || replicas[victim].runs().cancel_run(CancelRunRequest { name: name.clone() }).await.is_ok();
+            until("the cancel", cancel).await;
+        }
+        _ => {
+            let postgres = rig.postgres.as_mut().unwrap();
+            postgres.stop();
+            postgres.resume().await;
+        }
+    }
+    if matches!(fault, "kill" | "terminate") {
+        replicas[victim] = rig.add_replica().await;
+        scene.replicas.borrow_mut()[victim] = Client::clone(&replicas[victim]);
+    }
+}
+
+/// Looks at a session from a new sandbox, so that only what was committed counts.
+async fn verify(client: &Client, session: &str, history: &[Run]) {
+    let completed: Vec<_> = history.iter().filter(|run| run.state() == RunState::Completed).collect();
+    for (turn, run) in (1..).zip(&completed) {
+        assert_eq!(run.checkpoint.as_ref().unwrap().turn, turn);
+    }
+    let marks: String = completed.iter().map(|run| run.name.replace("runs/", "") + "\n").collect();
+    client.stop(session).await;
+    let script = "touch log; cat log; echo; cat /state/shell/transcripts/* | grep -o 'mark-[0-9]*-[0-9]*-'; true";
+    assert_eq!(client.turn("shell", session, script).await.completed().text(), format!("{marks}\n{marks}"), "{session}");
+    client.stop(session).await;
+}

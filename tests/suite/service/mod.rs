@@ -1,0 +1,4 @@
+//! The server as its operators and strangers meet it.
+
+mod access;
+mod operations;

@@ -1,0 +1,142 @@
+//! The collector against commits, forks, readers, other collectors and crashes.
+
+use cairn_tests::rig::v1::CollectGarbageRequest;
+use cairn_tests::rig::{Rig, Setup, until};
+
+use super::{fork, remove, store_bytes};
+
+const EAGER: &str = "gc_delay = '0s'\nagents.shell.keep_checkpoints = 1";
+
+/// Leaves `/tmp/data`, whose chunks are held but belong to no kept checkpoint. Returns its checksum.
+async fn make_garbage(rig: &Rig) -> String {
+    let sum = rig.shell("s", "head -c 1M /dev/urandom | tee data > /tmp/data; sha256sum data").await;
+    rig.shell("s", "rm data").await;
+    sum
+}
+
+async fn assert_restores(rig: &Rig, session: &str, sum: &str) {
+    rig.stop(session).await;
+    assert_eq!(rig.shell(session, "sha256sum data").await, sum);
+}
+
+#[tokio::test]
+async fn a_commit_that_revives_garbage_is_safe_in_every_order() {
+    for setup in Setup::each_database() {
+        let rig = setup.config(EAGER).start().await;
+
+        // The commit comes between the marking and the sweep.
+        let sum = make_garbage(&rig).await;
+        rig.arm("before_sweep", "hold");
+        let commit = async {
+            rig.reached("before_sweep").await;
+            assert!(rig.turn("shell", "s", "cp /tmp/data .").await.checkpoint().stored_bytes < 1 << 14);
+            assert_eq!(rig.collect(false).await.busy_lineages, 1, "a second collector got in");
+            rig.release("before_sweep");
+        };
+        tokio::join!(rig.collect(false), commit);
+        assert_restores(&rig, "s", &sum).await;
+
+        // The whole collection comes between the verifying and the commit.
+        let sum = make_garbage(&rig).await;
+        rig.arm("before_commit", "hold");
+        let watch = rig.begin("shell", "s", "cp /tmp/data .").await;
+        rig.reached("before_commit").await;
+        assert_eq!(rig.collect(false).await.busy_lineages, 1);
+        rig.release("before_commit");
+        watch.end().await.completed();
+        assert_restores(&rig, "s", &sum).await;
+
+        // The collection comes first, while the sandbox still believes that the chunks are held.
+        let sum = make_garbage(&rig).await;
+        assert!(rig.collect(false).await.deleted_bytes > 1 << 20);
+        assert!(rig.turn("shell", "s", "cp /tmp/data .").await.checkpoint().stored_bytes > 1 << 20);
+        assert_restores(&rig, "s", &sum).await;
+        rig.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_fork_and_a_reader_keep_what_they_began_with() {
+    let rig = Setup::postgres().config(EAGER).start().await;
+    let sum = rig.shell("s", "head -c 24M /dev/urandom > data; sha256sum data").await;
+    rig.arm("before_fork", "hold");
+    let remove_source = async {
+        rig.reached("before_fork").await;
+        remove(&rig, "s").await;
+        assert_eq!(rig.collect(false).await.busy_lineages, 1);
+        rig.release("before_fork");
+    };
+    tokio::join!(fork(&rig, "s", "copy"), remove_source).0.unwrap();
+    rig.collect(false).await;
+    assert_restores(&rig, "copy", &sum).await;
+
+    let request = cairn_tests::rig::v1::ReadFileRequest { checkpoint: "copy".into(), path: "data".into(), ..Default::default() };
+    let mut pieces = cairn_tests::rig::Client::new(rig.address, cairn_tests::rig::TOKEN).checkpoints().read_file(request).await.unwrap().into_inner();
+    let mut length = pieces.message().await.unwrap().unwrap().data.len();
+    remove(&rig, "copy").await;
+    assert_eq!(rig.collect(false).await.busy_lineages, 1);
+    while let Some(piece) = pieces.message().await.unwrap() {
+        length += piece.data.len();
+    }
+    assert_eq!(length, 24 << 20);
+    until("the data to go", async || rig.collect(false).await.busy_lineages == 0 && rig.packs().is_empty()).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_capture_whose_pin_lapsed_is_repeated() {
+    let rig = Setup::postgres().config(EAGER).start().await;
+    rig.arm("before_commit", "hold");
+    let watch = rig.begin("shell", "s", "head -c 1M /dev/urandom > data; sha256sum data").await;
+    rig.reached("before_commit").await;
+    // What a collector does when this replica's heartbeat is late.
+    sqlx::query("DELETE FROM pins").execute(&mut rig.postgres.as_ref().unwrap().connect().await).await.unwrap();
+    rig.collect(false).await;
+    assert_eq!(rig.packs().len(), 0);
+    rig.release("before_commit");
+    assert_restores(&rig, "s", watch.end().await.completed().text().trim()).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_collector_can_crash_at_every_step() {
+    let mut rig = Setup::default().config(EAGER).start().await;
+    let sum = rig.shell("s", "head -c 100K /dev/urandom > data; sha256sum data").await;
+    for step in ["before_sweep", "after_sweep", "after_put_pack", "before_replace_packs", "after_delete_pack"] {
+        rig.shell("s", &format!("head -c 1M /dev/urandom > waste; echo {step} > {step}")).await;
+        rig.shell("s", "rm waste").await;
+        rig.arm(step, "crash");
+        assert!(rig.store().collect_garbage(CollectGarbageRequest::default()).await.is_err(), "{step}");
+        rig.restart().await;
+        assert_eq!(rig.check(true).await.0, [], "{step}");
+    }
+    let [orphan, foreign] = [&"0".repeat(64), "notes.txt"].map(|name| rig.folder().join("store/packs").join(name));
+    std::fs::write(&orphan, "a pack with no row").unwrap();
+    std::fs::write(&foreign, "not ours").unwrap();
+    rig.collect(false).await;
+    assert!(!orphan.exists() && foreign.exists());
+    assert!(store_bytes(&rig) < 200 << 10);
+    assert_restores(&rig, "s", &sum).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_thousand_turns_leave_few_packs_and_little_waste() {
+    let rig = Setup::default().config("gc_delay = '0s'\ngc_interval = '2s'\nlimits.queued_per_session = 1000").start().await;
+    let script = "n=$(ls | wc -l); head -c 2000 /dev/urandom | tee scratch | base64 > file-$n";
+    for _ in 0..999 {
+        rig.submit(cairn_tests::rig::submission("shell", "s", script)).await.unwrap();
+    }
+    for left in (0..900).step_by(100).rev() {
+        until("the queue to shorten", async || rig.session("s").await.unfinished_runs <= left).await;
+    }
+    assert_eq!(rig.turn("shell", "s", script).await.checkpoint().turn, 1000);
+    assert!(rig.log().contains("collected garbage"), "a busy session starved the collector");
+    until("a last collection", async || rig.collect(false).await.busy_lineages == 0).await;
+    let (_, live) = rig.check(true).await;
+    assert!(live.checkpoints == 100 && live.packs < 20, "{live:?}");
+    assert!(store_bytes(&rig) < 2 * live.live_bytes.unsigned_abs(), "{} for {live:?}", store_bytes(&rig));
+    rig.stop("s").await;
+    assert_eq!(rig.shell("s", "ls file-* | wc -l").await, "1000");
+    rig.finish().await;
+}

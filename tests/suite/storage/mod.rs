@@ -1,0 +1,29 @@
+//! Checkpoints at rest: branching, collection, damage, and what the coordinator refuses to store.
+
+mod branching;
+mod collection;
+mod damage;
+mod fixture;
+mod hostile;
+
+use cairn_tests::rig::v1::*;
+use cairn_tests::rig::{Client, Rig};
+use tonic::Status;
+
+async fn fork(client: &Client, checkpoint: &str, session: &str) -> Result<Session, Status> {
+    let request = ForkSessionRequest { checkpoint: checkpoint.into(), session: session.into(), ..Default::default() };
+    Ok(client.sessions().fork_session(request).await?.into_inner().session.unwrap())
+}
+
+async fn rewind(client: &Client, checkpoint: &str) -> Result<Session, Status> {
+    let request = RewindSessionRequest { checkpoint: checkpoint.into() };
+    Ok(client.sessions().rewind_session(request).await?.into_inner().session.unwrap())
+}
+
+async fn remove(client: &Client, session: &str) {
+    client.sessions().delete_session(DeleteSessionRequest { name: session.into() }).await.unwrap();
+}
+
+fn store_bytes(rig: &Rig) -> u64 {
+    rig.packs().iter().map(|pack| pack.metadata().unwrap().len()).sum()
+}

@@ -25,7 +25,7 @@ chaos: tools debug ## The long chaos run. CAIRN_CHAOS_SEED repeats one.
 	CAIRN_CHAOS_TURNS=1000 CAIRN_CHAOS_FAULTS=200 $(SUITE) chaos --nocapture
 
 bench: tools ## The benchmark. docs/performance.md has the method.
-	$(CARGO) build --locked --workspace --release --bins
+	$(CARGO) build --locked --workspace --release --bins --features bench
 	tests/bench/prepare.sh
 	target/release/cairn-bench $(CASES)
 

@@ -1,4 +1,5 @@
 //! The server as its operators and strangers meet it.
 
 mod access;
+mod manual;
 mod operations;

@@ -1,0 +1,47 @@
+//! The benchmark: release binaries on Docker, Postgres and a local store, driven through the public API.
+//!
+//! Its arguments name the groups of cases to run; with none it runs them all. docs/performance.md has the method.
+
+mod alone;
+mod cases;
+mod peers;
+mod report;
+mod samples;
+
+use std::path::PathBuf;
+
+use samples::Results;
+
+const GROUPS: [&str; 9] = ["empty", "usual", "large", "insert", "s3", "clis", "load", "tools", "agno"];
+
+/// Where prepare.sh put a workspace or a peer.
+fn prepared(name: &str) -> PathBuf {
+    std::env::home_dir().expect("a home folder").join(".cache/cairn/bench").join(name)
+}
+
+#[tokio::main]
+async fn main() {
+    let asked: Vec<String> = std::env::args().skip(1).collect();
+    assert!(asked.iter().all(|name| GROUPS.contains(&name.as_str())), "the groups are {GROUPS:?}");
+    let mut results = Results::default();
+    for group in GROUPS.into_iter().filter(|group| asked.is_empty() || asked.iter().any(|name| name == group)) {
+        eprintln!("measuring: {group}");
+        match group {
+            "empty" => cases::empty(&mut results).await,
+            "usual" => cases::workspace(&mut results, &cases::USUAL).await,
+            "large" => cases::workspace(&mut results, &cases::LARGE).await,
+            "insert" => cases::insertion(&mut results).await,
+            "s3" => cases::cold_from_s3(&mut results).await,
+            "clis" => cases::real_clis(&mut results).await,
+            "load" => cases::load(&mut results).await,
+            "tools" => peers::tools(&mut results).await,
+            _ => peers::agno(&mut results).await,
+        }
+    }
+    let (tables, folder) = (report::tables(&results), cairn_tests::rig::binary("cairn").with_file_name("bench"));
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join("results.md"), &tables).unwrap();
+    std::fs::write(folder.join("performance.svg"), report::chart(&results)).unwrap();
+    println!("{tables}");
+    eprintln!("the tables and the chart are in {}", folder.display());
+}

@@ -1,0 +1,122 @@
+//! The results as Markdown tables and as a chart.
+
+use std::fmt::Write;
+
+use cairn_tests::rig::v1::Phase;
+
+use crate::samples::{Results, Unit, percentile};
+
+const KIB: f64 = 1024.0;
+const MIB: f64 = KIB * KIB;
+
+fn show(unit: Unit, value: f64) -> String {
+    match unit {
+        Unit::Seconds if value < 0.01 => format!("{:.1} ms", value * 1000.0),
+        Unit::Seconds if value < 1.0 => format!("{:.0} ms", value * 1000.0),
+        Unit::Seconds => format!("{value:.2} s"),
+        Unit::Bytes if value < MIB => format!("{:.1} KiB", value / KIB),
+        Unit::Bytes => format!("{:.1} MiB", value / MIB),
+        Unit::Count => format!("{value:.1}"),
+    }
+}
+
+/// Each target that this run measured: its name, the figure, and whether it is met.
+fn targets(results: &Results) -> Vec<(String, String, bool)> {
+    let faster = |ours: &str, peer: &str, times: f64| {
+        let ratio = results.median(peer)? / results.median(ours)?;
+        Some((format!("{ours}: {times} times as fast as {peer}"), format!("{ratio:.1} times"), ratio >= times))
+    };
+    let within = |ours: &str, base: &str, times: f64| {
+        let ratio = results.median(ours)? / results.median(base)?;
+        Some((format!("{ours}: within {times} times {base}"), format!("{ratio:.2} times"), ratio <= times))
+    };
+    let at_most = |name: &str, percent: usize, limit: f64| {
+        let (unit, value) = (results.get(name)?.unit, results.at(name, percent)?);
+        let which = if percent == 100 { "at most".to_owned() } else { format!("p{percent} at most") };
+        Some((format!("{name}: {which} {}", show(unit, limit)), show(unit, value), value <= limit))
+    };
+    let added = |agent: &str| {
+        let more = results.median(&format!("warm, {agent}"))? - results.median(&format!("{agent} alone"))?;
+        Some((format!("warm, {agent}: at most 150 ms more than alone"), show(Unit::Seconds, more), more <= 0.15))
+    };
+    let all = [
+        faster("warm, usual", "Agno warm, usual", 300.0),
+        faster("warm, empty", "Agno warm, empty", 30.0),
+        within("warm, large", "warm, usual", 1.5),
+        at_most("stored by one line, usual", 100, 32.0 * KIB),
+        at_most("stored by one line, large", 100, 32.0 * KIB),
+        at_most("stored by one byte in 200 MB", 100, MIB),
+        faster("capture, usual", "Agno capture, usual", 8.0),
+        faster("capture, usual", "restic, first backup, usual", 1.0),
+        faster("cold, usual", "Agno cold, usual", 15.0),
+        faster("cold, usual, MinIO", "Agno cold, usual", 10.0),
+        within("capture, large", "capture, usual", 6.0),
+        within("cold, large", "cold, usual", 6.0),
+        faster("first turn, spare", "Agno first, empty", 20.0),
+        added("claude"),
+        added("codex"),
+        at_most("text from a script", 95, 0.025),
+        at_most("text from the model through claude", 95, 0.025),
+        at_most("text from the model through codex", 95, 0.025),
+        within("warm, usual, turn 1,000", "warm, usual", 1.2),
+        within("cold, usual, turn 1,000", "cold, usual", 1.5),
+        at_most("coordinator's peak memory, large", 100, 256.0 * MIB),
+        at_most("supervisor's peak memory, large", 100, 128.0 * MIB),
+        // Any failure would have ended the benchmark.
+        results.at("50 sessions", 99).map(|p99| ("50 sessions: no failure".to_owned(), format!("p99 {}", show(Unit::Seconds, p99)), true)),
+    ];
+    all.into_iter().flatten().collect()
+}
+
+pub fn tables(results: &Results) -> String {
+    let mut text = "| Target | Measured | Met |\n|---|---:|---|\n".to_owned();
+    for (target, measured, is_met) in targets(results) {
+        writeln!(text, "| {target} | {measured} | {} |", if is_met { "yes" } else { "**no**" }).unwrap();
+    }
+    text += "\n| Turn | Samples | Median | p95 | Queue | Start | Restore | Prepare | Execute | Capture |\n";
+    text += "|---|---:|---:|---:|---:|---:|---:|---:|---:|---:|\n";
+    let mut others = "\n| Measure | Samples | Median | p95 |\n|---|---:|---:|---:|\n".to_owned();
+    for (name, series) in &results.0 {
+        let [median, p95] = [50, 95].map(|percent| show(series.unit, percentile(&series.values, percent)));
+        let row = format!("| {name} | {} | {median} | {p95} |", series.values.len());
+        let phases = [Phase::Queued, Phase::Starting, Phase::Restoring, Phase::Preparing, Phase::Executing, Phase::Capturing];
+        let phases = phases.map(|phase| series.phases.get(&phase).map(|times| show(Unit::Seconds, percentile(times, 50))));
+        if series.phases.is_empty() {
+            writeln!(others, "{row}").unwrap();
+        } else {
+            writeln!(text, "{row} {} |", phases.map(Option::unwrap_or_default).join(" | ")).unwrap();
+        }
+    }
+    text + &others
+}
+
+/// Bars on a logarithmic scale from 10 ms to 100 s, for the usual workspace.
+pub fn chart(results: &Results) -> String {
+    let cases = [
+        ("One line changed", ["warm, usual", "restic, one line changed, usual", "Agno warm, usual"]),
+        ("Capture it all", ["capture, usual", "restic, first backup, usual", "Agno capture, usual"]),
+        ("Restore it all", ["cold, usual", "restic, restore, usual", "Agno cold, usual"]),
+    ];
+    let x = |seconds: f64| 190.0 + 125.0 * (seconds.log10() + 2.0).max(0.0);
+    let mut svg = r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 330" font-family="sans-serif" font-size="13">
+<rect width="740" height="330" fill="white"/>
+<text x="12" y="24" font-weight="bold">A workspace of 26,000 files: median time, logarithmic scale</text>
+"#
+    .to_owned();
+    for (seconds, label) in [(0.01, "10 ms"), (0.1, "100 ms"), (1.0, "1 s"), (10.0, "10 s"), (100.0, "100 s")] {
+        let x = x(seconds);
+        writeln!(svg, r#"<path d="M{x} 40V300" stroke="gainsboro"/><text x="{x}" y="318" text-anchor="middle">{label}</text>"#).unwrap();
+    }
+    for (top, (case, names)) in (48..).step_by(86).zip(cases) {
+        writeln!(svg, r#"<text x="12" y="{}" font-weight="bold">{case}</text>"#, top + 36).unwrap();
+        let tools = [("Cairn", "teal"), ("restic", "darkgray"), ("Agno", "dimgray")];
+        for ((y, name), (tool, colour)) in (top..).step_by(22).zip(names).zip(tools) {
+            let Some(seconds) = results.median(name) else { continue };
+            let (end, line, label) = (x(seconds), y + 14, show(Unit::Seconds, seconds));
+            writeln!(svg, r#"<text x="182" y="{line}" text-anchor="end">{tool}</text>"#).unwrap();
+            writeln!(svg, r#"<rect x="190" y="{y}" width="{:.0}" height="18" fill="{colour}"/>"#, end - 190.0).unwrap();
+            writeln!(svg, r#"<text x="{:.0}" y="{line}">{label}</text>"#, end + 6.0).unwrap();
+        }
+    }
+    svg + "</svg>\n"
+}

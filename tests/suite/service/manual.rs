@@ -1,0 +1,78 @@
+//! Keeps the manual in step with the code.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use cairn::config::{Agent, Config, McpServer, Repository, Tls};
+use cairn_shared::Reason;
+use serde_json::{Value, json};
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let below = |path: PathBuf| if path.is_dir() { files(&path, extension) } else { vec![path] };
+    let all = fs::read_dir(folder).unwrap().flat_map(|entry| below(entry.unwrap().path()));
+    all.filter(|path| path.extension().is_some_and(|its| its == extension)).collect()
+}
+
+/// The table rows of a page that begin with a lower-case name in backticks: the name, and the other cells.
+fn rows(page: &str) -> Vec<(String, Vec<String>)> {
+    let row = |line: &str| {
+        let (name, rest) = line.strip_prefix("| `")?.split_once("` |")?;
+        let cells = rest.trim_end_matches('|').split('|').map(|cell| cell.trim().to_owned()).collect();
+        name.starts_with(char::is_lowercase).then(|| (name.to_owned(), cells))
+    };
+    fs::read_to_string(root().join("docs").join(page)).unwrap().lines().filter_map(row).collect()
+}
+
+#[test]
+fn every_reason_has_a_cause_and_a_remedy() {
+    let rows = rows("errors.md");
+    let documented: BTreeSet<_> = rows.iter().map(|(name, _)| name.as_str()).collect();
+    assert_eq!(documented, Reason::ALL.iter().map(|reason| reason.name()).collect());
+    assert!(rows.iter().all(|(_, cells)| cells.len() == 2 && !cells.contains(&String::new())));
+}
+
+#[test]
+fn every_key_is_documented_with_its_true_default() {
+    fn keys(prefix: &str, value: &Value) -> Vec<String> {
+        match value.as_object().filter(|table| !table.is_empty()) {
+            Some(table) => table.iter().flat_map(|(key, inner)| keys(&format!("{prefix}{key}."), inner)).collect(),
+            None => vec![prefix.trim_end_matches('.').to_owned()],
+        }
+    }
+    let server = keys("", &json!(Config { tls: Some(Tls::default()), ..Config::default() }));
+    let mut agent = json!(Agent::default());
+    (agent["repository"], agent["mcp_servers"]) = (json!(Repository::default()), json!({"NAME": McpServer::default()}));
+    let agent = keys("", &agent);
+    let rows = rows("configuration.md");
+    let documented: BTreeSet<_> = rows.iter().map(|(name, _)| name).collect();
+    assert_eq!(documented, server.iter().filter(|key| *key != "agents").chain(&agent).collect());
+
+    let parse = |text: &str| json!(Config::parse(text, Path::new("/")).unwrap());
+    for (key, cells) in rows.iter().filter(|(key, _)| key != "data_dir" && !key.starts_with("repository.")) {
+        if let Some(default) = cells[0].strip_prefix('`').and_then(|cell| cell.strip_suffix('`')) {
+            let table = if agent.contains(key) { "agents.claude." } else { "" };
+            assert_eq!(parse(&format!("{table}{key} = {default}")), parse(""), "{key}");
+        }
+    }
+}
+
+#[test]
+fn links_lead_somewhere_and_named_tests_exist() {
+    let sources = ["tests", "coordinator", "supervisor", "shared"].into_iter().flat_map(|it| files(&root().join(it), "rs"));
+    let code: String = sources.map(|path| fs::read_to_string(path).unwrap()).collect();
+    for page in files(&root().join("docs"), "md").into_iter().chain([root().join("README.md")]) {
+        let text = fs::read_to_string(&page).unwrap();
+        for target in text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
+            assert!(target.contains("://") || page.with_file_name(target).exists(), "{} links to {target}", page.display());
+        }
+        let is_test_name = |word: &&str| word.matches('_').count() >= 4 && word.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
+        for test in text.split('`').filter_map(|quoted| quoted.rsplit("::").next()).filter(is_test_name) {
+            assert!(code.contains(test), "{} names {test}", page.display());
+        }
+    }
+}

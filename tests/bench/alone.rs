@@ -40,11 +40,13 @@ pub async fn turns(agent: &str, model_url: &str, prompts: &[String]) -> Vec<Dura
         .stderr(Stdio::null())
         .spawn()
         .unwrap();
-    let mut cli = Cli { input: process.stdin.take().unwrap(), output: BufReader::new(process.stdout.take().unwrap()).lines() };
+    let mut cli =
+        Cli { input: process.stdin.take().unwrap(), output: BufReader::new(process.stdout.take().unwrap()).lines() };
 
     let mut thread = Value::Null;
     if agent == "codex" {
-        let hello = json!({"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "bench", "version": "0"}}});
+        let hello =
+            json!({"id": 1, "method": "initialize", "params": {"clientInfo": {"name": "bench", "version": "0"}}});
         cli.ask(hello, |line| line["id"] == 1).await;
         let start = json!({"id": 2, "method": "thread/start", "params": {"cwd": "/workspace"}});
         thread = cli.ask(start, |line| line["id"] == 2).await["result"]["thread"]["id"].clone();

@@ -49,7 +49,10 @@ pub async fn empty(results: &mut Results) {
         results.add_turn("first turn, no spare", &timed(&rig, "shell", &format!("new{number}"), "echo > file").await);
     }
 
-    rig.restart_with(|setup| setup.config("agents.shell.spare = 2").env("CAIRN_LOG", "cairn=info,cairn::sandbox::spares=debug")).await;
+    rig.restart_with(|setup| {
+        setup.config("agents.shell.spare = 2").env("CAIRN_LOG", "cairn=info,cairn::sandbox::spares=debug")
+    })
+    .await;
     for number in 0..15 {
         until("spares", async || rig.log().matches("a spare is ready").count() >= 2 + number).await;
         results.add_turn("first turn, spare", &timed(&rig, "shell", &format!("spare{number}"), "echo > file").await);
@@ -67,7 +70,8 @@ pub async fn workspace(results: &mut Results, workspace: &Workspace) {
         results.add_turn(&format!("capture, {name}"), &turn);
         results.add_stored(&format!("stored by a capture, {name}"), &turn);
     }
-    let supervisor_peak = async || peak_memory(&docker::run(&["inspect", "--format", "{{.State.Pid}}", &rig.container().await]).await);
+    let supervisor_peak =
+        async || peak_memory(&docker::run(&["inspect", "--format", "{{.State.Pid}}", &rig.container().await]).await);
     results.add(&format!("supervisor's peak memory, {name}"), Unit::Bytes, supervisor_peak().await);
 
     // These are turns 3 to 17, whose middle is turn 10.
@@ -129,7 +133,8 @@ pub async fn real_clis(results: &mut Results) {
     capture(&rig, &USUAL).await;
     rig.stop("s").await;
     for agent in ["claude", "codex"] {
-        let fork = ForkSessionRequest { checkpoint: "s".into(), session: agent.into(), agent: agent.into(), files_only: true };
+        let fork =
+            ForkSessionRequest { checkpoint: "s".into(), session: agent.into(), agent: agent.into(), files_only: true };
         rig.sessions().fork_session(fork).await.unwrap();
         let prompts: Vec<_> = (0..=20).map(|_| format!("RUN: {}\nSAY: done", USUAL.edit())).collect();
         timed(&rig, agent, agent, &prompts[0]).await;
@@ -174,7 +179,8 @@ pub async fn load(results: &mut Results) {
 
 /// From the moment that a script prints a line to the moment that the client has it.
 async fn text_delay(results: &mut Results, rig: &Rig) {
-    let mut watch = rig.begin("shell", "s", "sleep 0.2; for _ in {1..300}; do echo $EPOCHREALTIME; sleep 0.01; done").await;
+    let mut watch =
+        rig.begin("shell", "s", "sleep 0.2; for _ in {1..300}; do echo $EPOCHREALTIME; sleep 0.01; done").await;
     while let Kind::Text(text) = watch.until(|kind| matches!(kind, Kind::Text(_) | Kind::End(_))).await {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
         for line in text.delta.lines() {
@@ -187,7 +193,10 @@ async fn text_delay(results: &mut Results, rig: &Rig) {
 async fn capture(rig: &Rig, workspace: &Workspace) -> Timed {
     rig.shell("s", "mkdir .incoming").await;
     let container = paused(rig).await;
-    let copy = format!("tar -C '{}' -c . | docker exec -i {container} tar -C /workspace/.incoming -x", prepared(workspace.name).display());
+    let copy = format!(
+        "tar -C '{}' -c . | docker exec -i {container} tar -C /workspace/.incoming -x",
+        prepared(workspace.name).display()
+    );
     peers::shell(&format!("docker unpause {container} && {copy} && docker pause {container}")).await;
     let turn = timed(rig, "shell", "s", "shopt -s dotglob; mv .incoming/* . && rmdir .incoming").await;
     assert!(turn.run.checkpoint.as_ref().unwrap().changed_files > 25_000);

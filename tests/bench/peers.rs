@@ -24,7 +24,8 @@ pub async fn tools(results: &mut Results) {
         let (memory, disk, name) = (TempDir::new_in("/dev/shm").unwrap(), TempDir::new().unwrap(), workspace.name);
         let (memory, disk) = (memory.path().display(), disk.path().display());
         let restic = format!("RESTIC_PASSWORD=bench restic --quiet --repo {disk}/restic --cache-dir {disk}/cache");
-        shell(&format!("cp -a '{}' {memory}/in && mkdir {memory}/out && {restic} init", prepared(name).display())).await;
+        shell(&format!("cp -a '{}' {memory}/in && mkdir {memory}/out && {restic} init", prepared(name).display()))
+            .await;
         for (case, script) in [
             ("du", "du -s .".to_owned()),
             ("tar into zstd", format!("tar -c . | zstd -1 -T2 -q -o {disk}/all.zst && sync {disk}/all.zst")),
@@ -42,7 +43,8 @@ pub async fn tools(results: &mut Results) {
 /// Agno has two transports. Each case gets the faster.
 pub async fn agno(results: &mut Results) {
     let (base, guest) = (format!("BASE={}", image().await), prepared("agno-guest"));
-    docker::run(&["build", "--quiet", "--build-arg", &base, "--tag", "cairn-bench-agno", guest.to_str().unwrap()]).await;
+    docker::run(&["build", "--quiet", "--build-arg", &base, "--tag", "cairn-bench-agno", guest.to_str().unwrap()])
+        .await;
     let postgres = Postgres::start().await;
     for (name, workspace) in [("empty", None), (USUAL.name, Some(prepared(USUAL.name)))] {
         let output = Command::new("python3")
@@ -58,8 +60,15 @@ pub async fn agno(results: &mut Results) {
             .unwrap();
         assert!(output.status.success(), "Agno: {}", String::from_utf8_lossy(&output.stderr));
         let printed = String::from_utf8_lossy(&output.stdout);
-        let transports: Vec<BTreeMap<String, Vec<f64>>> = printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-        for (case, unit) in [("first", Unit::Seconds), ("capture", Unit::Seconds), ("warm", Unit::Seconds), ("cold", Unit::Seconds), ("bytes", Unit::Bytes)] {
+        let transports: Vec<BTreeMap<String, Vec<f64>>> =
+            printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        for (case, unit) in [
+            ("first", Unit::Seconds),
+            ("capture", Unit::Seconds),
+            ("warm", Unit::Seconds),
+            ("cold", Unit::Seconds),
+            ("bytes", Unit::Bytes),
+        ] {
             let measured = transports.iter().map(|samples| &samples[case]).filter(|samples| !samples.is_empty());
             for value in measured.min_by(|a, b| percentile(a, 50).total_cmp(&percentile(b, 50))).into_iter().flatten() {
                 results.add(&format!("Agno {case}, {name}"), unit, *value);

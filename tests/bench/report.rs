@@ -63,7 +63,9 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         at_most("coordinator's peak memory, large", 100, 256.0 * MIB),
         at_most("supervisor's peak memory, large", 100, 128.0 * MIB),
         // Any failure would have ended the benchmark.
-        results.at("50 sessions", 99).map(|p99| ("50 sessions: no failure".to_owned(), format!("p99 {}", show(Unit::Seconds, p99)), true)),
+        results
+            .at("50 sessions", 99)
+            .map(|p99| ("50 sessions: no failure".to_owned(), format!("p99 {}", show(Unit::Seconds, p99)), true)),
     ];
     all.into_iter().flatten().collect()
 }
@@ -79,8 +81,10 @@ pub fn tables(results: &Results) -> String {
     for (name, series) in &results.0 {
         let [median, p95] = [50, 95].map(|percent| show(series.unit, percentile(&series.values, percent)));
         let row = format!("| {name} | {} | {median} | {p95} |", series.values.len());
-        let phases = [Phase::Queued, Phase::Starting, Phase::Restoring, Phase::Preparing, Phase::Executing, Phase::Capturing];
-        let phases = phases.map(|phase| series.phases.get(&phase).map(|times| show(Unit::Seconds, percentile(times, 50))));
+        let phases =
+            [Phase::Queued, Phase::Starting, Phase::Restoring, Phase::Preparing, Phase::Executing, Phase::Capturing];
+        let phases =
+            phases.map(|phase| series.phases.get(&phase).map(|times| show(Unit::Seconds, percentile(times, 50))));
         if series.phases.is_empty() {
             writeln!(others, "{row}").unwrap();
         } else {
@@ -98,14 +102,19 @@ pub fn chart(results: &Results) -> String {
         ("Restore it all", ["cold, usual", "restic, restore, usual", "Agno cold, usual"]),
     ];
     let x = |seconds: f64| 190.0 + 125.0 * (seconds.log10() + 2.0).max(0.0);
-    let mut svg = r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 330" font-family="sans-serif" font-size="13">
+    let mut svg =
+        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 330" font-family="sans-serif" font-size="13">
 <rect width="740" height="330" fill="white"/>
 <text x="12" y="24" font-weight="bold">A workspace of 26,000 files: median time, logarithmic scale</text>
 "#
-    .to_owned();
+        .to_owned();
     for (seconds, label) in [(0.01, "10 ms"), (0.1, "100 ms"), (1.0, "1 s"), (10.0, "10 s"), (100.0, "100 s")] {
         let x = x(seconds);
-        writeln!(svg, r#"<path d="M{x} 40V300" stroke="gainsboro"/><text x="{x}" y="318" text-anchor="middle">{label}</text>"#).unwrap();
+        writeln!(
+            svg,
+            r#"<path d="M{x} 40V300" stroke="gainsboro"/><text x="{x}" y="318" text-anchor="middle">{label}</text>"#
+        )
+        .unwrap();
     }
     for (top, (case, names)) in (48..).step_by(86).zip(cases) {
         writeln!(svg, r#"<text x="12" y="{}" font-weight="bold">{case}</text>"#, top + 36).unwrap();

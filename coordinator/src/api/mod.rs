@@ -13,6 +13,7 @@ mod tokens;
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use access::AccessLayer;
 use cairn_shared::limits::MIB;
@@ -35,6 +36,9 @@ use crate::name::Name;
 
 /// Well above any limit, so that a request that is too large is told which limit it broke.
 const REQUEST_BYTES: usize = 16 * MIB;
+
+/// A client that reads nothing for this long is dropped, since its stream may be holding up garbage collection.
+const STALL: Duration = Duration::from_secs(3600);
 
 type Reply<T> = Result<Response<T>, Status>;
 type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -94,6 +98,7 @@ impl Api {
 
 impl<T> Outlet<T> {
     async fn send(&self, message: T) -> Result<(), Failure> {
-        self.0.send(Ok(message)).await.map_err(|_| Failure::internal("the client has gone"))
+        let sent = self.0.send_timeout(Ok(message), STALL).await;
+        sent.map_err(|_| Reason::ServerUnreachable.because("the client stopped reading; call again"))
     }
 }

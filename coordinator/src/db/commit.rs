@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use cairn_shared::format::{Digest, Kind};
 use cairn_shared::proto::v1::{self, RunState, event};
 use cairn_shared::{Failure, Reason};
 use prost::Message;
@@ -39,10 +40,7 @@ impl Database {
                     Reason::RunNotFound => failure.clone(),
                     _ => other,
                 })?;
-                let mine = cairn_shared::format::Digest::of(
-                    cairn_shared::format::Kind::Manifest,
-                    &completion.checkpoint.manifest.encode(),
-                );
+                let mine = Digest::of(Kind::Manifest, &completion.checkpoint.manifest.encode());
                 let is_mine = run.summary.checkpoint.is_some_and(|stored| stored.manifest_digest == mine.to_string());
                 return if is_mine { Ok(Commit::Done) } else { Err(failure) };
             }

@@ -31,9 +31,11 @@ impl Replica {
     pub(super) async fn start(rig: &Path, setup: &Setup) -> Result<Self, String> {
         let folder = tempfile::Builder::new().prefix("replica-").tempdir_in(rig).unwrap().keep();
         let config_file = folder.join("cairn.toml");
-        let config =
-            setup.render().replace("listen = \"127.0.0.1:0\"", &format!("listen = \"127.0.0.1:{}\"", free_port()));
-        fs::write(&config_file, config).unwrap();
+        let mut setup = setup.clone();
+        if setup.config["listen"].as_str() == Some("127.0.0.1:0") {
+            setup = setup.config(&format!("listen = '127.0.0.1:{}'", free_port()));
+        }
+        fs::write(&config_file, setup.render()).unwrap();
         let docker_host = std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST", host));
         let mut process = Command::new(binary("cairn"))
             .args(["serve", "--config"])

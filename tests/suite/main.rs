@@ -1,19 +1,20 @@
 //! Every integration test, in one binary so that it is linked once.
+
 mod agentcore;
+mod checkpoints;
 mod cli;
 mod credentials;
 mod disk;
-mod files;
 mod docker;
+mod files;
 mod gateway;
 mod harnesses;
 mod network;
 mod providers;
-mod queue;
-mod repositories;
 mod replicas;
+mod repositories;
 mod service;
-mod storage;
+mod store_faults;
 mod stores;
 mod supervisor;
 mod takeover_harnesses;

@@ -49,7 +49,10 @@ async fn sessions_hold_exactly_their_completed_runs() {
         for number in 0..faults {
             until("progress", async || scene.completed.get() >= turns * number / faults).await;
             // Each kind comes once before chance takes over.
-            let fault = FAULTS.get(usize::try_from(number).unwrap()).copied().unwrap_or(FAULTS[random.random_range(0..FAULTS.len())]);
+            let fault = FAULTS
+                .get(usize::try_from(number).unwrap())
+                .copied()
+                .unwrap_or(FAULTS[random.random_range(0..FAULTS.len())]);
             inject(fault, &mut rig, &mut replicas, &scene, &mut random).await;
             *done.entry(fault).or_insert(0) += 1;
         }
@@ -80,7 +83,8 @@ async fn converse(scene: &Scene, session: usize, seed: u64) -> Vec<Run> {
     while !scene.is_over.get() {
         let mark = format!("mark-{session}-{}-", history.len());
         let (pause, status) = (random.random_range(0..8), u8::from(random.random_ratio(1, 20)));
-        let script = format!("echo {mark} >> log; head -c 20000 /dev/urandom > noise; sleep 0.{pause}; echo ran; exit {status}");
+        let script =
+            format!("echo {mark} >> log; head -c 20000 /dev/urandom > noise; sleep 0.{pause}; echo ran; exit {status}");
         let request = Submission { run_id: mark.clone(), ..submission("shell", &format!("s{session}"), &script) };
         let (mut cursor, mut text) = (0, String::new());
         let run = eventually(&mark, async || {
@@ -123,13 +127,15 @@ async fn inject(fault: &str, rig: &mut Rig, replicas: &mut [Replica], scene: &Sc
             replicas[victim].signal(Signal::CONT);
         }
         "remove a container" => {
-            let containers = eventually("a container", async || Some(rig.containers().await).filter(|all| !all.is_empty())).await;
+            let containers =
+                eventually("a container", async || Some(rig.containers().await).filter(|all| !all.is_empty())).await;
             docker::remove(&containers[pick % containers.len()]).await;
         }
         "cancel" => {
             let nth = || scene.unfinished.borrow().values().cycle().nth(pick).map(|run| run.name.clone());
             let name = eventually("a run", async || nth()).await;
-            let cancel = async || replicas[victim].runs().cancel_run(CancelRunRequest { name: name.clone() }).await.is_ok();
+            let cancel =
+                async || replicas[victim].runs().cancel_run(CancelRunRequest { name: name.clone() }).await.is_ok();
             until("the cancel", cancel).await;
         }
         _ => {
@@ -153,6 +159,10 @@ async fn verify(client: &Client, session: &str, history: &[Run]) {
     let marks: String = completed.iter().map(|run| run.name.replace("runs/", "") + "\n").collect();
     client.stop(session).await;
     let script = "touch log; cat log; echo; cat /state/shell/transcripts/* | grep -o 'mark-[0-9]*-[0-9]*-'; true";
-    assert_eq!(client.turn("shell", session, script).await.completed().text(), format!("{marks}\n{marks}"), "{session}");
+    assert_eq!(
+        client.turn("shell", session, script).await.completed().text(),
+        format!("{marks}\n{marks}"),
+        "{session}"
+    );
     client.stop(session).await;
 }

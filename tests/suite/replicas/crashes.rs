@@ -62,7 +62,10 @@ async fn crash_at_every_step(setup: Setup) {
         request.run_id = step.to_owned();
         crash(&mut rig, step, async |rig| drop(rig.submit(request.clone()).await)).await;
         let run = rig.take(request).await.run;
-        assert_eq!((run.state(), super::reason_of(&run), run.session_head.as_str()), (RunState::Failed, "script_failed", &*head));
+        assert_eq!(
+            (run.state(), super::reason_of(&run), run.session_head.as_str()),
+            (RunState::Failed, "script_failed", &*head)
+        );
     }
     assert_eq!(rig.shell("s", "cat log").await, expected.trim());
 

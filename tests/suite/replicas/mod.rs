@@ -12,7 +12,9 @@ use cairn_tests::rig::{Client, Rig, Watch, docker};
 
 /// A shell turn that appends `mark` to `log`, says so, and then waits for [`open_gate`].
 async fn begin_gated(client: &Client, session: &str, mark: &str) -> Watch {
-    let script = format!("echo {mark} >> log; echo waiting; until [ -e /tmp/gate ]; do sleep 0.05; done; rm /tmp/gate; echo done");
+    let script = format!(
+        "echo {mark} >> log; echo waiting; until [ -e /tmp/gate ]; do sleep 0.05; done; rm /tmp/gate; echo done"
+    );
     let mut watch = client.begin("shell", session, &script).await;
     watch.until_text("waiting").await;
     watch

@@ -60,11 +60,20 @@ async fn a_run_id_is_used_once_however_often_it_is_sent() {
     let other = rig.add_replica().await;
     // With no session named, each request that got through would make its own.
     let same = Submission { run_id: "once".into(), ..submission("shell", "", "echo x >> log; wc -l < log") };
-    let runs = join_all([&rig as &_, &other].repeat(5).into_iter().map(|replica: &cairn_tests::rig::Replica| replica.submit(same.clone()))).await;
+    let runs = join_all(
+        [&rig as &_, &other]
+            .repeat(5)
+            .into_iter()
+            .map(|replica: &cairn_tests::rig::Replica| replica.submit(same.clone())),
+    )
+    .await;
     assert!(runs.iter().all(|run| run.as_ref().unwrap().session == runs[0].as_ref().unwrap().session));
     assert_eq!(other.take(same.clone()).await.completed().text(), "1\n");
     assert_eq!(rig.take(Submission { agent: "agents/shell".into(), ..same.clone() }).await.checkpoint().turn, 1);
-    assert_eq!(rig.sessions().list_sessions(ListSessionsRequest::default()).await.unwrap().into_inner().sessions.len(), 1);
+    assert_eq!(
+        rig.sessions().list_sessions(ListSessionsRequest::default()).await.unwrap().into_inner().sessions.len(),
+        1
+    );
     assert_eq!(reason(other.submit(Submission { prompt: "true".into(), ..same }).await), "run_id_conflict");
     rig.finish().await;
 }
@@ -86,7 +95,10 @@ async fn a_refused_submission_writes_nothing() {
         ] {
             assert_eq!(reason(rig.submit(bad).await), expected);
         }
-        assert_eq!(rig.sessions().list_sessions(ListSessionsRequest::default()).await.unwrap().into_inner().sessions, []);
+        assert_eq!(
+            rig.sessions().list_sessions(ListSessionsRequest::default()).await.unwrap().into_inner().sessions,
+            []
+        );
 
         rig.shell("a", "true").await;
         assert_eq!(reason(rig.submit(submission("claude", "a", "hello")).await), "harness_mismatch");
@@ -101,7 +113,10 @@ async fn a_refused_submission_writes_nothing() {
             assert!(refusal.as_ref().unwrap_err().message().contains(limit));
             assert_eq!(reason(refusal), "queue_full");
         }
-        assert_eq!(reason(rig.sessions().get_session(GetSessionRequest { name: "new".into() }).await), "session_not_found");
+        assert_eq!(
+            reason(rig.sessions().get_session(GetSessionRequest { name: "new".into() }).await),
+            "session_not_found"
+        );
         rig.finish().await;
     }
 }

@@ -58,12 +58,17 @@ async fn the_least_recently_used_goes_when_warm_memory_is_full() {
 async fn a_spare_serves_one_session_and_is_replaced() {
     let mut rig = Setup::default().config("agents.shell.spare = 1").env("CAIRN_LOG", "debug").start().await;
     let mut used: Vec<String> = Vec::new();
-    for (count, (session, script)) in (1..).zip([("a", "echo a > kept"), ("b", "test ! -e kept"), ("a", "test -e kept")]) {
+    for (count, (session, script)) in
+        (1..).zip([("a", "echo a > kept"), ("b", "test ! -e kept"), ("a", "test -e kept")])
+    {
         until("a spare", async || rig.log().matches("a spare is ready").count() == count).await;
         let fresh = async || rig.containers().await.into_iter().find(|id| !used.contains(id));
         let spare = eventually("its container", fresh).await;
         let hostname = docker::run(&["inspect", "--format", "{{.Config.Hostname}}", &spare]).await;
-        assert_eq!(rig.shell(session, &format!("{script} && touch /tmp/{count} && cat /proc/sys/kernel/hostname")).await, hostname);
+        assert_eq!(
+            rig.shell(session, &format!("{script} && touch /tmp/{count} && cat /proc/sys/kernel/hostname")).await,
+            hostname
+        );
         until("the pause", async || docker::is_paused(&spare).await).await;
         rig.stop(session).await;
         used.push(spare);
@@ -87,7 +92,8 @@ async fn leaks_are_removed_but_only_this_deployments() {
     rig.exited().await;
     let leaked = rig.container().await;
     // And a volume that the database has never heard of.
-    let (ours, id) = (format!("cairn.deployment={}", rig.deployment), format!("cairn.sandbox={:032x}", rand::random::<u128>()));
+    let (ours, id) =
+        (format!("cairn.deployment={}", rig.deployment), format!("cairn.sandbox={:032x}", rand::random::<u128>()));
     docker::run(&["volume", "create", "--label", &ours, "--label", &id]).await;
     rig.restart().await;
     rig.watch(&run).await.end().await.completed();

@@ -14,16 +14,30 @@ fn schedule(name: &str, session: &str, cron: &str, prompt: &str) -> Schedule {
 }
 
 async fn create(client: &Client, schedule: Schedule) -> Result<Schedule, Status> {
-    Ok(client.schedules().create_schedule(CreateScheduleRequest { schedule: Some(schedule) }).await?.into_inner().schedule.unwrap())
+    Ok(client
+        .schedules()
+        .create_schedule(CreateScheduleRequest { schedule: Some(schedule) })
+        .await?
+        .into_inner()
+        .schedule
+        .unwrap())
 }
 
 async fn update(client: &Client, field: &str, schedule: Schedule) -> Result<Schedule, Status> {
-    let request = UpdateScheduleRequest { schedule: Some(schedule), update_mask: Some(FieldMask { paths: vec![field.into()] }) };
+    let request =
+        UpdateScheduleRequest { schedule: Some(schedule), update_mask: Some(FieldMask { paths: vec![field.into()] }) };
     Ok(client.schedules().update_schedule(request).await?.into_inner().schedule.unwrap())
 }
 
 async fn trigger(client: &Client, name: &str) -> Firing {
-    client.schedules().trigger_schedule(TriggerScheduleRequest { name: name.into() }).await.unwrap().into_inner().firing.unwrap()
+    client
+        .schedules()
+        .trigger_schedule(TriggerScheduleRequest { name: name.into() })
+        .await
+        .unwrap()
+        .into_inner()
+        .firing
+        .unwrap()
 }
 
 /// Oldest first.
@@ -42,7 +56,10 @@ async fn an_occurrence_fires_once_on_three_replicas() {
     let _others = [rig.add_replica().await, rig.add_replica().await];
     let tick = schedule("tick", "s", EVERY_SECOND, "echo x >> log");
     create(&rig, tick.clone()).await.unwrap();
-    until("three runs", async || firings(&rig, "tick").await.iter().filter(|it| it.run_state() == RunState::Completed).count() >= 3).await;
+    until("three runs", async || {
+        firings(&rig, "tick").await.iter().filter(|it| it.run_state() == RunState::Completed).count() >= 3
+    })
+    .await;
     assert_eq!(update(&rig, "disabled", Schedule { disabled: true, ..tick }).await.unwrap().next_times, []);
 
     let fired = firings(&rig, "tick").await;
@@ -60,7 +77,10 @@ async fn downtime_is_caught_up_once_and_overlaps_are_skipped() {
     let mut rig = Setup::default().start().await;
     create(&rig, schedule("tick", "", EVERY_SECOND, "sleep 600")).await.unwrap();
     let fired = eventually("a skip", async || Some(firings(&rig, "tick").await).filter(|all| all.len() >= 2)).await;
-    assert_eq!((fired[1].run.as_str(), fired[1].skipped.as_ref().unwrap().reason.as_str()), ("", "previous_run_unfinished"));
+    assert_eq!(
+        (fired[1].run.as_str(), fired[1].skipped.as_ref().unwrap().reason.as_str()),
+        ("", "previous_run_unfinished")
+    );
 
     rig.kill().await;
     let now = || jiff::Timestamp::now().as_second();
@@ -68,7 +88,8 @@ async fn downtime_is_caught_up_once_and_overlaps_are_skipped() {
     until("some occurrences to be missed", async || now() >= restarted).await;
     rig.restart().await;
     until("it to go on", async || firings(&rig, "tick").await.iter().any(|firing| due(firing) > restarted)).await;
-    let missed = firings(&rig, "tick").await.into_iter().filter(|firing| (stopped + 1..=restarted).contains(&due(firing)));
+    let missed =
+        firings(&rig, "tick").await.into_iter().filter(|firing| (stopped + 1..=restarted).contains(&due(firing)));
     assert!(missed.count() <= 1);
     rig.finish().await;
 }
@@ -112,7 +133,8 @@ async fn without_an_expression_it_runs_only_on_demand() {
         assert_ne!(sessions[0], sessions[1]);
 
         rig.schedules().delete_schedule(DeleteScheduleRequest { name: "clock".into() }).await.unwrap();
-        let listed = rig.schedules().list_schedules(ListSchedulesRequest::default()).await.unwrap().into_inner().schedules;
+        let listed =
+            rig.schedules().list_schedules(ListSchedulesRequest::default()).await.unwrap().into_inner().schedules;
         assert_eq!(listed.iter().map(|it| &it.name[10..]).collect::<Vec<_>>(), ["blank", "empty", "yearly"]);
         rig.finish().await;
     }

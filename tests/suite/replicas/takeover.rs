@@ -64,10 +64,24 @@ async fn a_thawed_owner_changes_nothing() {
         failpoint.inspect(|failpoint| rig.release(failpoint));
         rig.signal(Signal::CONT);
         if failpoint == Some("before_pause") {
-            let paused = ["events", "--since", "0", "--until", "0s", "--filter", &format!("container={container}"), "--format", "{{.Action}}"];
-            until("the late pause to be undone", async || docker::run(&paused).await.lines().any(|it| it == "unpause")).await;
+            let paused = [
+                "events",
+                "--since",
+                "0",
+                "--until",
+                "0s",
+                "--filter",
+                &format!("container={container}"),
+                "--format",
+                "{{.Action}}",
+            ];
+            until("the late pause to be undone", async || docker::run(&paused).await.lines().any(|it| it == "unpause"))
+                .await;
         } else {
-            until("the old owner to give up", async || rig.log().contains("taken over") || rig.log().contains("completed")).await;
+            until("the old owner to give up", async || {
+                rig.log().contains("taken over") || rig.log().contains("completed")
+            })
+            .await;
         }
         open_gate(&rig).await;
         let second = second.end().await.completed();
@@ -82,7 +96,14 @@ async fn a_thawed_owner_changes_nothing() {
 async fn a_rolling_restart_fails_no_turn_and_repeats_no_response() {
     // With this lease, only a handover can let the turn go on before the test gives up.
     let mut rig = Setup::postgres().config("lease = '10m'").start().await;
-    let run = rig.begin("claude", "s", "RUN: echo x >> log\nHOLD: answer\nSAY: an answer that is long enough to come in several pieces").await.run;
+    let run = rig
+        .begin(
+            "claude",
+            "s",
+            "RUN: echo x >> log\nHOLD: answer\nSAY: an answer that is long enough to come in several pieces",
+        )
+        .await
+        .run;
     rig.model.held("answer").await;
     let mut second = rig.add_replica().await;
     rig.signal(Signal::TERM);
@@ -191,12 +212,14 @@ async fn replicas_with_their_own_daemons_prefer_the_one_that_has_the_sandbox() {
 /// The real daemon behind a socket that gives another id, which is all that a replica tells daemons apart by.
 async fn daemon_under_another_id(socket: &Path) -> AbortOnDropHandle<()> {
     let id = docker::run(&["info", "--format", "{{.ID}}"]).await.into_bytes();
-    let real = docker::run(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).await.replace("unix://", "");
+    let real =
+        docker::run(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).await.replace("unix://", "");
     let listener = UnixListener::bind(socket).unwrap();
     AbortOnDropHandle::new(tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
             let (id, daemon) = (id.clone(), UnixStream::connect(&real).await.unwrap());
-            let ((mut requests, mut to_client), (mut replies, mut to_daemon)) = (client.into_split(), daemon.into_split());
+            let ((mut requests, mut to_client), (mut replies, mut to_daemon)) =
+                (client.into_split(), daemon.into_split());
             tokio::spawn(async move { tokio::io::copy(&mut requests, &mut to_daemon).await });
             tokio::spawn(async move {
                 let mut buffer = vec![0; 1 << 16];

@@ -30,10 +30,13 @@ async fn call(client: &Client, method: &MethodDescriptor, name: &str, headers: &
     if let Some(Value::Message(schedule)) = message.get_field_by_name_mut("schedule") {
         schedule.set_field_by_name("name", Value::String(name.to_owned()));
     }
-    let body = [&[0], &u32::try_from(message.encoded_len()).unwrap().to_be_bytes()[..], &message.encode_to_vec()].concat();
+    let body =
+        [&[0], &u32::try_from(message.encoded_len()).unwrap().to_be_bytes()[..], &message.encode_to_vec()].concat();
     let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
-    let request = headers.iter().fold(http::Request::post(path), |request, (name, value)| request.header(*name, *value));
-    let request = request.header("content-type", "application/grpc").body(tonic::body::Body::new(Full::new(Bytes::from(body))));
+    let request =
+        headers.iter().fold(http::Request::post(path), |request, (name, value)| request.header(*name, *value));
+    let request =
+        request.header("content-type", "application/grpc").body(tonic::body::Body::new(Full::new(Bytes::from(body))));
     let mut channel = client.channel.clone();
     std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
     let (head, body) = channel.call(request.unwrap()).await.unwrap().into_parts();
@@ -54,7 +57,8 @@ async fn every_rpc_is_guarded() {
     let [reader, user, stranger] = [0, 1, 2].map(|index| [("authorization", bearers[index].as_str())]);
     let ann = rig.with_token(&bearers[1][7..]);
     ann.take(Submission { run_id: "private".into(), ..submission("shell", "private", "touch file") }).await.completed();
-    let schedule = Schedule { name: "private".into(), agent: "shell".into(), prompt: "true".into(), ..Schedule::default() };
+    let schedule =
+        Schedule { name: "private".into(), agent: "shell".into(), prompt: "true".into(), ..Schedule::default() };
     ann.schedules().create_schedule(CreateScheduleRequest { schedule: Some(schedule) }).await.unwrap();
 
     // A method that is not listed here must be refused to a read-only token.
@@ -62,24 +66,45 @@ async fn every_rpc_is_guarded() {
                  ReadFile DiffCheckpoints ExportCheckpoint GetSchedule ListSchedules ListFirings";
     assert!(methods().len() >= 30);
     for method in methods() {
-        let (name, code) = (method.name(), async |headers: &[(&str, &str)]| call(&rig, &method, "private", headers).await.0.code());
-        for headers in [&[][..], &[("authorization", "Bearer wrong")], &[("authorization", "Bearer ")], &[("authorization", TOKEN)]] {
+        let (name, code) =
+            (method.name(), async |headers: &[(&str, &str)]| call(&rig, &method, "private", headers).await.0.code());
+        for headers in [
+            &[][..],
+            &[("authorization", "Bearer wrong")],
+            &[("authorization", "Bearer ")],
+            &[("authorization", TOKEN)],
+        ] {
             assert_eq!(code(headers).await, Code::Unauthenticated, "{name}");
         }
-        assert_eq!(code(&reader).await != Code::PermissionDenied, reads.split_whitespace().any(|read| read == name), "{name}");
+        assert_eq!(
+            code(&reader).await != Code::PermissionDenied,
+            reads.split_whitespace().any(|read| read == name),
+            "{name}"
+        );
         assert_eq!(code(&[stranger[0], ("cairn-owner", "ann")]).await, Code::PermissionDenied, "{name}");
         let is_for_admins = ["TokenService", "StoreService"].contains(&method.parent_service().name());
-        assert_eq!(call(&rig, &method, "absent", &user).await.0.code() == Code::PermissionDenied, is_for_admins, "{name}");
+        assert_eq!(
+            call(&rig, &method, "absent", &user).await.0.code() == Code::PermissionDenied,
+            is_for_admins,
+            "{name}"
+        );
 
         // To a stranger, what is somebody else's looks exactly like what does not exist.
-        let (theirs, absent) = (call(&rig, &method, "private", &stranger).await, call(&rig, &method, "missing", &stranger).await);
-        assert_eq!((theirs.0.code(), theirs.0.message().replace("private", "missing")), (absent.0.code(), absent.0.message().to_owned()), "{name}");
+        let (theirs, absent) =
+            (call(&rig, &method, "private", &stranger).await, call(&rig, &method, "missing", &stranger).await);
+        assert_eq!(
+            (theirs.0.code(), theirs.0.message().replace("private", "missing")),
+            (absent.0.code(), absent.0.message().to_owned()),
+            "{name}"
+        );
         assert!(!theirs.1.windows(7).any(|window| window == b"private"), "{name}");
     }
 
     // Names are per owner, and an administrator can act for any.
     let bob = rig.with_token(&bearers[2][7..]);
-    bob.take(Submission { run_id: "private".into(), ..submission("shell", "private", "test ! -e file") }).await.completed();
+    bob.take(Submission { run_id: "private".into(), ..submission("shell", "private", "test ! -e file") })
+        .await
+        .completed();
     assert_eq!(ann.session("private").await.head, "sessions/private/checkpoints/1");
     assert!(rig.cli_ok(&["sessions", "--owner", "ann"]).await.contains("private"));
     assert!(!rig.cli_ok(&["sessions"]).await.contains("private"));
@@ -94,7 +119,9 @@ async fn a_token_is_stored_hashed_and_works_everywhere_until_revoked() {
     let list = async || other.with_token(&made.secret).sessions().list_sessions(ListSessionsRequest::default()).await;
     list().await.unwrap();
     let dump = rig.postgres.as_ref().unwrap().dump().await;
-    assert!(dump.contains("ROLE_USER") && !dump.contains(&made.secret[6..]) && !dump.contains(&hex::encode(&made.secret)));
+    assert!(
+        dump.contains("ROLE_USER") && !dump.contains(&made.secret[6..]) && !dump.contains(&hex::encode(&made.secret))
+    );
 
     rig.tokens().revoke_token(RevokeTokenRequest { name: made.token.clone().unwrap().name }).await.unwrap();
     assert_eq!(reason(list().await), "unauthenticated");
@@ -130,7 +157,11 @@ async fn tls_can_demand_a_client_certificate_and_plaintext_stays_on_loopback() {
         let trust = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(&server.0));
         let trust = identity.iter().fold(trust, |trust, (pem, key)| trust.identity(Identity::from_pem(pem, key)));
         let mut secure = Client::clone(&replica);
-        secure.channel = Channel::from_shared(format!("https://{}", replica.address)).unwrap().tls_config(trust).unwrap().connect_lazy();
+        secure.channel = Channel::from_shared(format!("https://{}", replica.address))
+            .unwrap()
+            .tls_config(trust)
+            .unwrap()
+            .connect_lazy();
         assert_eq!(secure.agents().list_agents(ListAgentsRequest::default()).await.is_ok(), is_admitted);
     }
     let refusal = rig.try_replica(&tls.config("tls.key = '../clients.pem'")).await.err().unwrap();

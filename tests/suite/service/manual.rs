@@ -63,14 +63,20 @@ fn every_key_is_documented_with_its_true_default() {
 
 #[test]
 fn links_lead_somewhere_and_named_tests_exist() {
-    let sources = ["tests", "coordinator", "supervisor", "shared"].into_iter().flat_map(|it| files(&root().join(it), "rs"));
+    let sources =
+        ["tests", "coordinator", "supervisor", "shared"].into_iter().flat_map(|it| files(&root().join(it), "rs"));
     let code: String = sources.map(|path| fs::read_to_string(path).unwrap()).collect();
     for page in files(&root().join("docs"), "md").into_iter().chain([root().join("README.md")]) {
         let text = fs::read_to_string(&page).unwrap();
         for target in text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
-            assert!(target.contains("://") || page.with_file_name(target).exists(), "{} links to {target}", page.display());
+            assert!(
+                target.contains("://") || page.with_file_name(target).exists(),
+                "{} links to {target}",
+                page.display()
+            );
         }
-        let is_test_name = |word: &&str| word.matches('_').count() >= 4 && word.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
+        let is_test_name =
+            |word: &&str| word.matches('_').count() >= 4 && word.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
         for test in text.split('`').filter_map(|quoted| quoted.rsplit("::").next()).filter(is_test_name) {
             assert!(code.contains(test), "{} names {test}", page.display());
         }

@@ -86,7 +86,11 @@ async fn offer(storage: &Storage, mut objects: Vec<Object>, workspace: Link) -> 
     let empty = Stream::default();
     empty.folder(&[]);
     objects.extend(empty.0.take());
-    let roots = Roots { workspace: entry("", Body::Directory(workspace)), home: Roots::empty_root(), native: Roots::empty_root() };
+    let roots = Roots {
+        workspace: entry("", Body::Directory(workspace)),
+        home: Roots::empty_root(),
+        native: Roots::empty_root(),
+    };
     // Roots come over the wire too.
     let roots = Roots::try_from(cairn_shared::proto::format::v1::Roots::from(&roots))?;
     let name = Name::random();
@@ -143,7 +147,9 @@ async fn crafted_trees_are_refused() {
         ("a name that climbs", &|s| s.folder(&[("..", Body::Fifo)])),
         ("a name with a slash", &|s| s.folder(&[("a/b", Body::Fifo)])),
         ("a name with a NUL", &|s| s.folder(&[("a\0", Body::Fifo)])),
-        ("a link and a folder of one name", &|s| s.folder(&[("a", Body::Symlink(b"/".to_vec())), ("a", Body::Directory(s.folder(&[])))])),
+        ("a link and a folder of one name", &|s| {
+            s.folder(&[("a", Body::Symlink(b"/".to_vec())), ("a", Body::Directory(s.folder(&[])))])
+        }),
         ("one name on two pages", &|s| {
             let both = s.folder(&[("a", Body::Fifo)]);
             s.node(Node::DirectoryIndex(vec![page(both, "a", "a"), page(both, "b", "b")]))
@@ -161,9 +167,19 @@ async fn crafted_trees_are_refused() {
         ("endless depth", &|s| (0..5000).fold(s.folder(&[]), |inner, _| s.folder(&[("a", Body::Directory(inner))]))),
     ];
     let too_large: [Case; 3] = [
-        ("2^80 folders", &|s| (0..80).fold(s.folder(&[]), |half, _| s.folder(&[("a", Body::Directory(half)), ("b", Body::Directory(half))]))),
-        ("a terabyte", &|s| s.folder(&[("a", file((0..20).fold(s.chunk(&[0; 1 << 20]), |half, _| s.node(Node::Extents(vec![half; 2])))))])),
-        ("2^40 holes", &|s| s.folder(&[("a", file((0..40).fold(Link::hole(1), |half, _| s.node(Node::Extents(vec![half; 2])))))])),
+        ("2^80 folders", &|s| {
+            (0..80)
+                .fold(s.folder(&[]), |half, _| s.folder(&[("a", Body::Directory(half)), ("b", Body::Directory(half))]))
+        }),
+        ("a terabyte", &|s| {
+            s.folder(&[(
+                "a",
+                file((0..20).fold(s.chunk(&[0; 1 << 20]), |half, _| s.node(Node::Extents(vec![half; 2])))),
+            )])
+        }),
+        ("2^40 holes", &|s| {
+            s.folder(&[("a", file((0..40).fold(Link::hole(1), |half, _| s.node(Node::Extents(vec![half; 2])))))])
+        }),
     ];
     for (cases, expected) in [(&invalid[..], Reason::CheckpointInvalid), (&too_large[..], Reason::CheckpointTooLarge)] {
         for (case, build) in cases {
@@ -197,7 +213,10 @@ async fn no_mutation_of_a_stream_commits_anything_broken() {
             2 => objects.swap(victim, other),
             3 => objects[victim].payload = flip(&objects[victim].payload).into(),
             4 => objects[victim].length = [0, 1, u32::MAX][other % 3],
-            5 => objects[victim].kind = [Kind::Chunk, Kind::Extents, Kind::Directory, Kind::DirectoryIndex, Kind::Hole][other % 5],
+            5 => {
+                objects[victim].kind =
+                    [Kind::Chunk, Kind::Extents, Kind::Directory, Kind::DirectoryIndex, Kind::Hole][other % 5]
+            }
             // A sender that hashes what it has forged, and describes it as well as it can.
             _ => {
                 let top = objects.pop().unwrap();
@@ -213,7 +232,10 @@ async fn no_mutation_of_a_stream_commits_anything_broken() {
                 accepted += 1;
             }
             Err(failure) => {
-                assert!(seed % 8 != 0 && matches!(failure.reason, Reason::CheckpointInvalid | Reason::CheckpointTooLarge), "seed {seed}: {failure}");
+                assert!(
+                    seed % 8 != 0 && matches!(failure.reason, Reason::CheckpointInvalid | Reason::CheckpointTooLarge),
+                    "seed {seed}: {failure}"
+                );
             }
         }
     }

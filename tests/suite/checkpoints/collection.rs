@@ -70,8 +70,14 @@ async fn a_fork_and_a_reader_keep_what_they_began_with() {
     rig.collect(false).await;
     assert_restores(&rig, "copy", &sum).await;
 
-    let request = cairn_tests::rig::v1::ReadFileRequest { checkpoint: "copy".into(), path: "data".into(), ..Default::default() };
-    let mut pieces = cairn_tests::rig::Client::new(rig.address, cairn_tests::rig::TOKEN).checkpoints().read_file(request).await.unwrap().into_inner();
+    let request =
+        cairn_tests::rig::v1::ReadFileRequest { checkpoint: "copy".into(), path: "data".into(), ..Default::default() };
+    let mut pieces = cairn_tests::rig::Client::new(rig.address, cairn_tests::rig::TOKEN)
+        .checkpoints()
+        .read_file(request)
+        .await
+        .unwrap()
+        .into_inner();
     let mut length = pieces.message().await.unwrap().unwrap().data.len();
     remove(&rig, "copy").await;
     assert_eq!(rig.collect(false).await.busy_lineages, 1);
@@ -122,7 +128,8 @@ async fn a_collector_can_crash_at_every_step() {
 
 #[tokio::test]
 async fn a_thousand_turns_leave_few_packs_and_little_waste() {
-    let rig = Setup::default().config("gc_delay = '0s'\ngc_interval = '2s'\nlimits.queued_per_session = 1000").start().await;
+    let rig =
+        Setup::default().config("gc_delay = '0s'\ngc_interval = '2s'\nlimits.queued_per_session = 1000").start().await;
     let script = "n=$(ls | wc -l); head -c 2000 /dev/urandom | tee scratch | base64 > file-$n";
     for _ in 0..999 {
         rig.submit(cairn_tests::rig::submission("shell", "s", script)).await.unwrap();

@@ -25,9 +25,13 @@ async fn version_1_opens_and_goes_on() {
     assert_eq!(ann.read("main@2", "text").await.unwrap(), b"one\ntwo\n");
     assert_eq!(ann.read("main", b"odd\xff").await.unwrap(), b"bytes\n");
     assert_eq!(ann.read("imported", "hello").await.unwrap(), b"imported\n");
-    assert_eq!(ann.watch(&Run { name: "third".into(), ..Run::default() }).await.end().await.completed().text(), "three\n");
+    assert_eq!(
+        ann.watch(&Run { name: "third".into(), ..Run::default() }).await.end().await.completed().text(),
+        "three\n"
+    );
     ann.watch(&Run { name: "failed".into(), ..Run::default() }).await.end().await.failed("script_failed");
-    let schedule = ann.schedules().get_schedule(GetScheduleRequest { name: "yearly".into() }).await.unwrap().into_inner();
+    let schedule =
+        ann.schedules().get_schedule(GetScheduleRequest { name: "yearly".into() }).await.unwrap().into_inner();
     assert_eq!(schedule.schedule.unwrap().time_zone, "Europe/Paris");
 
     let look = "cat text ~/note; stat -c '%n %F %a %h' text twin pipe empty; readlink link; stat -c %.9Y dated; \

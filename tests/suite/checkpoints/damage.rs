@@ -8,7 +8,13 @@ use cairn_tests::rig::{Client, Rig, Setup, reason};
 use super::{fork, rewind};
 
 async fn damaged(client: &Client, read_data: bool) -> Vec<String> {
-    client.check(read_data).await.0.into_iter().map(|it| format!("{} {}", it.checkpoint.replace("/checkpoints/", "@"), it.reason)).collect()
+    client
+        .check(read_data)
+        .await
+        .0
+        .into_iter()
+        .map(|it| format!("{} {}", it.checkpoint.replace("/checkpoints/", "@"), it.reason))
+        .collect()
 }
 
 fn flip_middle_byte(pack: &Path) {

@@ -16,7 +16,11 @@ async fn files_and_conversation_go_back_together() {
             let recalled = rig.turn("", session, "RECALL").await.completed();
             let has = async |path| rig.read(&recalled.checkpoint().name, path).await.is_ok();
             let text = recalled.text();
-            (recalled.checkpoint().turn, [has("one").await, text.contains("alpha")], [has("two").await, text.contains("beta")])
+            (
+                recalled.checkpoint().turn,
+                [has("one").await, text.contains("alpha")],
+                [has("two").await, text.contains("beta")],
+            )
         };
 
         fork(&rig, &first.run.name, &copy).await.unwrap();
@@ -38,7 +42,12 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
         let sum = rig.shell("prepared", "head -c 3M /dev/urandom > data; sha256sum data").await;
         let before = store_bytes(&rig);
         assert_eq!(fork(&rig, "prepared", "copy").await.unwrap().head, "sessions/copy/checkpoints/0");
-        let to_claude = ForkSessionRequest { checkpoint: "prepared".into(), session: "c".into(), agent: "claude".into(), files_only: false };
+        let to_claude = ForkSessionRequest {
+            checkpoint: "prepared".into(),
+            session: "c".into(),
+            agent: "claude".into(),
+            files_only: false,
+        };
         assert_eq!(reason(rig.sessions().fork_session(to_claude.clone()).await), "harness_mismatch");
         rig.sessions().fork_session(ForkSessionRequest { files_only: true, ..to_claude }).await.unwrap();
         assert!(store_bytes(&rig) - before < 2048);
@@ -56,7 +65,10 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
         remove(&rig, "copy").await;
         remove(&rig, "c").await;
         assert_eq!(reason(rig.runs().get_run(GetRunRequest { name: busy.run.name }).await), "run_not_found");
-        cairn_tests::rig::until("the data to go", async || rig.collect(false).await.busy_lineages == 0 && rig.packs().is_empty()).await;
+        cairn_tests::rig::until("the data to go", async || {
+            rig.collect(false).await.busy_lineages == 0 && rig.packs().is_empty()
+        })
+        .await;
         rig.finish().await;
     }
 }

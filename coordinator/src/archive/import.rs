@@ -6,7 +6,7 @@ use std::io::{self, Read};
 
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{
-    Body, Chunking, ContentBuilder, Conversation, Digest, Kind, Object, Roots, Sink, build_directory,
+    Body, Chunking, ContentBuilder, Conversation, Digest, Kind, MAX_HEIGHT, Object, Roots, Sink, build_directory,
 };
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::{BATCH_BYTES, MIB};
@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use super::conversation::{self, Description, Role, role};
 use super::read::{self, ArchiveReader};
 use super::tree::Tree;
-use super::{Member, MemberKind, invalid, split};
+use super::{Member, MemberKind, invalid};
 use crate::checkpoint::Upload;
 use crate::config::{Agent, Limits, ProviderKind, Size, Storage};
 
@@ -169,9 +169,11 @@ impl<R: Read> Importer<'_, R> {
     }
 
     fn is_excluded(&self, member: &Member) -> bool {
-        let paths = std::iter::successors(Some(&member.path[..]), |path| Some(split(path).0));
-        let is_folder = |path: &[u8]| path.len() < member.path.len() || member.kind == MemberKind::Folder;
-        paths.take_while(|path| !path.is_empty()).any(|path| self.exclusions.excludes(path, is_folder(path)))
+        let Member { path, kind, .. } = member;
+        // Anything deeper is refused anyway.
+        let mut folder_ends = (0..path.len()).filter(|at| path[*at] == b'/').take(MAX_HEIGHT as usize);
+        folder_ends.any(|end| self.exclusions.excludes(&path[..end], true))
+            || (!path.is_empty() && self.exclusions.excludes(path, *kind == MemberKind::Folder))
     }
 
     fn add(&mut self, member: &Member, role: &Role<'_>) -> Result<(), Failure> {

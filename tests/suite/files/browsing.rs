@@ -66,7 +66,7 @@ const BEFORE: &str = r#"
     seq 40 > lines; printf 'no end' > unended; printf 'a\r\nb\rc\r\n' > dos; printf 'caf\xe9\n' > latin
     echo x | tee gone tool private touched emptied becomes-link becomes-folder > /dev/null
     mkdir becomes-file .git; echo x > becomes-file/inside; ln -s old link; ln -s x becomes-text; echo 1 > .git/HEAD
-    head -c 300 /dev/urandom | cat - /dev/zero 2>/dev/null | head -c 400 | tee binary > gone-binary || true
+    { head -c 300 /dev/urandom; printf '\0'; } | tee binary > gone-binary
     head -c 12000000 /dev/urandom > huge
 "#;
 
@@ -103,7 +103,7 @@ async fn a_diff_is_a_patch_that_git_applies() {
     let like_git = "cairn diff s --path lines | tail -n +5 | cmp - <(git diff --no-index one/lines two/lines | tail -n +5 | sed 's/ @@ .*/ @@/')";
     bash(&rig, like_git).await;
     let summary = bash(&rig, "cairn diff s --summary").await;
-    assert_eq!(summary.lines().count() as i64, changed, "{summary}");
+    assert_eq!(summary.lines().count(), usize::try_from(changed).unwrap(), "{summary}");
     for line in ["A becomes-file", "D becomes-file/inside", "M becomes-link", "M private", "M two words/new\\nline"] {
         assert!(summary.lines().any(|found| found == line), "{summary}");
     }

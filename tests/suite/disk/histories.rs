@@ -9,11 +9,10 @@ use rand::prelude::*;
 
 use super::edits::Editor;
 use super::machine::{Machine, wait_for_tick};
-use super::mounts::{PLAIN_FOLDERS, TMPFS, TMPFS_WITHOUT_ATIME, VOLUMES, with_mounts};
+use super::mounts::{PLAIN_FOLDERS, TMPFS, TMPFS_WITHOUT_ATIME, VOLUMES, WITHOUT_WATCHES, with_mounts};
 
 const TURNS_PER_MACHINE: usize = 12;
 const EXCLUSIONS: [&[&str]; 3] = [&[], &["*.o"], &["*.o", "out/", "~/a"]];
-const WITHOUT_WATCHES: &str = "echo 0 > /proc/sys/user/max_inotify_watches";
 
 #[test]
 fn on_tmpfs() -> Result<()> {

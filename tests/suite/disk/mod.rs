@@ -10,7 +10,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -20,8 +20,8 @@ use cairn_tests::files::{assert_same, noise};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
 
 use edits::Mapping;
-use machine::Machine;
-use mounts::{TMPFS, with_mounts};
+use machine::{Machine, wait_for_tick};
+use mounts::{TMPFS, WITHOUT_WATCHES, with_mounts};
 
 fn reason<T>(outcome: Result<T>) -> Option<Reason> {
     Some(outcome.err()?.downcast::<Failure>().ok()?.reason)
@@ -73,6 +73,34 @@ fn a_write_through_mmap_survives_an_overflow_of_events() -> Result<()> {
         assert_ne!(machine.head().flatten()[path], before[path]);
         Ok(())
     })
+}
+
+#[test]
+fn a_mapping_that_outlives_its_turn_is_followed_to_its_last_write() -> Result<()> {
+    with_mounts(TMPFS, follow_a_mapping)
+}
+
+/// Nothing at all reports the end of the mapping here.
+#[test]
+fn a_mapping_is_followed_with_no_watch_too() -> Result<()> {
+    with_mounts(&format!("{TMPFS}; {WITHOUT_WATCHES}"), follow_a_mapping)
+}
+
+fn follow_a_mapping([here, _]: [PathBuf; 2]) -> Result<()> {
+    let mut machine = Machine::new(&here);
+    machine.turn(|root| fs::write(root.join("file"), "a"))?;
+    machine.begin()?;
+    let mapping = Mapping::new(&machine.workspace.join("file"))?;
+    wait_for_tick();
+    let first = machine.commit()?.roots;
+    machine.begin()?;
+    mapping.change();
+    let second = machine.commit()?.roots;
+    machine.begin()?;
+    mapping.change();
+    drop(mapping);
+    assert!(first != second && second != machine.commit()?.roots);
+    Ok(())
 }
 
 #[test]

@@ -12,6 +12,8 @@ pub const TMPFS: &str = "mount -t tmpfs -o strictatime,size=64m tmpfs $root";
 pub const TMPFS_WITHOUT_ATIME: &str = "mount -t tmpfs -o noatime tmpfs $root";
 pub const VOLUMES: &str = "mount --bind $root $root";
 pub const PLAIN_FOLDERS: &str = "true";
+/// The limit is that of the test's own user namespace.
+pub const WITHOUT_WATCHES: &str = "echo 0 > /proc/sys/user/max_inotify_watches";
 
 /// `test` gets two machines' worth of roots.
 pub fn with_mounts(mount: &str, test: impl FnOnce([PathBuf; 2]) -> Result<()>) -> Result<()> {

@@ -3,22 +3,24 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use anstream::adapter::StripStr;
+use anstream::adapter::StripBytes;
 use prost_types::Timestamp;
 
 /// Removes control sequences from text that arrives in pieces. Newlines and tabs stay.
 #[derive(Default)]
-pub struct Cleaner(StripStr);
+pub struct Cleaner(StripBytes);
 
 impl Cleaner {
     pub fn clean(&mut self, text: &str) -> String {
         let mut cleaned = String::with_capacity(text.len());
         for line in text.split_inclusive('\n') {
-            let printable = self.0.strip_next(line.trim_end_matches('\n')).flat_map(str::chars);
-            cleaned.extend(printable.filter(|c| *c == '\t' || !is_control(*c)));
+            // `StripStr` would forget a sequence that is split between two pieces.
+            let pieces: Vec<&[u8]> = self.0.strip_next(line.trim_end_matches('\n').as_bytes()).collect();
+            let printable = pieces.concat();
+            cleaned.extend(String::from_utf8_lossy(&printable).chars().filter(|c| *c == '\t' || !is_control(*c)));
             if line.ends_with('\n') {
                 // A sequence that never ends hides no more than its line.
-                self.0 = StripStr::new();
+                self.0 = StripBytes::new();
                 cleaned.push('\n');
             }
         }

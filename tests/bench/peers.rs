@@ -23,7 +23,8 @@ pub async fn tools(results: &mut Results) {
     for workspace in [USUAL, LARGE] {
         let (memory, disk, name) = (TempDir::new_in("/dev/shm").unwrap(), TempDir::new().unwrap(), workspace.name);
         let (memory, disk) = (memory.path().display(), disk.path().display());
-        let restic = format!("RESTIC_PASSWORD=bench restic --quiet --repo {disk}/restic --cache-dir {disk}/cache");
+        let program = prepared("restic/bin/restic").display().to_string();
+        let restic = format!("RESTIC_PASSWORD=bench {program} --quiet --repo {disk}/restic --cache-dir {disk}/cache");
         shell(&format!("cp -a '{}' {memory}/in && mkdir {memory}/out && {restic} init", prepared(name).display()))
             .await;
         for (case, script) in [

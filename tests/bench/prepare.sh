@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes the benchmark's workspaces and installs its peers, once, in ~/.cache/cairn/bench. It needs Debian 12.
+# Makes the benchmark's workspaces and installs its peers, once, in ~/.cache/cairn/bench. It needs Debian 12
+# and micromamba.
 set -euo pipefail
 
 bench=$HOME/.cache/cairn/bench
@@ -45,11 +46,13 @@ ENTRYPOINT []
 DOCKERFILE
 }
 
-if ! command -v restic >/dev/null || ! command -v zstd >/dev/null; then
+if ! command -v zstd >/dev/null; then
     as_root=()
     ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get install -qq --yes restic zstd
+    "${as_root[@]}" apt-get install -qq --yes zstd
 fi
+[[ -x restic/bin/restic ]] ||
+    micromamba create --quiet --yes --prefix "$bench/restic" --override-channels --channel conda-forge restic=0.18.1
 make_once usual usual
 make_once large large
 make_once agno-host agno_host

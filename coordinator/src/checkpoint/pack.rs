@@ -9,8 +9,8 @@ use crate::db::{Location, Pack};
 
 pub const FOLDER: &str = "packs";
 pub const FULL_BYTES: usize = 16 * MIB;
-/// Keeps the rows of one pack, which are written in one transaction, few enough.
-pub const FULL_OBJECTS: usize = 16_384;
+/// A pack's rows are written in one transaction, and a commit has to wait for those of the last pack.
+pub const FULL_OBJECTS: usize = 4096;
 pub const HEADER_BYTES: usize = 24;
 
 const MAGIC: &[u8; 8] = b"CAIRNPK1";
@@ -40,6 +40,10 @@ impl Default for PackWriter {
 
 impl PackWriter {
     pub fn push(&mut self, object: &Object, facts: Vec<u8>) {
+        // A pack that is not a small turn's will probably fill, so it grows once and is not copied again and again.
+        if (MIB..FULL_BYTES).contains(&self.bytes.len()) {
+            self.bytes.reserve_exact(FULL_BYTES + MIB - self.bytes.len());
+        }
         let start = self.bytes.len() as u64;
         self.bytes.put_u8(object.kind as u8);
         self.bytes.put_u8(object.compressed.into());

@@ -23,7 +23,7 @@ pub struct Usage {
 /// After repacking these, at least two thirds of every pack is live.
 pub fn worth_repacking(packs: Vec<Usage>) -> Vec<i64> {
     let is_sparse = |usage: &Usage| 3 * (usage.live_bytes + pack::HEADER_BYTES as u64) < 2 * usage.size;
-    let is_tiny = |usage: &Usage| usage.size < TINY_BYTES && usage.live_objects < pack::FULL_OBJECTS;
+    let is_tiny = |usage: &Usage| usage.size < TINY_BYTES && usage.live_objects < pack::FULL_OBJECTS / 2;
     if !packs.iter().any(is_sparse) && packs.iter().filter(|usage| is_tiny(usage)).count() < TINY_PACKS {
         return Vec::new();
     }

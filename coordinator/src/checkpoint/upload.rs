@@ -18,7 +18,7 @@ use crate::failpoint;
 const OPEN_BYTES: usize = 2 * OBJECT_BYTES;
 /// Facts kept in memory. Past this they are looked up again.
 const REMEMBERED: usize = 200_000;
-const PARALLEL_PUTS: usize = 3;
+const PARALLEL_PUTS: usize = 2;
 /// A turn that adds less than this keeps its chunks in the cache, for the next turn's transcript check.
 const SMALL_TURN_BYTES: u64 = MIB as u64;
 

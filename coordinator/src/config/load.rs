@@ -1,6 +1,7 @@
 //! Reads a configuration file, and says which line is wrong.
 
 use std::env;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -92,6 +93,11 @@ impl Config {
         check(self.database.as_deref().is_none_or(is_postgres), "database", message)?;
         check((1..=10_000).contains(&self.workers), "workers", "must be between 1 and 10000")?;
         check(self.lease.0 >= Duration::from_millis(500), "lease", "must be at least \"500ms\"")?;
+        let is_subnet = |(address, bits): (&str, &str)| {
+            address.parse::<Ipv4Addr>().is_ok() && bits.parse().is_ok_and(|bits: u8| bits <= 30)
+        };
+        let message = "must be an IPv4 range, such as \"172.29.240.0/20\"";
+        check(self.docker.isolated_subnet.split_once('/').is_some_and(is_subnet), "docker.isolated_subnet", message)?;
         check(!self.gc_interval.0.is_zero(), "gc_interval", "must be more than 0s")?;
         for (key, url) in [
             ("models.anthropic.base_url", Some(&self.models.anthropic.base_url)),
@@ -188,6 +194,7 @@ mod tests {
             ("[agents.shell]\nnetwork = 'host'", "line 2: agents.shell.network must be"),
             ("[agents.shell]\nnetwork = 'container:db'", "line 2: agents.shell.network must be"),
             ("database = 'mysql://x'", "line 1: database must be a postgres:// URL"),
+            ("[docker]\nisolated_subnet = '10.1.0.0'", "line 2: docker.isolated_subnet must be an IPv4 range"),
             ("[store]\nurl = 'gs://x'", "line 2: store.url must be"),
             ("listen = \"x", "line 1: "),
         ] {

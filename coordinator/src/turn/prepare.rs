@@ -142,7 +142,7 @@ struct Restoring {
 
 impl Restoring {
     fn begin(turn: &Turn, head: StoredCheckpoint) -> Self {
-        let (sender, batches) = mpsc::channel(16);
+        let (sender, batches) = mpsc::channel(8);
         let (storage, checkpoint) = (turn.coordinator.storage.clone(), head.clone());
         let reading = tokio::spawn(async move {
             let mut restore = Restore::new(storage.read_lineage(checkpoint.lineage).await?, &checkpoint);

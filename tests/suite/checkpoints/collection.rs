@@ -46,7 +46,7 @@ async fn a_commit_that_revives_garbage_is_safe_in_every_order() {
         watch.end().await.completed();
         assert_restores(&rig, "s", &sum).await;
 
-        // The collection comes first, while the sandbox still believes that the chunks are held.
+        // The collection comes first, after the sandbox has once seen the chunks held.
         let sum = make_garbage(&rig).await;
         assert!(rig.collect(false).await.deleted_bytes > 1 << 20);
         assert!(rig.turn("shell", "s", "cp /tmp/data .").await.checkpoint().stored_bytes > 1 << 20);

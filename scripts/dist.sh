@@ -17,7 +17,8 @@ mkdir "$stage/$name/completions"
 "$binaries/cairn" completions zsh >"$stage/$name/completions/_cairn"
 "$binaries/cairn" completions fish >"$stage/$name/completions/cairn.fish"
 # Only what is committed, since a working deploy/ may hold secrets.
-git -C "$root" archive HEAD -- LICENSE '*.md' docs deploy examples proto/cairn/v1 | tar --extract --directory="$stage/$name"
+git -C "$root" archive HEAD -- LICENSE '*.md' docs deploy examples images proto/cairn coordinator/migrations |
+    tar --extract --directory="$stage/$name"
 (cd "$stage/$name" && sha256sum bin/* >SHA256SUMS)
 
 mkdir -p "$destination"

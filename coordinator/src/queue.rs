@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use crate::config::ProviderKind;
 use crate::coordinator::Coordinator;
-use crate::db::Signal;
+use crate::db::{Reach, Signal};
 use crate::turn;
 
 /// The safety net under wake-ups. It also notices leases that have run out and backoffs that are over.
@@ -18,10 +19,18 @@ const POLL: Duration = Duration::from_millis(200);
 pub async fn work(coordinator: Arc<Coordinator>) {
     let slots = Arc::new(Semaphore::new(coordinator.config.workers));
     let (mut due, turns) = (coordinator.db.subscribe(Signal::Queue), TaskTracker::new());
+    let (lease, mut in_touch_since, mut last_answer) = (coordinator.config.lease.0, Instant::now(), Instant::now());
     while let Some(Ok(slot)) = coordinator.stopping.run_until_cancelled(slots.clone().acquire_owned()).await {
-        let here = coordinator.sandboxes.place(ProviderKind::Docker).await;
-        let everywhere = coordinator.sandboxes.place(ProviderKind::AgentCore).await;
-        let claimed = coordinator.db.claim(&here, &everywhere).await;
+        let reach = Reach {
+            here: coordinator.sandboxes.place(ProviderKind::Docker).await,
+            everywhere: coordinator.sandboxes.place(ProviderKind::AgentCore).await,
+            trusts_heartbeats: in_touch_since.elapsed() > lease && last_answer.elapsed() < lease / 2,
+        };
+        let claimed = coordinator.db.claim(&reach).await;
+        if claimed.is_err() || last_answer.elapsed() > lease / 2 {
+            in_touch_since = Instant::now();
+        }
+        last_answer = Instant::now();
         let Ok(Some(claimed)) = claimed.inspect_err(|failure| tracing::debug!(%failure, "cannot read the queue"))
         else {
             coordinator.stopping.run_until_cancelled(due.wait(POLL)).await;

@@ -25,9 +25,10 @@ REPEATS = 3
 class Session:
     """One Agno session in a namespace of its own."""
 
-    def __init__(self, image: str, database: str, store: Path, over_http: bool) -> None:
+    def __init__(self, image: str, database: str, store: Path) -> None:
         self.name = f"bench-{secrets.token_hex(4)}"
-        route = {"network": "bridge", "runtime_port": 8000} if over_http else {}
+        # HTTP is the faster of its two transports.
+        route = {"network": "bridge", "runtime_port": 8000}
         sandbox = DockerSandbox(image, namespace=self.name, workspace_mb=2048, memory_mb=4096, **route)
         checkpoints = sandbox.checkpoint_transfer(FileCheckpointStore(store))
         self.coordinator = SandboxCoordinator(
@@ -63,10 +64,10 @@ def size_of(store: Path) -> int:
     return sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
 
 
-async def measure(image: str, database: str, workspace: str | None, over_http: bool) -> dict[str, list[float]]:
+async def measure(image: str, database: str, workspace: str | None) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {"first": [], "capture": [], "warm": [], "bytes": [], "cold": []}
     with tempfile.TemporaryDirectory() as folder:
-        session = Session(image, database, Path(folder), over_http)
+        session = Session(image, database, Path(folder))
         try:
             samples["first"].append(await session.turn())
             if workspace:
@@ -86,8 +87,7 @@ async def measure(image: str, database: str, workspace: str | None, over_http: b
 
 def main() -> None:
     image, database, *workspace = sys.argv[1:]
-    for over_http in (False, True):
-        print(json.dumps(asyncio.run(measure(image, database, workspace[0] if workspace else None, over_http))))
+    print(json.dumps(asyncio.run(measure(image, database, workspace[0] if workspace else None))))
 
 
 if __name__ == "__main__":

@@ -45,6 +45,14 @@ pub async fn empty(results: &mut Results) {
         results.add_turn("cold, empty", &cold(&rig, "s", "true").await);
     }
     text_delay(results, &rig).await;
+    for _ in 0..COLD_TURNS {
+        let mut watch = rig.begin("shell", "s", "echo running; sleep 600").await;
+        watch.until_text("running").await;
+        let began = Instant::now();
+        rig.cancel(&watch.run).await;
+        until("the container to go", async || rig.containers().await.is_empty()).await;
+        results.add_time("cancel, until the container is gone", began.elapsed());
+    }
     for number in 0..COLD_TURNS {
         results.add_turn("first turn, no spare", &timed(&rig, "shell", &format!("new{number}"), "echo > file").await);
     }

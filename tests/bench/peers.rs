@@ -9,7 +9,7 @@ use tokio::process::Command;
 
 use crate::cases::{LARGE, USUAL};
 use crate::prepared;
-use crate::samples::{Results, Unit, percentile};
+use crate::samples::{Results, Unit};
 
 pub async fn shell(script: &str) -> Duration {
     let began = Instant::now();
@@ -41,7 +41,6 @@ pub async fn tools(results: &mut Results) {
     }
 }
 
-/// Agno has two transports. Each case gets the faster.
 pub async fn agno(results: &mut Results) {
     let (base, guest) = (format!("BASE={}", image().await), prepared("agno-guest"));
     docker::run(&["build", "--quiet", "--build-arg", &base, "--tag", "cairn-bench-agno", guest.to_str().unwrap()])
@@ -61,19 +60,10 @@ pub async fn agno(results: &mut Results) {
             .unwrap();
         assert!(output.status.success(), "Agno: {}", String::from_utf8_lossy(&output.stderr));
         let printed = String::from_utf8_lossy(&output.stdout);
-        let transports: Vec<BTreeMap<String, Vec<f64>>> =
-            printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-        for (case, unit) in [
-            ("first", Unit::Seconds),
-            ("capture", Unit::Seconds),
-            ("warm", Unit::Seconds),
-            ("cold", Unit::Seconds),
-            ("bytes", Unit::Bytes),
-        ] {
-            let measured = transports.iter().map(|samples| &samples[case]).filter(|samples| !samples.is_empty());
-            for value in measured.min_by(|a, b| percentile(a, 50).total_cmp(&percentile(b, 50))).into_iter().flatten() {
-                results.add(&format!("Agno {case}, {name}"), unit, *value);
-            }
+        let samples: BTreeMap<String, Vec<f64>> = serde_json::from_str(printed.lines().last().unwrap()).unwrap();
+        for (case, values) in samples {
+            let unit = if case == "bytes" { Unit::Bytes } else { Unit::Seconds };
+            values.into_iter().for_each(|value| _ = results.add(&format!("Agno {case}, {name}"), unit, value));
         }
     }
 }

@@ -53,6 +53,7 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         within("capture, large", "capture, usual", 6.0),
         within("cold, large", "cold, usual", 6.0),
         faster("first turn, spare", "Agno first, empty", 20.0),
+        at_most("cancel, until the container is gone", 100, 1.0),
         added("claude"),
         added("codex"),
         at_most("text from a script", 95, 0.025),

@@ -26,6 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Default)]
 struct Inventory {
     marks: Descent,
+    /// The manifests that have been marked from, and whether any of them is no longer kept.
+    marked: HashSet<Digest>,
+    has_stale_marks: bool,
     packs: HashMap<i64, (Pack, Vec<Held>)>,
 }
 
@@ -37,7 +40,7 @@ struct Held {
 
 impl Storage {
     pub async fn collect(&self, delay: Duration, dry_run: bool) -> Result<Report, Failure> {
-        let (mut report, mut after) = (Report::default(), 0);
+        let (mut report, mut after, mut first_failure) = (Report::default(), 0, None);
         loop {
             let lineages = self.db.lineages_to_collect(after).await?;
             let Some(last) = lineages.last() else { break };
@@ -48,13 +51,15 @@ impl Storage {
                         tracing::warn!(%failure, "not collecting a damaged lineage");
                         report.damaged_lineages += 1;
                     }
-                    other => other?,
+                    // The rest must go on: deleting is what mends a full store.
+                    Err(failure) => drop(first_failure.get_or_insert(failure)),
+                    Ok(()) => {}
                 }
             }
         }
         self.delete_dropped(delay, dry_run, &mut report).await?;
         self.delete_orphans(delay, dry_run, &mut report).await?;
-        Ok(report)
+        first_failure.map_or(Ok(report), Err)
     }
 
     async fn collect_lineage(&self, lineage: i64, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
@@ -89,13 +94,21 @@ impl Storage {
         drop(inventory);
 
         let chosen = worth_repacking(usage);
-        let repacked = if dry_run || self.repack(reader, &chosen).await? { chosen.len() } else { 0 };
+        let is_repacked = dry_run
+            || match self.repack(reader, &chosen).await {
+                Err(failure) if failure.reason == Reason::StoreFull => false,
+                is_repacked => is_repacked?,
+            };
+        let repacked = if is_repacked { chosen.len() } else { 0 };
         report.repacked_packs += signed(repacked as u64);
         report.dropped_packs += signed((sweep.packs.len() + repacked) as u64);
         Ok(())
     }
 
     async fn delete_dropped(&self, delay: Duration, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
+        if !dry_run {
+            self.db.drop_stray_packs().await?;
+        }
         let mut after = 0;
         loop {
             let packs = self.db.deletable_packs(delay, after).await?;
@@ -145,6 +158,10 @@ impl Inventory {
     async fn update(&mut self, reader: &Reader) -> Result<i64, Failure> {
         let db = &reader.storage.db;
         let kept = db.kept(&reader.pin).await?;
+        let manifests: HashSet<_> = kept.checkpoints.iter().map(|checkpoint| checkpoint.digest).collect();
+        // Marking afresh would take so long that a busy session's next commit always came first.
+        self.has_stale_marks |= !self.marked.is_subset(&manifests);
+        self.marked = manifests;
         kept.checkpoints.iter().for_each(|checkpoint| self.marks.add(checkpoint));
         self.marks.finish(reader).await?;
         self.marks.chunks.clear();
@@ -165,7 +182,7 @@ impl Inventory {
         for sound in all().filter(|object| !object.damaged) {
             unmended.remove(&sound.digest);
         }
-        let (mut sweep, mut usage) = (Sweep::default(), Vec::new());
+        let (mut sweep, mut usage) = (Sweep { leaves_garbage: self.has_stale_marks, ..Sweep::default() }, Vec::new());
         for (pack, objects) in self.packs.values() {
             // A damaged copy goes once there is a sound one. Sound twins both stay, in case one is damaged unnoticed.
             let is_live = |object: &&Held| {

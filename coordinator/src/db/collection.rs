@@ -7,7 +7,7 @@ use cairn_shared::Failure;
 use cairn_shared::format::Digest;
 
 use super::checkpoints::{SELECT_CHECKPOINTS, checkpoint};
-use super::objects::pack;
+use super::objects::{pack, pinning};
 use super::{Database, Pack, Pin, StoredCheckpoint, Tx, each, one, sql};
 
 const PAGE: usize = 500;
@@ -24,6 +24,8 @@ pub struct Sweep {
     pub packs: Vec<i64>,
     /// Objects of packs that stay.
     pub objects: Vec<(i64, Vec<Digest>)>,
+    /// Whether the lineage needs another collection even if nothing more changes.
+    pub leaves_garbage: bool,
 }
 
 impl Database {
@@ -49,12 +51,15 @@ impl Database {
 
     /// `None` if another collector has the lineage, or it is gone.
     pub async fn pin_as_collector(&self, lineage: i64) -> Result<Option<Pin>, Failure> {
-        let pin = Pin::new(self, lineage);
-        let mut tx = self.begin().await?;
-        tx.lock_lineage(lineage).await?;
-        let is_pinned = !tx.run(pin.insertion(true)).await?.is_empty();
-        tx.commit().await?;
-        Ok(is_pinned.then_some(pin))
+        let (db, pin) = (self.clone(), Pin::new(self, lineage));
+        pinning(async move {
+            let mut tx = db.begin().await?;
+            tx.lock_lineage(lineage).await?;
+            let is_pinned = !tx.run(pin.insertion(true)).await?.is_empty();
+            tx.commit().await?;
+            Ok(is_pinned.then_some(pin))
+        })
+        .await
     }
 
     /// Applies a sweep and drops abandoned uploads. Refuses if the lineage has changed or anyone else has a pin.
@@ -78,9 +83,12 @@ impl Database {
                 tx.run(query).await?;
             }
         }
-        tx.run(sql!("UPDATE lineages SET collected_version = version WHERE id = $1", pin.lineage)).await?;
-        let unused = "DELETE FROM lineages WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM sessions WHERE lineage_id = $1)";
-        tx.run(sql!(unused, pin.lineage)).await?;
+        if !sweep.leaves_garbage {
+            tx.run(sql!("UPDATE lineages SET collected_version = version WHERE id = $1", pin.lineage)).await?;
+            let unused =
+                "DELETE FROM lineages WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM sessions WHERE lineage_id = $1)";
+            tx.run(sql!(unused, pin.lineage)).await?;
+        }
         tx.commit().await?;
         Ok(true)
     }
@@ -88,7 +96,7 @@ impl Database {
     /// Replaces `old` with the pin's packs, which hold the same objects. Refuses if the pin has lapsed.
     pub async fn replace_packs(&self, pin: &Pin, old: &[i64]) -> Result<bool, Failure> {
         let mut tx = self.begin().await?;
-        if !tx.hold_packs(pin).await? {
+        if tx.hold_packs(pin).await?.is_none() {
             return Ok(false);
         }
         tx.drop_packs(old).await?;
@@ -97,6 +105,16 @@ impl Database {
         tx.run(sql!(collected, pin.lineage)).await?;
         tx.commit().await?;
         Ok(true)
+    }
+
+    /// Drops what an import went on uploading after its pin had lapsed and its lineage was removed.
+    pub async fn drop_stray_packs(&self) -> Result<(), Failure> {
+        let mut tx = self.begin().await?;
+        let select = "SELECT id FROM packs WHERE pin_id IS NOT NULL
+                      AND NOT EXISTS (SELECT 1 FROM lineages WHERE lineages.id = lineage_id)";
+        let stray = each(&tx.run(sql!(select)).await?, |row| row.get("id"))?;
+        tx.drop_packs(&stray).await?;
+        tx.commit().await
     }
 
     /// The next page of packs that were dropped at least `delay` ago, and that no reader can still have located.

@@ -28,6 +28,8 @@ pub enum Commit {
     Done,
     /// The upload's pin lapsed and nothing was written. The capture must be repeated.
     PinLapsed,
+    /// Nothing was written, because the lineage's damage count has risen to this. The capture must be repeated in full.
+    NewDamage(i64),
 }
 
 impl Database {
@@ -46,13 +48,17 @@ impl Database {
             }
             other => other?,
         };
-        if !tx.hold_packs(completion.checkpoint.pin).await? {
-            return Ok(Commit::PinLapsed);
+        match tx.hold_packs(completion.checkpoint.pin).await? {
+            None => return Ok(Commit::PinLapsed),
+            Some(damage) if damage != completion.damage_seen => return Ok(Commit::NewDamage(damage)),
+            Some(_) => {}
         }
         let session_id = lease.session_id;
         let advance = "UPDATE sessions SET last_turn = last_turn + 1, head = last_turn + 1, damage_seen = $2,
-                       updated_at = {now} WHERE id = $1 RETURNING last_turn";
-        let turn: i64 = one(tx.run(sql!(advance, session_id, completion.damage_seen)).await?)?.get("last_turn")?;
+                       agent = $3, updated_at = {now} WHERE id = $1 RETURNING last_turn";
+        let agent = completion.run.summary.agent.trim_start_matches("agents/");
+        let turn: i64 =
+            one(tx.run(sql!(advance, session_id, completion.damage_seen, agent)).await?)?.get("last_turn")?;
         let checkpoint = tx.insert_checkpoint(session_id, turn, completion.parent, &completion.checkpoint).await?;
         // The head is the newest, so it is never among these.
         let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
@@ -86,7 +92,10 @@ impl Tx {
     /// Ends a run that publishes nothing. If it had begun, its holder is fenced out and its sandbox retired.
     pub(super) async fn abandon(&mut self, run: &mut StoredRun, state: RunState) -> Result<(), Failure> {
         let had_begun = run.summary.state() == RunState::Running;
-        run.summary.session_head = self.session(run.session_id).await?.summary.head;
+        let session = one(self.run(sql!("SELECT name, head FROM sessions WHERE id = $1", run.session_id)).await?)?;
+        if let Some(turn) = session.get::<Option<i64>>("head")? {
+            run.summary.session_head = format!("sessions/{}/checkpoints/{turn}", session.name("name")?);
+        }
         run.summary.edits_discarded = run.prompted;
         self.finish(run, state).await?;
         if had_begun {

@@ -23,7 +23,7 @@ impl Database {
         let mut tx = self.begin_fenced(lease).await?;
         let Progress { last_event, journal_offset, event_bytes } = progress;
         let update = "UPDATE runs SET last_event = $2, journal_offset = $3, event_bytes = $4
-                      WHERE id = $1 AND last_event < $2 RETURNING id";
+                      WHERE id = $1 AND (last_event < $2 OR journal_offset < $3) RETURNING id";
         if !tx.run(sql!(update, lease.run_id, last_event, journal_offset, event_bytes)).await?.is_empty() {
             tx.insert_events(lease.run_id, last_event, events).await?;
         }

@@ -11,7 +11,7 @@ use cairn_shared::{Failure, Reason};
 use prost::Message;
 
 use super::runs::run;
-use super::{Database, Progress, Signal, StoredRun, StoredSandbox, StoredSession, Tx, one, sql};
+use super::{Database, Progress, Row, Signal, StoredRun, StoredSandbox, StoredSession, Tx, one, sql};
 use crate::config::Agent;
 use crate::time;
 
@@ -25,6 +25,16 @@ pub struct Lease {
     pub session_id: i64,
     pub epoch: i64,
     pub run_id: i64,
+}
+
+/// Which sandboxes a replica can get to.
+pub struct Reach {
+    /// Its Docker daemon.
+    pub here: String,
+    /// The place that all replicas reach.
+    pub everywhere: String,
+    /// Whether it has had the database for a whole lease. After an outage, every other replica looks dead at first.
+    pub trusts_heartbeats: bool,
 }
 
 /// A session's lease, with all that its next run needs.
@@ -48,56 +58,49 @@ pub struct Claimed {
 }
 
 impl Database {
-    /// Takes the lease of the session that has been due longest. `place` is this replica's Docker daemon, and
-    /// `everywhere` the place that all replicas reach.
-    pub async fn claim(&self, place: &str, everywhere: &str) -> Result<Option<Claimed>, Failure> {
-        // A turn in progress dies if a replica that cannot reach it takes over, so that waits longest: long enough
-        // for its own replica to be restarted.
+    /// Takes the lease of the session that has been due longest.
+    pub async fn claim(&self, reach: &Reach) -> Result<Option<Claimed>, Failure> {
+        // A turn in progress dies if a replica that cannot reach it takes over. So that happens only when none that can
+        // is alive, and after long enough for one to be restarted.
         let take = "
             UPDATE sessions SET epoch = epoch + 1, due_at = {now} + $1 WHERE id = (
                 SELECT id FROM sessions s WHERE due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
-                    SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place <> $4 AND s.due_at > {now} - CASE
-                        WHEN b.place <> $3 AND b.state = 'active' THEN 2 * $1
-                        WHEN b.place <> $3 AND b.place IN (SELECT place FROM replicas WHERE expires_at > {now}) THEN $5
-                        WHEN b.state = 'warm' AND b.replica_id <> $2
-                            AND b.replica_id IN (SELECT id FROM replicas WHERE expires_at > {now}) THEN $6
-                        ELSE 0 END)
+                    SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place <> $4 AND CASE
+                        WHEN b.place <> $3 AND b.place IN (SELECT place FROM replicas WHERE expires_at > {now})
+                            THEN b.state = 'active' OR s.due_at > {now} - $5
+                        WHEN b.place <> $3 THEN b.state = 'active' AND (NOT $7 OR s.due_at > {now} - 2 * $1)
+                        ELSE b.state = 'warm' AND b.replica_id <> $2 AND s.due_at > {now} - $6
+                            AND b.replica_id IN (SELECT id FROM replicas WHERE expires_at > {now}) END)
                 ORDER BY due_at LIMIT 1 {skip_locked})
-            RETURNING id, epoch, damage_seen, (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
+            RETURNING id, name, epoch, damage_seen,
+                (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
+        let Reach { here, everywhere, trusts_heartbeats } = reach;
         let mut tx = self.begin().await?;
-        let values = sql!(take, self.lease, self.replica, place, everywhere, WAIT_FOR_PLACE, WAIT_FOR_PIPE);
+        let values = sql!(
+            take,
+            self.lease,
+            self.replica,
+            &**here,
+            &**everywhere,
+            WAIT_FOR_PLACE,
+            WAIT_FOR_PIPE,
+            *trusts_heartbeats
+        );
         let Some(taken) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
-        let session_id: i64 = taken.get("id")?;
 
-        let begin = "
-            UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {now}),
-                attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
-            WHERE id = (SELECT id FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')
-                        ORDER BY position LIMIT 1)
-            RETURNING *, deadline_at - {now} AS time_left, started_at - created_at AS queued_for";
-        let begun = one(tx.run(sql!(begin, session_id)).await?)?;
-        let run = run(&begun)?;
-        let submitted = one(tx.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
-        let claimed = Claimed {
-            lease: Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id },
-            sandbox: tx.take_sandbox_of(session_id, run.prompted).await?,
-            session: tx.session(session_id).await?,
-            agent: submitted.json("agent")?,
-            submission: submitted.message("body")?,
-            progress: Progress {
-                last_event: run.last_event,
-                journal_offset: begun.count("journal_offset")?,
-                event_bytes: begun.count("event_bytes")?,
-            },
-            queued_for: time::duration(begun.get("queued_for")?),
-            time_left: begun.get::<Option<i64>>("time_left")?.map(time::duration),
-            repository: Some(begun.message::<RepositoryPin>("repository")?).filter(|pin| !pin.url.is_empty()),
-            damage: taken.get("damage")?,
-            has_new_damage: taken.get::<i64>("damage")? != taken.get::<i64>("damage_seen")?,
-            run,
+        tx.run(sql!("SAVEPOINT claimed")).await?;
+        let claimed = match tx.begin_next_run(&taken).await {
+            Ok(claimed) => claimed,
+            Err(failure) if failure.reason == Reason::DatabaseUnavailable => return Err(failure),
+            // Such as a run from a newer release. Keeping the lease lets the other sessions go on meanwhile.
+            Err(failure) => {
+                tracing::warn!(session = %taken.name("name")?, cause = failure.message, "cannot read a session's next run");
+                tx.run(sql!("ROLLBACK TO SAVEPOINT claimed")).await?;
+                return tx.commit().await.map(|()| None);
+            }
         };
         if claimed.run.prompted {
-            tx.signal(Signal::Fenced(session_id));
+            tx.signal(Signal::Fenced(claimed.lease.session_id));
         }
         tx.commit().await?;
         Ok(Some(claimed))
@@ -155,6 +158,37 @@ impl Database {
 }
 
 impl Tx {
+    async fn begin_next_run(&mut self, taken: &Row) -> Result<Claimed, Failure> {
+        let session_id: i64 = taken.get("id")?;
+        let begin = "
+            UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {now}),
+                attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
+            WHERE id = (SELECT id FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')
+                        ORDER BY position LIMIT 1)
+            RETURNING *, deadline_at - {now} AS time_left, started_at - created_at AS queued_for";
+        let begun = one(self.run(sql!(begin, session_id)).await?)?;
+        let run = run(&begun)?;
+        let submitted = one(self.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
+        Ok(Claimed {
+            lease: Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id },
+            sandbox: self.take_sandbox_of(session_id, run.prompted).await?,
+            session: self.session(session_id).await?,
+            agent: submitted.json("agent")?,
+            submission: submitted.message("body")?,
+            progress: Progress {
+                last_event: run.last_event,
+                journal_offset: begun.count("journal_offset")?,
+                event_bytes: begun.count("event_bytes")?,
+            },
+            queued_for: time::duration(begun.get("queued_for")?),
+            time_left: begun.get::<Option<i64>>("time_left")?.map(time::duration),
+            repository: Some(begun.message::<RepositoryPin>("repository")?).filter(|pin| !pin.url.is_empty()),
+            damage: taken.get("damage")?,
+            has_new_damage: taken.get::<i64>("damage")? != taken.get::<i64>("damage_seen")?,
+            run,
+        })
+    }
+
     /// Fences out the holder, and makes the session due after `wait` if it has work left.
     pub(super) async fn end_lease(&mut self, session_id: i64, wait: Duration) -> Result<(), Failure> {
         let update = "

@@ -27,7 +27,7 @@ pub use checkpoints::{CheckpointRef, NewCheckpoint, StoredCheckpoint};
 pub use collection::{Kept, Sweep};
 pub use commit::{Commit, Completion};
 pub use events::Progress;
-pub use leases::{Claimed, Lease};
+pub use leases::{Claimed, Lease, Reach};
 pub use objects::{Location, Pack, Pin};
 pub use runs::{NewRun, StoredRun};
 pub use sandboxes::{NewSandbox, StoredSandbox};

@@ -75,17 +75,19 @@ impl Drop for Pin {
 impl Database {
     pub async fn pin(&self, lineage: i64) -> Result<Pin, Failure> {
         let pin = Pin::new(self, lineage);
-        self.write(pin.insertion(false)).await?;
-        Ok(pin)
+        pinning(async move { pin.db.write(pin.insertion(false)).await.map(|_| pin) }).await
     }
 
     /// For an import, which has data before it has a session.
     pub async fn pin_new_lineage(&self) -> Result<Pin, Failure> {
-        let mut tx = self.begin().await?;
-        let pin = Pin::new(self, tx.create_lineage().await?);
-        tx.run(pin.insertion(false)).await?;
-        tx.commit().await?;
-        Ok(pin)
+        let db = self.clone();
+        pinning(async move {
+            let mut tx = db.begin().await?;
+            let pin = Pin::new(&db, tx.create_lineage().await?);
+            tx.run(pin.insertion(false)).await?;
+            tx.commit().await.map(|()| pin)
+        })
+        .await
     }
 
     /// Every copy of these objects that is held, or that this pin has added.
@@ -156,20 +158,30 @@ impl Tx {
         Ok(id)
     }
 
-    /// Tells the collector that the lineage's kept checkpoints have changed, and locks it.
-    pub(super) async fn touch_lineage(&mut self, lineage: i64) -> Result<(), Failure> {
-        self.run(sql!("UPDATE lineages SET version = version + 1 WHERE id = $1", lineage)).await.map(drop)
+    /// Tells the collector that the lineage's kept checkpoints have changed, and locks it. Returns its damage count.
+    pub(super) async fn touch_lineage(&mut self, lineage: i64) -> Result<Option<i64>, Failure> {
+        let rows =
+            self.run(sql!("UPDATE lineages SET version = version + 1 WHERE id = $1 RETURNING damage", lineage)).await?;
+        rows.first().map(|row| row.get("damage")).transpose()
     }
 
-    /// Makes the pin's packs held. False if the pin has lapsed, so that what it relied on may be gone.
-    pub(super) async fn hold_packs(&mut self, pin: &Pin) -> Result<bool, Failure> {
-        self.touch_lineage(pin.lineage).await?;
-        let is_pinned = !self.run(sql!("DELETE FROM pins WHERE id = $1 RETURNING id", pin.id)).await?.is_empty();
-        if is_pinned {
-            self.run(sql!("UPDATE packs SET pin_id = NULL WHERE pin_id = $1", pin.id)).await?;
+    /// Makes the pin's packs held, and returns the lineage's damage count. `None` if the pin has lapsed, so that what
+    /// it relied on may be gone.
+    pub(super) async fn hold_packs(&mut self, pin: &Pin) -> Result<Option<i64>, Failure> {
+        let damage = self.touch_lineage(pin.lineage).await?;
+        if self.run(sql!("DELETE FROM pins WHERE id = $1 RETURNING id", pin.id)).await?.is_empty() {
+            return Ok(None);
         }
-        Ok(is_pinned)
+        self.run(sql!("UPDATE packs SET pin_id = NULL WHERE pin_id = $1", pin.id)).await?;
+        Ok(damage)
     }
+}
+
+/// Finishes even if the caller goes away. A pin dropped while its row was still being inserted would never be removed.
+pub(super) async fn pinning<T: Send + 'static>(
+    insertion: impl Future<Output = Result<T, Failure>> + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::spawn(insertion).await?
 }
 
 pub(super) fn pack(row: &Row) -> Result<Pack, Failure> {

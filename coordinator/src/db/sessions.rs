@@ -55,7 +55,7 @@ impl Database {
     pub async fn create_session(&self, new: &NewSession<'_>) -> Result<StoredSession, Failure> {
         let (id, name) = (new_id(), Name::parse("sessions", &new.checkpoint.manifest.session)?);
         let mut tx = self.begin().await?;
-        if !tx.hold_packs(new.checkpoint.pin).await? {
+        if tx.hold_packs(new.checkpoint.pin).await?.is_none() {
             return Err(Reason::DatabaseUnavailable.because("this replica lost touch with the database; try again"));
         }
         let insert = "INSERT INTO sessions (id, owner, name, agent, lineage_id, head, created_at, updated_at)

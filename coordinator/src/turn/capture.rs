@@ -33,10 +33,11 @@ impl Turn {
         let capture = async {
             // Sending everything stores a sound copy of whatever was found damaged.
             match self.capture_once(sandbox, executed, self.claimed.has_new_damage).await {
-                // The sandbox may have relied on an object that has been collected since it saw it.
-                Err(failure) if failure.reason == Reason::CheckpointInvalid => {
-                    self.capture_once(sandbox, executed, true).await
-                }
+                // What it relied on may be damaged, or collected while this replica's pin had lapsed.
+                Err(Failure {
+                    reason: Reason::CheckpointInvalid | Reason::ObjectMissing | Reason::ObjectDamaged,
+                    ..
+                }) => self.capture_once(sandbox, executed, true).await,
                 captured => captured,
             }
         };

@@ -103,7 +103,7 @@ impl Writer {
 
     async fn write(&mut self, events: &[event::Kind], consumed: u64) -> Result<(), Failure> {
         self.progress.journal_offset += consumed;
-        if events.is_empty() {
+        if events.is_empty() && consumed == 0 {
             return Ok(());
         }
         self.progress.last_event += events.len() as i64;

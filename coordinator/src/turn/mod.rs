@@ -106,8 +106,10 @@ impl Turn {
                 std::future::pending().await
             };
             let commit = tokio::select! { commit = self.commit(&captured) => commit?, never = renew => never };
-            if commit == Commit::Done {
-                return Ok(sandbox);
+            match commit {
+                Commit::Done => return Ok(sandbox),
+                Commit::PinLapsed => {}
+                Commit::NewDamage(damage) => (self.claimed.damage, self.claimed.has_new_damage) = (damage, true),
             }
         }
     }

@@ -147,3 +147,32 @@ async fn a_thousand_turns_leave_few_packs_and_little_waste() {
     assert_eq!(rig.shell("s", "ls file-* | wc -l").await, "1000");
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn a_session_removed_during_a_collection_is_collected_by_the_next() {
+    let rig = Setup::default().config(EAGER).start().await;
+    rig.shell("s", "echo data > file").await;
+    rig.arm("before_sweep", "hold");
+    let remove_meanwhile = async {
+        rig.reached("before_sweep").await;
+        remove(&rig, "s").await;
+        rig.release("before_sweep");
+    };
+    tokio::join!(rig.collect(false), remove_meanwhile);
+    rig.collect(false).await;
+    assert_eq!(rig.packs().len(), 0);
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_repack_that_fails_holds_up_no_deletion() {
+    let rig = Setup::default().config(EAGER).start().await;
+    rig.shell("s", "head -c 1M /dev/urandom > waste; echo kept > kept").await;
+    rig.shell("s", "rm waste").await;
+    rig.shell("removed", "head -c 4M /dev/urandom > data").await;
+    remove(&rig, "removed").await;
+    rig.arm("before_put_pack", "error");
+    assert!(rig.store().collect_garbage(CollectGarbageRequest::default()).await.is_err());
+    assert!(store_bytes(&rig) < 2 << 20);
+    rig.finish().await;
+}

@@ -102,3 +102,19 @@ async fn a_replica_refuses_a_store_that_is_not_its_databases() {
     stranger.finish().await;
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn a_turn_does_not_commit_over_damage_that_was_found_while_it_ran() {
+    let rig = Setup::default().config("agents.shell.warm = '0s'").start().await;
+    let sum = rig.shell("s", "mkdir deep; head -c 1M /dev/urandom > deep/data; sha256sum deep/data").await;
+    let pack = rig.packs().pop().unwrap();
+    rig.arm("before_commit", "hold");
+    let watch = rig.begin("shell", "s", "true").await;
+    rig.reached("before_commit").await;
+    flip_middle_byte(&pack);
+    assert_eq!(damaged(&rig, true).await, ["sessions/s@1 object_damaged"]);
+    rig.release("before_commit");
+    watch.end().await.completed();
+    assert_eq!(rig.shell("s", "sha256sum deep/data").await, sum);
+    rig.finish().await;
+}

@@ -20,7 +20,7 @@ fn without_times(description: Description) -> Description {
 
 #[tokio::test]
 async fn archives_keep_all_that_a_checkpoint_keeps_whoever_writes_or_reads_them() {
-    let rig = Rig::start().await;
+    let rig = Setup::postgres().start().await;
     let script = r#"
         cairn import --agent shell folder in
         cairn export folder ours

@@ -7,7 +7,7 @@ use super::{MENAGERIE, bash, refused};
 
 #[tokio::test]
 async fn any_turn_can_be_listed_and_read_with_no_sandbox() {
-    let rig = Rig::start().await;
+    let rig = cairn_tests::rig::Setup::postgres().start().await;
     bash(
         &rig,
         &format!("mkdir in; cd in; {MENAGERIE} mkdir many; touch many/{{0001..1500}}; cairn import --agent shell s ."),

@@ -30,9 +30,10 @@ pub async fn remembers_across_a_move(rig: &Rig, harness: &str) {
 pub async fn forgets_a_cancelled_turn(rig: &Rig, harness: &str) {
     let session = &format!("cancel-{harness}");
     let first = rig.turn(harness, session, &run(harness, "touch kept")).await.completed();
-    let command = "touch early; setsid bash -c 'sleep 5; touch late' & echo begun; sleep 5; touch late; sleep 600";
+    // The gateway's refusal of an unlisted host shows that the command has got this far.
+    let command = "touch early; setsid bash -c 'sleep 5; touch late' & curl -s http://begun.invalid; sleep 5; touch late; sleep 600";
     let mut watch = rig.begin(harness, session, &run(harness, command)).await;
-    watch.until(|kind| matches!(kind, Kind::ToolCall(_) | Kind::Text(_))).await;
+    watch.until(|kind| matches!(kind, Kind::HostRefused(_))).await;
     rig.cancel(&watch.run).await;
     let cancelled = watch.end().await.run;
     assert_eq!((cancelled.state(), cancelled.edits_discarded), (RunState::Cancelled, true));

@@ -213,3 +213,17 @@ async fn work_before_the_prompt_is_retried_a_bounded_number_of_times() {
     assert_eq!((turn.run.attempts, turn.run.edits_discarded), (4, false));
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn a_run_that_cannot_be_read_holds_up_no_other_session() {
+    let rig = Setup::postgres().start().await;
+    let (first, newer) = (begin_gated(&rig, "s", "x").await, rig.begin("shell", "s", "true").await);
+    let from_a_newer_release = r#"UPDATE submissions SET agent = '{"new_setting": 1}'"#;
+    sqlx::query(from_a_newer_release).execute(&mut rig.postgres.as_ref().unwrap().connect().await).await.unwrap();
+    rig.cancel(&first.run).await;
+    until("the warning", async || rig.log().contains("cannot read a session's next run")).await;
+    assert_eq!(rig.shell("other", "echo beside").await, "beside");
+    assert_eq!(rig.cancel(&newer.run).await.state(), RunState::Cancelled);
+    assert_eq!(rig.shell("s", "echo again").await, "again");
+    rig.finish().await;
+}

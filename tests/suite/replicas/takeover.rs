@@ -201,11 +201,25 @@ async fn replicas_with_their_own_daemons_prefer_the_one_that_has_the_sandbox() {
         assert!(far.turn("shell", "s", "true").await.completed().run.warm);
     }
 
+    // However overdue a turn looks, as after an outage, it is left to the replica that can reach it.
+    let watch = begin_gated(&far, "s", "kept too").await;
+    rig.signal(Signal::STOP);
+    let mut database = rig.postgres.as_ref().unwrap().connect().await;
+    for change in ["UPDATE replicas SET expires_at = expires_at + 600000", "UPDATE sessions SET due_at = 1"] {
+        sqlx::query(change).execute(&mut database).await.unwrap();
+    }
+    far.shell("elsewhere", "true").await;
+    far.stop("elsewhere").await;
+    rig.signal(Signal::CONT);
+    open_gate(&rig).await;
+    watch.end().await.completed();
+
     let run = begin_gated(&far, "s", "lost").await.run;
     rig.kill().await;
+    sqlx::query("DELETE FROM replicas").execute(&mut database).await.unwrap();
     far.watch(&run).await.end().await.failed("sandbox_unreachable");
     let restored = far.turn("shell", "s", "cat log").await.completed();
-    assert_eq!((restored.text().as_str(), restored.run.generation), ("kept\n", 2));
+    assert_eq!((restored.text().as_str(), restored.run.generation), ("kept\nkept too\n", 2));
     rig.finish().await;
 }
 

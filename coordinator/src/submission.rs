@@ -27,6 +27,9 @@ pub async fn submit(coordinator: &Coordinator, owner: &Name, submission: Submiss
         return Ok(run);
     }
     let new = resolve(coordinator, owner, submission).await?;
+    if let Some(id) = &new.warm_sandbox {
+        coordinator.sandboxes.expect_turn(id);
+    }
     failpoint::hit("before_submit").await?;
     let run = coordinator.db.submit(&new, &coordinator.config.limits).await?;
     failpoint::hit("after_submit").await?;
@@ -61,6 +64,7 @@ pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submis
         agent_name,
         agent,
         digest: digest(&submission),
+        warm_sandbox: session.and_then(|session| session.warm_sandbox),
         submission,
     })
 }

@@ -15,7 +15,7 @@ use crate::store::StoreError;
 
 /// Reading over a gap this small is cheaper than another request.
 const GAP_BYTES: u64 = 64 * KIB as u64;
-const PARALLEL_READS: usize = 8;
+const PARALLEL_READS: usize = 4;
 const REMEDY: &str = "run `cairn check` to see which turns it affects, and `cairn rewind` to an intact one";
 
 /// Clones share one pin.

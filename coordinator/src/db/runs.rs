@@ -24,6 +24,8 @@ pub struct NewRun {
     pub submission: v1::Submission,
     /// Equal for submissions that count as the same.
     pub digest: Vec<u8>,
+    /// The id of the sandbox that it will probably run in.
+    pub warm_sandbox: Option<String>,
 }
 
 #[derive(Clone, Debug)]

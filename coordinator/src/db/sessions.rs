@@ -11,6 +11,7 @@ use crate::time::timestamp;
 const SELECT_SESSIONS: &str = "
     SELECT s.*, c.session_id, c.turn, c.parent_turn, c.expired, c.digest, c.manifest, c.summary,
         (SELECT state FROM sandboxes WHERE session_id = s.id) AS sandbox,
+        (SELECT id FROM sandboxes WHERE session_id = s.id AND state = 'warm') AS warm_sandbox,
         (SELECT COUNT(*) FROM runs WHERE session_id = s.id AND state IN ('queued', 'running')) AS unfinished
     FROM sessions s LEFT JOIN checkpoints c ON c.session_id = s.id AND c.turn = s.head";
 
@@ -21,6 +22,7 @@ pub struct StoredSession {
     pub agent: Name,
     pub lineage: i64,
     pub head: Option<StoredCheckpoint>,
+    pub warm_sandbox: Option<String>,
     pub summary: v1::Session,
 }
 
@@ -153,5 +155,13 @@ fn session(row: &Row) -> Result<StoredSession, Failure> {
         create_time: Some(timestamp(row.get("created_at")?)),
         update_time: Some(timestamp(row.get("updated_at")?)),
     };
-    Ok(StoredSession { id: row.get("id")?, name, agent, lineage: row.get("lineage_id")?, head, summary })
+    Ok(StoredSession {
+        id: row.get("id")?,
+        name,
+        agent,
+        lineage: row.get("lineage_id")?,
+        head,
+        warm_sandbox: row.get("warm_sandbox")?,
+        summary,
+    })
 }

@@ -25,11 +25,14 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How often a call that is waiting asks the provider whether the sandbox is paused or gone.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
+/// Too short for another replica to have taken a turn and paused the sandbox.
+const JUST_NOW: Duration = Duration::from_millis(50);
+
 pub struct Link {
     pub address: Address,
     pub provider: Arc<dyn Provider>,
-    /// Held while pausing or resuming, so that one replica never does both at once.
-    pub lifecycle: tokio::sync::Mutex<()>,
+    /// When this replica last resumed it, unless it has paused it since. Held while doing either.
+    pub resumed_at: tokio::sync::Mutex<Option<Instant>>,
     identity: Identity,
     server_certificate: Vec<u8>,
     client: tokio::sync::Mutex<Option<Arc<Client>>>,
@@ -42,7 +45,7 @@ impl Link {
             provider,
             identity,
             server_certificate,
-            lifecycle: Default::default(),
+            resumed_at: Default::default(),
             client: Default::default(),
         }
     }
@@ -93,6 +96,16 @@ impl Link {
         };
         self.client.lock().await.take_if(|current| Arc::ptr_eq(current, &client));
         Err(failure)
+    }
+
+    /// If this fails, the next call looks again, and can tell why a sandbox is gone.
+    pub async fn resume(&self) {
+        let mut resumed_at = self.resumed_at.lock().await;
+        if resumed_at.is_none_or(|time| time.elapsed() > JUST_NOW) {
+            let resumed = self.provider.resume(&self.address).await;
+            *resumed_at =
+                resumed.inspect_err(|failure| tracing::debug!(%failure, "cannot resume")).ok().map(|()| Instant::now());
+        }
     }
 
     /// Uses the pipe that the claim left open.

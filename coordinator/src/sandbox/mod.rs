@@ -94,15 +94,16 @@ impl Sandboxes {
         let new =
             || Link::new(stored.address.clone(), provider, stored.identity.clone(), stored.server_certificate.clone());
         let link = self.links().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
-        let resumed = {
-            let _lifecycle = link.lifecycle.lock().await;
-            link.provider.resume(&link.address).await
-        };
-        // The first call looks again, and can tell why a sandbox is gone.
-        if let Err(failure) = resumed {
-            tracing::debug!(%failure, "cannot resume the sandbox");
-        }
+        link.resume().await;
         Ok(Sandbox { link, generation: stored.generation })
+    }
+
+    /// Begins to resume a warm sandbox while its next run is still being queued. That needs no lease, since the agent's
+    /// processes stay frozen until a turn thaws them.
+    pub fn expect_turn(&self, sandbox_id: &str) {
+        if let Some(link) = self.links().get(sandbox_id).cloned() {
+            tokio::spawn(async move { link.resume().await });
+        }
     }
 
     /// One of this replica's spares, if it has a good one. The session's last sandbox is then retired.
@@ -153,12 +154,13 @@ impl Sandboxes {
         let parked = link.call(QUICK, |mut client| async move { client.park(ParkRequest { epoch }).await }).await?;
         let host_memory = link.provider.host_memory().await?;
         {
-            let _lifecycle = link.lifecycle.lock().await;
+            let mut resumed_at = link.resumed_at.lock().await;
             // The figure is the sandbox's own word, so it is kept from overflowing a sum.
             if !self.db.record_memory(&link.address.id, parked.memory_bytes.min(1 << 44)).await? {
                 return Ok(());
             }
             failpoint::hit("before_pause").await?;
+            *resumed_at = None;
             rest(link).await?;
         }
         let Some(host_memory) = host_memory else { return Ok(()) };

@@ -110,8 +110,8 @@ impl Store for Cached {
         let is_large = range.end.saturating_sub(range.start) >= FILLING_READ_BYTES;
         // Joined before looking, or a fill that ended in between would be done twice.
         let fill = (is_large && self.shelf.capacity >= FILLING_CAPACITY).then(|| self.join_fill(key));
-        let wanted = range.clone();
-        if let Some(bytes) = self.on_shelf(key, move |shelf, name| shelf.read(name, wanted)).await.flatten() {
+        let (wanted, buffer) = (range.clone(), local::buffer_for(&range));
+        if let Some(bytes) = self.on_shelf(key, move |shelf, name| shelf.read(name, wanted, buffer)).await.flatten() {
             return Ok(bytes);
         }
         let Some(fill) = fill else { return self.store.get(key, range).await };
@@ -164,9 +164,9 @@ impl Shelf {
     }
 
     /// A copy that is still being written, or that a crash cut short, is a miss for the bytes that it lacks.
-    fn read(&self, name: &str, range: Range<u64>) -> Option<Bytes> {
+    fn read(&self, name: &str, range: Range<u64>, buffer: Vec<u8>) -> Option<Bytes> {
         lock(&self.index).sizes.promote(name);
-        local::read(&self.folder.join(name), Some(range)).ok()
+        local::read(&self.folder.join(name), Some(range), buffer).ok()
     }
 
     fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {

@@ -57,11 +57,12 @@ impl Store for LocalStore {
     }
 
     async fn get(&self, key: &str, range: Range<u64>) -> Result<Bytes, StoreError> {
-        self.run(READ, key, |root, key| read(&root.path.join(key), Some(range))).await
+        let buffer = buffer_for(&range);
+        self.run(READ, key, |root, key| read(&root.path.join(key), Some(range), buffer)).await
     }
 
     async fn fetch(&self, key: &str) -> Result<Bytes, StoreError> {
-        self.run(READ, key, |root, key| read(&root.path.join(key), None)).await
+        self.run(READ, key, |root, key| read(&root.path.join(key), None, Vec::new())).await
     }
 
     // Not flushed: an object that comes back after a power cut is collected again.
@@ -183,8 +184,13 @@ impl Root {
     }
 }
 
+/// Made before going to the blocking pool, where each of many threads would keep the memory that it once used.
+pub(super) fn buffer_for(range: &Range<u64>) -> Vec<u8> {
+    Vec::with_capacity(range.end.saturating_sub(range.start).min(OBJECT_BYTES).try_into().unwrap_or(0))
+}
+
 /// Reads `range` of a file, or all of it. Fails with `UnexpectedEof` if the file is too short.
-pub(super) fn read(path: &Path, range: Option<Range<u64>>) -> io::Result<Bytes> {
+pub(super) fn read(path: &Path, range: Option<Range<u64>>, mut bytes: Vec<u8>) -> io::Result<Bytes> {
     let file = File::open(path)?;
     let size = file.metadata()?.len();
     let range = range.unwrap_or(0..size);
@@ -192,7 +198,7 @@ pub(super) fn read(path: &Path, range: Option<Range<u64>>) -> io::Result<Bytes> 
         return Err(ErrorKind::UnexpectedEof.into());
     }
     let length = Some(range.end.saturating_sub(range.start)).filter(|length| *length <= OBJECT_BYTES);
-    let mut bytes = vec![0; length.and_then(|length| length.try_into().ok()).ok_or(ErrorKind::FileTooLarge)?];
+    bytes.resize(length.and_then(|length| length.try_into().ok()).ok_or(ErrorKind::FileTooLarge)?, 0);
     file.read_exact_at(&mut bytes, range.start)?;
     Ok(bytes.into())
 }

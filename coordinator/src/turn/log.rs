@@ -13,7 +13,7 @@ use crate::db::{Database, Lease, Progress, persist};
 use crate::failpoint;
 
 /// How long the coordinator's own events wait for others to share a transaction with.
-const GATHER: Duration = Duration::from_millis(20);
+const GATHER: Duration = Duration::from_millis(50);
 /// What a row costs beside its event, so that empty events count against the limit too.
 const ROW_BYTES: u64 = 64;
 

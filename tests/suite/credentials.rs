@@ -72,8 +72,8 @@ async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_n
     for agent in HARNESSES {
         turns.push(rig.turn(agent, agent, edit).await.completed());
     }
-    rig.kill().await;
     rig.remove_containers().await;
+    rig.kill().await;
     git.commit("app.git", "trunk", "readme", "moved on\n").await;
 
     let other = rig.add_replica().await;

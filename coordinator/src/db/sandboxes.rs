@@ -21,6 +21,7 @@ use crate::time;
 const RETIRE: &str =
     "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
 const COLUMNS: &str = "*, ends_at - {now} AS life_left";
+const LEFT_TO_LAST_USER: Duration = Duration::from_secs(2);
 
 pub struct NewSandbox<'a> {
     pub address: &'a Address,
@@ -146,10 +147,14 @@ impl Database {
         tx.commit().await
     }
 
+    /// Those for this replica to destroy. Each is first left to the one that used it last, which may be pausing it.
     pub async fn retired_sandboxes(&self) -> Result<Vec<StoredSandbox>, Failure> {
-        let select =
-            format!("SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' ORDER BY changed_at DESC LIMIT 1000");
-        each(&self.read(sql!(select)).await?, sandbox)
+        let select = format!(
+            "SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' AND (replica_id = $1 OR changed_at < {{now}} - $2
+                 OR replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {{now}}))
+             ORDER BY changed_at DESC LIMIT 1000"
+        );
+        each(&self.read(sql!(select, self.replica, LEFT_TO_LAST_USER)).await?, sandbox)
     }
 
     /// Whether a session has a retired sandbox that is not yet destroyed.
@@ -157,13 +162,8 @@ impl Database {
         Ok(!self.read(sql!("SELECT id FROM sandboxes WHERE retired_from = $1", session_id)).await?.is_empty())
     }
 
-    /// The ids of all sandboxes that are not retired.
-    pub async fn live_sandboxes(&self) -> Result<HashSet<String>, Failure> {
-        self.read(sql!("SELECT id FROM sandboxes WHERE state <> 'retired'"))
-            .await?
-            .iter()
-            .map(|row| row.get("id"))
-            .collect()
+    pub async fn recorded_sandboxes(&self) -> Result<HashSet<String>, Failure> {
+        self.read(sql!("SELECT id FROM sandboxes")).await?.iter().map(|row| row.get("id")).collect()
     }
 
     pub async fn forget_sandbox(&self, id: &str) -> Result<(), Failure> {

@@ -71,8 +71,8 @@ impl Sandboxes {
             for provider in [&self.docker, &self.agentcore] {
                 seen.extend(provider.list().await.unwrap_or_default());
             }
-            let live = self.db.live_sandboxes().await?;
-            unwanted.extend(seen.into_iter().filter(|address| !live.contains(&address.id)));
+            let recorded = self.db.recorded_sandboxes().await?;
+            unwanted.extend(seen.into_iter().filter(|address| !recorded.contains(&address.id)));
         }
         Ok(unwanted)
     }
@@ -80,7 +80,11 @@ impl Sandboxes {
     /// Returns the sandbox's id. If it fails, the next look finds the sandbox again.
     async fn destroy(&self, address: Address) -> String {
         let destroy = async {
-            self.links().remove(&address.id);
+            let link = self.links().remove(&address.id);
+            if let Some(link) = link {
+                // Docker can deadlock on a pause that lands during a removal. No pause begins once it is retired.
+                drop(link.resumed_at.lock().await);
+            }
             failpoint::hit("before_destroy").await?;
             self.provider(address.provider).destroy(&address).await?;
             failpoint::hit("after_destroy").await?;

@@ -185,11 +185,24 @@ impl Rig {
         .await
     }
 
-    /// Removes every container behind the coordinator's back, so that the next turn is cold.
+    /// Removes every container behind the coordinator's back, so that the next turn is cold. None may be in a turn.
     pub async fn remove_containers(&self) {
+        // Docker can deadlock on a pause that lands during a removal.
+        until("the pauses", async || self.running_containers().await.is_empty()).await;
         for id in self.containers().await {
             docker::remove(&id).await;
         }
+    }
+
+    /// Likewise, the container of the one turn that is in progress.
+    pub async fn remove_running_container(&self) {
+        let only = async || <[String; 1]>::try_from(self.running_containers().await).ok();
+        let [id] = eventually("exactly one running container", only).await;
+        docker::remove(&id).await;
+    }
+
+    async fn running_containers(&self) -> Vec<String> {
+        docker::list(&["ps", "--filter", "status=running"], &self.deployment).await
     }
 
     /// What all replicas have logged so far, dead ones too.

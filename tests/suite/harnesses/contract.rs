@@ -74,7 +74,7 @@ async fn a_first_turn_that_dies_before_any_transcript_is_not_resumed() {
         rig.arm("after_record_prompt", "hold");
         let watch = rig.begin(harness, harness, "lost").await;
         rig.reached("after_record_prompt").await;
-        rig.remove_containers().await;
+        rig.remove_running_container().await;
         rig.release("after_record_prompt");
         watch.end().await.failed("sandbox_lost");
 

@@ -107,7 +107,7 @@ async fn a_container_that_dies_during_capture_leaves_the_head_alone() {
     rig.arm("during_capture", "hold");
     let saboteur = async {
         rig.reached("during_capture").await;
-        rig.remove_containers().await;
+        rig.remove_running_container().await;
         rig.release("during_capture");
     };
     tokio::join!(fail(&rig, "shell", "shell", "head -c 20000000 /dev/urandom > big", "sandbox_lost"), saboteur);

@@ -129,7 +129,10 @@ async fn inject(fault: &str, rig: &mut Rig, replicas: &mut [Replica], scene: &Sc
         "remove a container" => {
             let containers =
                 eventually("a container", async || Some(rig.containers().await).filter(|all| !all.is_empty())).await;
+            // Docker itself can deadlock on a pause that lands during a removal, so none may begin.
+            replicas.iter().for_each(|replica| replica.signal(Signal::STOP));
             docker::remove(&containers[pick % containers.len()]).await;
+            replicas.iter().for_each(|replica| replica.signal(Signal::CONT));
         }
         "cancel" => {
             let nth = || scene.unfinished.borrow().values().cycle().nth(pick).map(|run| run.name.clone());

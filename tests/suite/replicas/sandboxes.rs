@@ -81,6 +81,19 @@ async fn a_spare_serves_one_session_and_is_replaced() {
 }
 
 #[tokio::test]
+async fn a_sandbox_is_not_removed_while_it_is_being_paused() {
+    let rig = Rig::start().await;
+    rig.arm("before_pause", "hold");
+    rig.shell("s", "true").await;
+    rig.reached("before_pause").await;
+    rig.stop("s").await;
+    assert_eq!(rig.containers().await.len(), 1);
+    rig.release("before_pause");
+    until("the container to go", async || rig.containers().await.is_empty()).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn leaks_are_removed_but_only_this_deployments() {
     let setup = Setup::default().config("lease = '1s'").every_agent("storage = 'disk'");
     let (mut rig, neighbour) = (setup.clone().start().await, setup.start().await);

@@ -28,13 +28,13 @@ async fn a_lost_sandbox_fails_the_run_and_leaves_the_head() {
     let mut rig = Setup::postgres().start().await;
     rig.shell("s", "echo kept > log").await;
     let watch = begin_gated(&rig, "s", "lost").await;
-    rig.remove_containers().await;
+    rig.remove_running_container().await;
     watch.end().await.failed("sandbox_lost");
 
     let run = begin_gated(&rig, "s", "lost with its owner").await.run;
     let successor = rig.add_replica().await;
     rig.kill().await;
-    rig.remove_containers().await;
+    rig.remove_running_container().await;
     let turn = successor.watch(&run).await.end().await;
     turn.failed("sandbox_lost");
     assert_eq!((turn.run.session_head.as_str(), turn.run.edits_discarded), ("sessions/s/checkpoints/1", true));

@@ -12,7 +12,7 @@ files() {
 
 lint_rust() {
     cargo fmt --all --check
-    cargo clippy --workspace --all-targets --locked -- -D warnings
+    cargo clippy --workspace --all-targets --all-features --locked -- -D warnings
 }
 
 lint_shell() {

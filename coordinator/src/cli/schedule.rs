@@ -25,6 +25,7 @@ pub enum Command {
         disabled: bool,
     },
     /// List schedules
+    #[command(alias = "ls")]
     List,
     /// Show a schedule, and the next times that it fires
     Show { name: String },

@@ -19,6 +19,7 @@ pub enum Command {
         description: Option<String>,
     },
     /// List tokens, without their secrets
+    #[command(alias = "ls")]
     List,
     /// Revoke a token on every replica
     Revoke {

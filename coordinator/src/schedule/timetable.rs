@@ -28,7 +28,9 @@ impl Timetable {
         let parser = CronParser::builder().seconds(Seconds::Optional).year(Year::Disallowed);
         let parser = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let cron = (!expression.is_empty()).then(|| parser.parse(expression)).transpose().map_err(|error| {
-            invalid(format!("{expression:?} is not a cron expression: {error}; write one like \"30 9 * * MON-FRI\""))
+            let cause = error.to_string();
+            let cause = cause.trim_start_matches("Component error: ").trim_end_matches('.');
+            invalid(format!("{expression:?} is not a cron expression: {cause}; write one like \"30 9 * * MON-FRI\""))
         })?;
         let timetable = Self { cron, zone };
         if timetable.cron.is_some() && timetable.after(0).is_none() {

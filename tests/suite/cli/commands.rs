@@ -19,7 +19,8 @@ async fn a_session_is_started_from_a_folder_then_listed_forked_rewound_and_remov
     ["kept", "junk.log"].iter().for_each(|name| fs::write(folder.join(name), "").unwrap());
     let from = ["run", "-a", "shell", "-s", "app", "--from", folder.to_str().unwrap(), "--exclude", "*.log"];
     assert_eq!(cairn(&rig, &[&from[..], &["--id", "one", "ls; touch a"]].concat()).await.ok().stdout, "kept\n");
-    cairn(&rig, &[&from[..], &["true"]].concat()).await.failed("session_exists");
+    assert_eq!(cairn(&rig, &[&from[..], &["--id", "one", "ls; touch a"]].concat()).await.ok().stdout, "kept\n");
+    cairn(&rig, &[&from[..], &["true"]].concat()).await.failed("session_exists").said("leave out --from");
     cairn(&rig, &["run", "-s", "app", "--id", "bad", "false"]).await.failed("script_failed");
     cairn(&rig, &["run", "-s", "app", "--id", "two", "touch b c\n# second line"]).await.ok();
 
@@ -47,6 +48,26 @@ async fn a_session_is_started_from_a_folder_then_listed_forked_rewound_and_remov
     cairn(&rig, &["rm", "app", "--yes"]).await.ok();
     cairn(&rig, &["log", "app"]).await.failed("session_not_found");
     assert_eq!(cairn(&rig, &["agents"]).await.ok().row("codex")[..4], ["codex", "codex", "-", "docker"]);
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_session_stands_for_its_current_run() {
+    let rig = Rig::start().await;
+    for (id, script) in [("first", "sleep 600"), ("second", "echo done"), ("app", "true")] {
+        let session = if id == "app" { "other" } else { "work" };
+        cairn(&rig, &["run", "-a", "shell", "-s", session, "--id", id, "--detach", script]).await.ok();
+    }
+    assert_eq!(cairn(&rig, &["show", "work"]).await.ok().row("Run")[1], "first");
+    cairn(&rig, &["cancel", "run:work"]).await.failed("run_not_found");
+    cairn(&rig, &["cancel", "work"]).await.ok().said("run first is cancelled");
+    assert_eq!(cairn(&rig, &["watch", "work"]).await.ok().stdout, "done\n");
+    assert_eq!(cairn(&rig, &["show", "work"]).await.ok().row("Run")[1], "second");
+
+    // A run of that name comes first.
+    cairn(&rig, &["run", "-a", "shell", "-s", "app", "true"]).await.ok();
+    assert_eq!(cairn(&rig, &["show", "app"]).await.ok().row("Session")[1], "other");
+    cairn(&rig, &["watch", "app"]).await.ok();
     rig.finish().await;
 }
 

@@ -1,5 +1,6 @@
 //! `cairn run`, `watch`, `cancel` and `show`.
 
+mod choice;
 mod follow;
 mod screen;
 mod show;
@@ -12,6 +13,7 @@ use cairn_shared::proto::v1::{CancelRunRequest, CreateRunRequest, GetRunRequest,
 use futures::StreamExt;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::choice::Choice;
 use self::follow::{Follower, Item, Retry};
 use self::screen::{Detail, Screen};
 pub use self::show::state;
@@ -39,8 +41,8 @@ pub enum Command {
     },
     /// Stream a run, live or finished
     Watch {
-        /// The run's id
-        run: String,
+        #[command(flatten)]
+        run: Choice,
         /// Skip the events up to this number
         #[arg(long, default_value_t = 0, value_name = "N", value_parser = clap::value_parser!(i64).range(0..))]
         after: i64,
@@ -49,13 +51,13 @@ pub enum Command {
     },
     /// Cancel a run, and discard its edits
     Cancel {
-        /// The run's id
-        run: String,
+        #[command(flatten)]
+        run: Choice,
     },
     /// Show a run's prompt, outcome, usage and timing
     Show {
-        /// The run's id
-        run: String,
+        #[command(flatten)]
+        run: Choice,
     },
 }
 
@@ -83,11 +85,11 @@ impl Command {
                 attend(client, Follower::submitting(client, submission), screen, OnInterrupt::Cancel).await
             }
             Self::Watch { run, after, detail } => {
-                let follower = Follower::watching(client, bare(&run), after);
+                let follower = Follower::watching(client, &run.id(client).await?, after);
                 attend(client, follower, Screen::new(output, detail), OnInterrupt::Leave).await
             }
             Self::Cancel { run } => {
-                let run = cancel(client, bare(&run)).await?;
+                let run = cancel(client, &run.id(client).await?).await?;
                 let outcome = match run.state() {
                     RunState::Cancelled => "is cancelled".to_owned(),
                     _ => format!("had already {}", state(run.state())),
@@ -96,16 +98,11 @@ impl Command {
                 output.done(&run, sentence)
             }
             Self::Show { run } => {
-                let reply = client.runs().get_run(GetRunRequest { name: bare(&run).to_owned() }).await?;
+                let reply = client.runs().get_run(GetRunRequest { name: run.id(client).await? }).await?;
                 show::print(&required(reply.into_inner().run)?, output)
             }
         }
     }
-}
-
-/// A run's id, also when it is written as a REF or as the API names it.
-fn bare(run: &str) -> &str {
-    run.strip_prefix("run:").or(run.strip_prefix("runs/")).unwrap_or(run)
 }
 
 fn print_queued(run: &Run, output: Output) -> Result {

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use cairn_shared::attachment::{self, AttachmentLimits};
 use cairn_shared::limits::MIB;
-use cairn_shared::proto::v1::{Attachment, ImportHeader, Repository, Submission};
+use cairn_shared::proto::v1::{Attachment, GetRunRequest, ImportHeader, Repository, Submission};
 use cairn_shared::{Failure, Reason};
 
-use crate::cli::client::Client;
+use crate::cli::client::{Client, required};
 use crate::cli::error::{Error, Result};
 use crate::cli::files;
 use crate::cli::output::Output;
@@ -79,11 +79,36 @@ impl Turn {
         };
         attachment::validate(&submission.attachments, AttachmentLimits::CEILING)?;
         if let Some(folder) = self.from {
-            let header =
-                ImportHeader { session: submission.session, agent: submission.agent.clone(), exclude: self.exclude };
-            submission.session = files::import_folder(client, output, &folder, header).await?.name;
+            submission.session = start_session(client, output, &submission, &folder, self.exclude).await?;
         }
         Ok(submission)
+    }
+}
+
+/// Imports the folder, unless the same command has been given before and its run exists.
+async fn start_session(
+    client: &Client,
+    output: Output,
+    submission: &Submission,
+    folder: &Path,
+    exclude: Vec<String>,
+) -> Result<String> {
+    match client.runs().get_run(GetRunRequest { name: submission.run_id.clone() }).await.map_err(Error::from) {
+        Err(error) if error.is(Reason::RunNotFound) => {}
+        found => {
+            let earlier = required(found?.into_inner().run)?.session;
+            return Ok(if submission.session.is_empty() { earlier } else { submission.session.clone() });
+        }
+    }
+    let header = ImportHeader { session: submission.session.clone(), agent: submission.agent.clone(), exclude };
+    match files::import_folder(client, output, folder, header).await {
+        Err(error) if error.is(Reason::SessionExists) => {
+            let remedy = "leave out --from to continue it, or choose another name";
+            Err(Reason::SessionExists
+                .because(format!("session {} already exists; {remedy}", submission.session))
+                .into())
+        }
+        imported => Ok(imported?.name),
     }
 }
 

@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex};
 use cairn_shared::Failure;
 use cairn_shared::format::{Object, Roots};
 use cairn_shared::proto::supervisor::v1::RestoreRequest;
+use cairn_shared::sync::lock;
 use tokio::sync::mpsc;
 
 use crate::checkpoint::Disk;
 use crate::job::{Job, blocking};
+use crate::layout;
 use crate::sandbox::stale;
-use crate::{layout, lock};
 
 const BATCHES_AHEAD: usize = 4;
 

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cairn_shared::proto::supervisor::v1::{PrepareRequest, RestoreRequest};
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 
 use crate::checkpoint::Disk;
@@ -12,7 +13,7 @@ use crate::gateway::Gateway;
 use crate::process::Reaper;
 use crate::restore::Restore;
 use crate::turn::{Computer, Turn};
-use crate::{layout, lock, resources};
+use crate::{layout, resources};
 
 pub struct Sandbox {
     computer: Arc<Computer>,

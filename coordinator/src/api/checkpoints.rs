@@ -10,8 +10,9 @@ use super::{Api, Reply, ReplyStream, open, reply};
 use crate::archive::Export;
 use crate::checkpoint::Reader;
 use crate::db::{CheckpointRef, StoredCheckpoint};
-use crate::history::{self, Diff, FileBytes, Pieces, Side};
+use crate::history::{self, Diff, FileBytes, Side};
 use crate::name::Name;
+use crate::outlet::Pieces;
 
 #[tonic::async_trait]
 impl CheckpointService for Api {
@@ -57,7 +58,7 @@ impl CheckpointService for Api {
         let message = move |data| ReadFileResponse { data, size_bytes: size.cast_signed() };
         self.stream(async move |outlet| {
             let (mut output, mut file) =
-                (Pieces::new(outlet.0, message), FileBytes::new(&reader, content, offset, length));
+                (Pieces::new(outlet, message), FileBytes::new(&reader, content, offset, length));
             while let Some(bytes) = file.next().await? {
                 output.write(&bytes).await?;
             }
@@ -77,7 +78,7 @@ impl CheckpointService for Api {
         (diff.summary_only, diff.include_git) = (request.summary_only, request.include_git);
         let message = |patch| DiffCheckpointsResponse { item: Some(diff_checkpoints_response::Item::Patch(patch)) };
         self.stream(async move |outlet| {
-            let mut output = Pieces::new(outlet.0, message);
+            let mut output = Pieces::new(outlet, message);
             diff.write(&mut output).await?;
             output.flush().await
         })
@@ -105,7 +106,7 @@ impl CheckpointService for Api {
         };
         let message = |part| ExportCheckpointResponse { part: Some(part) };
         self.stream(async move |outlet| {
-            let mut output = Pieces::new(outlet.0, move |data| message(Part::Data(data)));
+            let mut output = Pieces::new(outlet, move |data| message(Part::Data(data)));
             output.send(message(Part::Header(header))).await?;
             export.write(&mut output).await?;
             output.flush().await

@@ -13,7 +13,6 @@ mod tokens;
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use access::AccessLayer;
 use cairn_shared::limits::MIB;
@@ -33,12 +32,10 @@ use tonic::{Request, Response, Status};
 
 use crate::coordinator::Coordinator;
 use crate::name::Name;
+use crate::outlet::Outlet;
 
 /// Well above any limit, so that a request that is too large is told which limit it broke.
 const REQUEST_BYTES: usize = 16 * MIB;
-
-/// A client that reads nothing for this long is dropped, since its stream may be holding up garbage collection.
-const STALL: Duration = Duration::from_secs(3600);
 
 type Reply<T> = Result<Response<T>, Status>;
 type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -48,9 +45,6 @@ type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 struct Api {
     coordinator: Arc<Coordinator>,
 }
-
-/// Where a streaming handler puts its messages. Sending waits for the client, so a slow one costs no memory.
-struct Outlet<T>(mpsc::Sender<Result<T, Failure>>);
 
 pub fn routes(coordinator: Arc<Coordinator>) -> Routes {
     let api = Api { coordinator };
@@ -93,12 +87,5 @@ impl Api {
             }
         });
         reply(Box::pin(ReceiverStream::new(messages).map(|message| message.map_err(Status::from))))
-    }
-}
-
-impl<T> Outlet<T> {
-    async fn send(&self, message: T) -> Result<(), Failure> {
-        let sent = self.0.send_timeout(Ok(message), STALL).await;
-        sent.map_err(|_| Reason::ServerUnreachable.because("the client stopped reading; call again"))
     }
 }

@@ -9,9 +9,10 @@ use cairn_shared::{Failure, Reason};
 use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
-use super::{Api, Outlet, Reply, ReplyStream, open, reply};
+use super::{Api, Reply, ReplyStream, open, reply};
 use crate::db::{Database, Signal, StoredRun, persist};
 use crate::name::Name;
+use crate::outlet::Outlet;
 use crate::submission;
 
 const POLL: Duration = Duration::from_millis(500);

@@ -11,7 +11,8 @@ use cairn_shared::{Failure, Reason};
 use super::conversation::{self, CAIRN_FOLDER, Description};
 use super::{Member, MemberKind, padding, write};
 use crate::checkpoint::{Reader, Walk};
-use crate::history::{self, Leaves, Pieces};
+use crate::history::{self, Leaves};
+use crate::outlet::Pieces;
 
 /// The chunks of many small files are read together, up to this much.
 const WINDOW_BYTES: u64 = 4 * MIB as u64;

@@ -4,26 +4,21 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::{self, Read};
 
+use cairn_shared::Failure;
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{
     Body, Chunking, ContentBuilder, Conversation, Digest, Kind, MAX_HEIGHT, Object, Roots, Sink, build_directory,
 };
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::limits::{BATCH_BYTES, MIB};
-use cairn_shared::{Failure, Reason};
+use cairn_shared::limits::BATCH_BYTES;
 use tokio::sync::mpsc;
 
 use super::conversation::{self, Description, Role, role};
 use super::read::{self, ArchiveReader};
 use super::tree::Tree;
-use super::{Member, MemberKind, invalid};
+use super::{Member, MemberKind, Room, invalid};
 use crate::checkpoint::Upload;
-use crate::config::{Agent, Limits, ProviderKind, Size, Storage};
 
-/// tmpfs spends whole pages.
-const PAGE_BYTES: u64 = 4096;
-/// The text of symbolic links is held in memory until the end.
-const LINK_TEXT_BYTES: u64 = 256 * MIB as u64;
 const DESCRIPTION_BYTES: u64 = 64 << 10;
 
 pub struct Imported {
@@ -60,72 +55,6 @@ pub async fn import(
         upload.add(batch).await?;
     }
     reading.await?
-}
-
-/// What the agent's sandbox and the server's limits allow, and how much of it is taken.
-pub struct Room {
-    agent: Agent,
-    limits: Limits,
-    data_bytes: u64,
-    names: u64,
-    link_text_bytes: u64,
-    workspace_bytes: u64,
-    state_bytes: u64,
-}
-
-impl Room {
-    pub fn new(agent: &Agent, limits: &Limits) -> Self {
-        let (agent, limits) = (agent.clone(), limits.clone());
-        Self { agent, limits, data_bytes: 0, names: 0, link_text_bytes: 0, workspace_bytes: 0, state_bytes: 0 }
-    }
-
-    /// Called before the member's data is read, so that a refusal is quick.
-    fn take(&mut self, kind: &MemberKind, role: &Role<'_>) -> Result<(), Failure> {
-        let pages = match kind {
-            MemberKind::File { runs, .. } => {
-                runs.iter().map(|run| run.end.div_ceil(PAGE_BYTES) - run.start / PAGE_BYTES).sum()
-            }
-            MemberKind::Symlink(target) => {
-                self.link_text_bytes += target.len() as u64;
-                u64::from(target.len() >= 128)
-            }
-            _ => 0,
-        };
-        let used = if *role == Role::Workspace { &mut self.workspace_bytes } else { &mut self.state_bytes };
-        *used = used.saturating_add(pages.saturating_mul(PAGE_BYTES));
-        self.data_bytes = self.data_bytes.saturating_add(kind.data_bytes());
-        self.names += u64::from(*kind != MemberKind::Folder);
-
-        let Agent { provider, storage, workspace_size, state_size, memory, .. } = self.agent;
-        let fit = |used: u64, Size(most), key: &str| {
-            let is_bounded = provider == ProviderKind::Docker && storage == Storage::Tmpfs;
-            refuse_if(is_bounded && used > most, Reason::WorkspaceFull, || {
-                let limit = Size(most);
-                format!("does not fit the agent's `{key}` of {limit}; raise that, set its `storage` to \"disk\"")
-            })
-        };
-        fit(self.workspace_bytes, workspace_size, "workspace_size")?;
-        fit(self.state_bytes, state_size, "state_size")?;
-        fit(self.workspace_bytes.saturating_add(self.state_bytes), memory, "memory")?;
-        let most = self.limits.checkpoint_size;
-        refuse_if(self.data_bytes > most.0, Reason::CheckpointTooLarge, || {
-            format!("is over limits.checkpoint_size, which is {most}; raise that")
-        })?;
-        refuse_if(self.link_text_bytes > LINK_TEXT_BYTES, Reason::CheckpointTooLarge, || {
-            "has over 256 MiB of symbolic links; shorten them".to_owned()
-        })
-    }
-
-    fn check_entries(&self, folders: usize) -> Result<(), Failure> {
-        let most = self.limits.checkpoint_entries;
-        refuse_if(self.names + folders as u64 > most, Reason::CheckpointTooLarge, || {
-            format!("is over limits.checkpoint_entries, which is {most}; raise that")
-        })
-    }
-}
-
-fn refuse_if(is_over: bool, reason: Reason, why: impl FnOnce() -> String) -> Result<(), Failure> {
-    if is_over { Err(reason.because(format!("the import {}, or exclude more", why()))) } else { Ok(()) }
 }
 
 struct Importer<'a, R> {

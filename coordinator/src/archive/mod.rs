@@ -8,6 +8,7 @@ mod export;
 mod import;
 mod pack;
 mod read;
+mod room;
 mod tree;
 mod unpack;
 mod write;
@@ -17,8 +18,9 @@ use std::ops::Range;
 use cairn_shared::format::{Mtime, is_valid_name};
 use cairn_shared::{Failure, Reason};
 pub use export::Export;
-pub use import::{Imported, Room, import};
+pub use import::{Imported, import};
 pub use pack::Packer;
+pub use room::Room;
 pub use unpack::unpack;
 
 const BLOCK: usize = 512;

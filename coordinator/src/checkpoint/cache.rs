@@ -1,10 +1,11 @@
 //! Objects that recent turns wrote, so that checking the next turn against them reads nothing.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use bytes::Bytes;
 use cairn_shared::format::Digest;
 use cairn_shared::limits::MIB;
+use cairn_shared::sync::lock;
 use lru::LruCache;
 
 const CAPACITY_BYTES: usize = 24 * MIB;
@@ -21,11 +22,11 @@ impl Default for Cache {
 
 impl Cache {
     pub fn get(&self, digest: &Digest) -> Option<Bytes> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).0.get(digest).cloned()
+        lock(&self.0).0.get(digest).cloned()
     }
 
     pub fn put(&self, digest: Digest, content: &[u8]) {
-        let (contents, bytes) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (contents, bytes) = &mut *lock(&self.0);
         // A copy, since the original may be a slice that keeps a whole batch alive.
         if contents.put(digest, Bytes::copy_from_slice(content)).is_none() {
             *bytes += content.len() + ENTRY_OVERHEAD_BYTES;

@@ -1,22 +1,22 @@
 //! Reads the objects of one lineage, in batches, and names any damage that it meets.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use cairn_shared::format::{Body, Digest, Entry, Link, Node, Object};
 use cairn_shared::limits::{BATCH_BYTES, KIB};
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::{Storage, compute, pack};
 use crate::db::{Location, Pack, Pin, persist};
-use crate::store::StoreError;
+use crate::store::{DAMAGE_REMEDY, StoreError};
 
 /// Reading over a gap this small is cheaper than another request.
 const GAP_BYTES: u64 = 64 * KIB as u64;
 const PARALLEL_READS: usize = 4;
-const REMEDY: &str = "run `cairn check` to see which turns it affects, and `cairn rewind` to an intact one";
 
 /// Clones share one pin.
 #[derive(Clone)]
@@ -117,7 +117,7 @@ impl Reader {
         found.dedup_by_key(|location| location.digest);
         let is_found = |digest: &&Digest| found.binary_search_by_key(*digest, |location| location.digest).is_ok();
         if let Some(missing) = digests.iter().find(|digest| !is_found(digest)) {
-            return Err(Reason::ObjectMissing.because(format!("the database has no object {missing}; {REMEDY}")));
+            return Err(Reason::ObjectMissing.because(format!("the database has no object {missing}; {DAMAGE_REMEDY}")));
         }
         found.sort_unstable_by_key(|location| (location.pack, location.start));
         Ok(found)
@@ -178,7 +178,9 @@ impl Reader {
         let key = pack::key(&self.pack(id).await?);
         store.forget(&key).await;
         let (bytes, failure) = match store.fetch(&key).await {
-            Ok(bytes) => (bytes, Reason::ObjectDamaged.because(format!("{key} in the store is damaged; {REMEDY}"))),
+            Ok(bytes) => {
+                (bytes, Reason::ObjectDamaged.because(format!("{key} in the store is damaged; {DAMAGE_REMEDY}")))
+            }
             Err(error @ StoreError::Missing(_)) => (Bytes::new(), error.into()),
             Err(error) => return Err(error.into()),
         };
@@ -195,7 +197,7 @@ impl Reader {
     }
 
     async fn pack(&self, id: i64) -> Result<Pack, Failure> {
-        let known = || self.packs.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || lock(&self.packs);
         if let Some(pack) = known().get(&id) {
             return Ok(pack.clone());
         }

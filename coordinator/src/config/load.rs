@@ -11,14 +11,8 @@ use cairn_shared::{Failure, Reason};
 use toml::de::{DeTable, DeValue};
 use url::Url;
 
-use super::{Agent, Config, Fault, Size, check};
+use super::{Agent, Config, Fault, Size, check, default_data_dir};
 use crate::name::Name;
-
-/// `$XDG_DATA_HOME/cairn`, or `~/.local/share/cairn`.
-pub fn default_data_dir() -> Option<PathBuf> {
-    let xdg = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(xdg.or_else(|| Some(env::home_dir()?.join(".local/share")))?.join("cairn"))
-}
 
 impl Config {
     /// Without a file, every setting has its default.
@@ -41,8 +35,11 @@ impl Config {
             let line = offset.map(|offset| format!("line {}: ", line_at(text.as_bytes(), offset)));
             Reason::ConfigInvalid.because(line.unwrap_or_default() + &message)
         };
-        let mut config: Self = toml::from_str(text)
-            .map_err(|error| invalid(error.span().map(|span| span.start), suggest_key(error.message())))?;
+        let mut config: Self = toml::from_str(text).map_err(|error| {
+            let offset = error.span().map(|span| span.start);
+            let pasted = offset.and_then(|offset| pasted_character(text, offset));
+            invalid(offset, pasted.unwrap_or_else(|| suggest_key(error.message())))
+        })?;
         config.complete(folder).and_then(|()| config.validate()).map_err(|fault| {
             invalid(offset_of(text, &fault.key), format!("{} {}", fault.key.join("."), fault.message))
         })?;
@@ -148,6 +145,15 @@ fn offset_of(text: &str, key: &[String]) -> Option<usize> {
     offset
 }
 
+/// Editors and web pages put in curly quotes and unbreakable spaces, which look just like what TOML wants.
+fn pasted_character(text: &str, offset: usize) -> Option<String> {
+    DeTable::parse(text).err()?;
+    let line = text.lines().nth(line_at(text.as_bytes(), offset) - 1)?;
+    let before_any_string = line.split(['"', '\'', '#']).next()?;
+    let foreign = before_any_string.chars().find(|character| !character.is_ascii())?;
+    Some(format!("U+{:04X} is not TOML; type the line again with plain quotes and spaces", u32::from(foreign)))
+}
+
 /// Turns serde's "unknown field `x`, expected one of `a`, `b`" into a question about the nearest key.
 fn suggest_key(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
@@ -197,6 +203,9 @@ mod tests {
             ("[docker]\nisolated_subnet = '10.1.0.0'", "line 2: docker.isolated_subnet must be an IPv4 range"),
             ("[store]\nurl = 'gs://x'", "line 2: store.url must be"),
             ("listen = \"x", "line 1: "),
+            ("\nlease = “5s”", "line 2: U+201C is not TOML"),
+            ("workers =\u{a0}3", "line 1: U+00A0 is not TOML"),
+            ("workers = 'ü'", "line 1: invalid type: string"),
         ] {
             let failure = parse(text).unwrap_err();
             assert!(failure.message.starts_with(expected), "{text:?} gave {failure}");

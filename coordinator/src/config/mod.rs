@@ -1,6 +1,7 @@
 //! The coordinator's configuration. docs/configuration.md describes every key.
 
 mod agent;
+mod folders;
 mod load;
 mod units;
 
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 pub use agent::{Agent, McpServer, ProviderKind, Repository, Storage};
 use cairn_shared::attachment::AttachmentLimits;
 use cairn_shared::{Failure, Reason};
-pub use load::default_data_dir;
+pub use folders::{cache_dir, default_data_dir};
 use serde::{Deserialize, Serialize};
 pub use units::{Size, Span};
 

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::Failure;
-use cairn_shared::identity::crypto;
 use reqwest::{Client, redirect};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::ClientConfig;
+
+use crate::tls::trusting_this_hosts_roots;
 
 const CONNECT: Duration = Duration::from_secs(10);
 /// A model may think for minutes before its first byte.
 const SILENCE: Duration = Duration::from_secs(600);
 
 pub struct Clients {
-    /// Trusts the host's certificate authorities, or those of `SSL_CERT_FILE`.
     pub tls: Arc<ClientConfig>,
     /// Honours the coordinator's own `HTTPS_PROXY`.
     distant: Client,
@@ -22,13 +22,7 @@ pub struct Clients {
 
 impl Clients {
     pub fn new() -> Result<Self, Failure> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let tls = ClientConfig::builder_with_provider(Arc::new(crypto()))
-            .with_safe_default_protocol_versions()
-            .map_err(Failure::internal)?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let tls = trusting_this_hosts_roots()?;
         let builder = || {
             Client::builder()
                 .tls_backend_preconfigured(tls.clone())

@@ -13,7 +13,8 @@ use flate2::write::ZlibEncoder;
 use prost::encoding::encode_varint;
 
 use super::patch::Blob;
-use super::{FileBytes, Leaves, Pieces};
+use super::{FileBytes, Leaves};
+use crate::outlet::Pieces;
 
 /// A delta's offsets have 32 bits.
 pub const MAX_BYTES: u64 = u32::MAX as u64;

@@ -7,8 +7,9 @@ use cairn_shared::proto::v1::diff_checkpoints_response::Item;
 use cairn_shared::proto::v1::{ChangeType, DiffCheckpointsResponse, FileChange};
 
 use super::patch::{self, Blob};
-use super::{Pieces, describe, fetch, not_found};
+use super::{describe, fetch, not_found};
 use crate::checkpoint::{Change, Reader, Walk};
+use crate::outlet::Pieces;
 
 /// Small files are read together, up to this many or this much.
 const WINDOW_FILES: usize = 512;

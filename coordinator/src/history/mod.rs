@@ -3,7 +3,6 @@
 mod binary;
 mod diff;
 mod patch;
-mod pieces;
 
 use std::collections::HashMap;
 
@@ -12,7 +11,6 @@ use cairn_shared::format::{Body, Digest, Entry, Kind, Link};
 use cairn_shared::proto::v1;
 use cairn_shared::{Failure, Reason};
 pub use diff::{Diff, Side};
-pub use pieces::Pieces;
 
 use crate::archive::{normalize, quoted};
 use crate::checkpoint::{Content, Piece, Reader};

@@ -9,8 +9,9 @@ use cairn_shared::limits::MIB;
 use sha1::{Digest as _, Sha1};
 use similar::{Algorithm, DiffTag, capture_diff_slices_deadline};
 
-use super::{Fetched, FileBytes, Pieces, binary};
+use super::{Fetched, FileBytes, binary};
 use crate::checkpoint::Reader;
+use crate::outlet::Pieces;
 
 const CONTEXT_LINES: usize = 3;
 /// Lines are compared in memory. Past either bound, a file is patched as if it were binary.

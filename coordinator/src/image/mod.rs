@@ -19,6 +19,7 @@ use sha2::{Digest, Sha256};
 use self::command::{Run, docker};
 pub use self::platform::Platform;
 use self::recipe::Context;
+use crate::config::cache_dir;
 use crate::name::Name;
 
 const DEBIAN_SUITE: &str = "bookworm";
@@ -190,12 +191,8 @@ fn hashed_tag(repository: &str, platform: Platform, base: &str, files: &[recipe:
     format!("{repository}:{}", hex::encode(&hash.finalize()[..8]))
 }
 
-/// `$XDG_CACHE_HOME/cairn`, or `~/.cache/cairn`.
 fn cache_folder() -> Result<PathBuf, Failure> {
-    let xdg = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = xdg.or_else(|| Some(env::home_dir()?.join(".cache")));
-    let folder = cache.ok_or_else(|| failed("there is no home folder to download into; set XDG_CACHE_HOME"))?;
-    let folder = folder.join("cairn");
+    let folder = cache_dir().ok_or_else(|| failed("there is no home folder to download into; set XDG_CACHE_HOME"))?;
     fs::create_dir_all(&folder).map_err(cannot("create", &folder))?;
     Ok(folder)
 }

@@ -1,12 +1,13 @@
 //! A connection to one supervisor that outlasts any one pipe.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_shared::failure::chain;
 use cairn_shared::identity::Identity;
 use cairn_shared::limits::{SUPERVISOR_MESSAGE_BYTES, SUPERVISOR_WINDOW_BYTES, truncate};
 use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorServiceClient;
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use hyper_util::rt::TokioIo;
 use tokio::time::{Instant, sleep, timeout};
@@ -20,6 +21,8 @@ pub type Client = SupervisorServiceClient<Channel>;
 
 /// Enough for any call that does not wait for work: those that poll return within 5 seconds.
 pub const QUICK: Duration = Duration::from_secs(60);
+/// For a checkout, or for writing out the last of a restore. It is less than a supervisor waits to be wanted.
+pub const SLOW: Duration = Duration::from_secs(20 * 60);
 /// How long a sandbox may be out of reach before it is given up.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How often a call that is waiting asks the provider whether the sandbox is paused or gone.
@@ -139,7 +142,7 @@ impl Link {
         // The channel gets this one pipe. Reconnecting is done here, where its failures can be told apart.
         let stream = Arc::new(Mutex::new(Some(TokioIo::new(stream))));
         let connector = tower::service_fn(move |_| {
-            let stream = stream.lock().unwrap_or_else(PoisonError::into_inner).take();
+            let stream = lock(&stream).take();
             std::future::ready(stream.ok_or(std::io::Error::from(std::io::ErrorKind::BrokenPipe)))
         });
         let channel = Endpoint::from_static("http://supervisor")

@@ -5,13 +5,14 @@ mod reconcile;
 mod spares;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::supervisor::v1::{Claim, ParkRequest, PingRequest};
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason, handshake};
-pub use link::{Link, QUICK, from_sandbox, lost};
+pub use link::{Link, QUICK, SLOW, from_sandbox, lost};
 use tokio::sync::Notify;
 
 use crate::config::{Agent, Config, ProviderKind, Size};
@@ -176,7 +177,7 @@ impl Sandboxes {
     }
 
     fn links(&self) -> MutexGuard<'_, HashMap<String, Arc<Link>>> {
-        self.links.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.links)
     }
 }
 

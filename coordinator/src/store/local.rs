@@ -6,11 +6,12 @@ use std::io::{self, ErrorKind, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use cairn_shared::sync::lock;
 use uuid::Uuid;
 
 use super::{Listed, OBJECT_BYTES, Store, StoreError};
@@ -125,7 +126,7 @@ impl Root {
 
     /// Never makes the root itself: if that is gone, its disk is probably not mounted.
     fn ensure_folder(&self, folder: &Path) -> io::Result<()> {
-        let known = || self.durable_folders.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || lock(&self.durable_folders);
         let is_known = known().contains(folder);
         let Some(parent) = folder.parent().filter(|_| folder != self.path) else { return Ok(()) };
         if is_known && folder.is_dir() {

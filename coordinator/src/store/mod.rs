@@ -21,6 +21,7 @@ use crate::config::Config;
 
 /// More than any pack, so that a foreign object cannot exhaust memory.
 const OBJECT_BYTES: u64 = 64 << 20;
+pub const DAMAGE_REMEDY: &str = "run `cairn check` to see which turns it affects, and `cairn rewind` to an intact one";
 
 /// Opens the store that `store.url` names. A folder is made if it is missing. S3 is not contacted yet.
 pub async fn open(config: &Config) -> Result<Arc<dyn Store>, Failure> {
@@ -102,10 +103,9 @@ pub trait Store: Send + Sync {
 
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
-        let rewind = "run `cairn check` to see which turns it affects, and `cairn rewind` to an intact one";
         match error {
-            StoreError::Missing(_) => Reason::ObjectMissing.because(format!("{error}; {rewind}")),
-            StoreError::Truncated(_) => Reason::ObjectDamaged.because(format!("{error}; {rewind}")),
+            StoreError::Missing(_) => Reason::ObjectMissing.because(format!("{error}; {DAMAGE_REMEDY}")),
+            StoreError::Truncated(_) => Reason::ObjectDamaged.because(format!("{error}; {DAMAGE_REMEDY}")),
             StoreError::Full(message) => Reason::StoreFull.because(message),
             StoreError::Unavailable(message) => Reason::StoreUnavailable.because(message),
         }

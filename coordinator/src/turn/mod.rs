@@ -7,6 +7,8 @@ mod capture;
 mod execute;
 mod log;
 mod prepare;
+mod restore;
+mod settings;
 mod tunnel;
 
 use std::sync::Arc;

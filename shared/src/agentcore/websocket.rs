@@ -5,7 +5,7 @@
 //! every frame postpones the microVM's idle timeout.
 
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -16,6 +16,8 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::{Error, Message};
+
+use crate::sync::lock;
 
 const FRAME_BYTES: usize = 32_000;
 /// 200 frames a second, which leaves room for a burst at each end and for frames in flight.
@@ -109,12 +111,12 @@ impl Pace {
 
     fn count_frame(&self) {
         let now = Instant::now();
-        let mut done = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut done = lock(&self.0);
         *done = (*done).clamp(now, now + Duration::from_secs(1)) + FRAME_INTERVAL;
     }
 
     fn next_turn(&self) -> Instant {
-        let done = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let done = *lock(&self.0);
         done.checked_sub(FRAME_INTERVAL * BURST_FRAMES).unwrap_or(done)
     }
 }

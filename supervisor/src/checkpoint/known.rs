@@ -6,8 +6,9 @@ use std::io;
 use std::sync::Mutex;
 
 use cairn_shared::format::{Digest, Kind, Link, Node, Object, Roots, Sink};
+use cairn_shared::sync::lock;
 
-use super::{Emit, lock};
+use super::Emit;
 
 /// Objects, each with the objects that it links to.
 pub type Graph = HashMap<Digest, Box<[Digest]>>;

@@ -15,7 +15,7 @@ mod writers;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{Chunking, Object, Roots};
@@ -228,9 +228,4 @@ fn shown(path: &[u8]) -> String {
         text.push('…');
     }
     text
-}
-
-/// A panic under one of these locks ends the whole capture, so poison needs no handling of its own.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -9,15 +9,16 @@ use std::sync::{Arc, Mutex};
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{Body, ContentBuilder, Entry, MAX_HEIGHT, build_directory};
 use cairn_shared::limits::{LISTED_ITEM_BYTES, LISTED_ITEMS};
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use rayon::prelude::*;
 use rustix::fs::{CWD, FileType, readlinkat};
 
+use super::Place;
 use super::access::{self, Opened};
 use super::known::Outbox;
 use super::tree::{Folder, Inode, Item, LinkGroups, Stamp, Time};
 use super::watch::{Changes, WatchId, Watcher};
-use super::{Place, lock};
 
 /// What must be the same before a file for which there is no event counts as unchanged.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

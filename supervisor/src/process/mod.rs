@@ -12,6 +12,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
+use cairn_shared::sync::lock;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use rustix::process::{Pid, WaitOptions, WaitStatus};
@@ -23,7 +24,7 @@ pub use launch::{LAUNCH_MODE, launch};
 pub use output::{Output, Tail};
 pub use shield::shield;
 
-use crate::{layout, lock};
+use crate::layout;
 
 pub type Environment = BTreeMap<String, String>;
 

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use cairn_shared::Failure;
 use cairn_shared::format::Object;
 use cairn_shared::proto::supervisor::v1 as wire;
+use cairn_shared::sync::lock;
 
 use super::Completed;
 use crate::checkpoint::{Captured, Disk};
 use crate::job::blocking;
-use crate::lock;
 use crate::outbox::Outbox;
 
 pub struct Capture {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use cairn_shared::limits::LISTED_ITEMS;
 use cairn_shared::proto::supervisor::v1::{Outcome, PrepareRequest};
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use tokio::sync::Notify;
 
@@ -24,10 +25,10 @@ use crate::checkpoint::Disk;
 use crate::events::Events;
 use crate::gateway::Gateway;
 use crate::job::{Job, blocking, surviving};
+use crate::layout;
 use crate::process::{Reaper, tree};
 use crate::resources::{self, Baseline};
 use crate::sandbox::stale;
-use crate::{layout, lock};
 
 /// What lasts from one turn to the next.
 pub struct Computer {

@@ -10,13 +10,14 @@ use cairn_shared::attachment::{self, AttachmentLimits};
 use cairn_shared::format::{Conversation, Roots};
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::proto::supervisor::v1::{PrepareRequest, Settings};
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 
 use super::{Computer, attachments, environment, git, timed_out};
 use crate::harness::{self, Harness, Launch, Prompt, transcript};
 use crate::job::blocking;
+use crate::layout;
 use crate::process::tree;
-use crate::{layout, lock};
 
 const STARTUP_PATIENCE: Duration = Duration::from_secs(120);
 /// A checkout gets as long as the turn, and at least this.

@@ -55,6 +55,18 @@ async fn runs_of_a_session_go_in_order_and_wait_without_a_slot() {
 }
 
 #[tokio::test]
+async fn a_run_for_another_harness_that_was_queued_behind_the_first_turn_does_not_keep_the_session() {
+    let rig = Setup::default().start().await;
+    let first = begin_gated(&rig, "s", "first").await;
+    let foreign = rig.begin("claude", "s", "hello").await;
+    open_gate(&rig).await;
+    first.end().await.completed();
+    foreign.end().await.failed("harness_mismatch");
+    assert_eq!(rig.turn("", "s", "cat log").await.completed().text(), "first\n");
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn a_run_id_is_used_once_however_often_it_is_sent() {
     let rig = Setup::postgres().start().await;
     let other = rig.add_replica().await;

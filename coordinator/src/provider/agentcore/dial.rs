@@ -12,7 +12,6 @@ use cairn_shared::agentcore::websocket;
 use cairn_shared::{Failure, Reason};
 use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -26,6 +25,7 @@ use super::retry::Fault;
 use super::runtime::Runtime;
 use crate::aws::CONNECT_TIMEOUT;
 use crate::provider::Pipe;
+use crate::tls::trusting_this_hosts_roots;
 
 const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
 /// Credentials are fetched again this long before they expire.
@@ -48,7 +48,7 @@ impl Dialer {
         let endpoint = Url::parse(endpoint).map_err(invalid)?;
         let tls = match endpoint.scheme() {
             "http" => None,
-            _ => Some(tokio::task::spawn_blocking(trust_this_hosts_roots).await?.map_err(Failure::internal)?),
+            _ => Some(Arc::new(tokio::task::spawn_blocking(trusting_this_hosts_roots).await??).into()),
         };
         Ok(Self { endpoint, tls, provider, credentials: Mutex::default() })
     }
@@ -118,14 +118,6 @@ fn notice_silent_loss(stream: &TcpStream) -> rustix::io::Result<()> {
     sockopt::set_tcp_keepidle(stream, PROBE_INTERVAL)?;
     sockopt::set_tcp_keepintvl(stream, PROBE_INTERVAL)?;
     sockopt::set_tcp_user_timeout(stream, SILENCE_MILLIS)
-}
-
-fn trust_this_hosts_roots() -> Result<TlsConnector, rustls::Error> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let config = ClientConfig::builder_with_provider(Arc::new(cairn_shared::identity::crypto()));
-    Ok(Arc::new(config.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
-        .into())
 }
 
 fn refusal(error: tungstenite::Error) -> Fault {

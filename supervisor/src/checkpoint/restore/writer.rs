@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
 use cairn_shared::format::Body;
+use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
@@ -17,7 +18,7 @@ use super::plan::{NameId, Plan};
 use crate::checkpoint::root::Root;
 use crate::checkpoint::tree::{Folder, Item, Stamp, Time};
 use crate::checkpoint::watch::Watcher;
-use crate::checkpoint::{Place, access, lock, shown};
+use crate::checkpoint::{Place, access, shown};
 
 /// So many names of 255 bytes fit within `PATH_MAX`.
 const STEPS_AT_ONCE: usize = 15;

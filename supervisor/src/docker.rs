@@ -44,6 +44,10 @@ pub fn relay() -> io::Result<()> {
     // Rust's own handles would buffer by line.
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    for pipe in [&stdin, &stdout] {
+        // Wider pipes mean fewer wake-ups in a large transfer. The usual ones work too.
+        rustix::pipe::fcntl_setpipe_size(pipe, COPY_BYTES).ok();
+    }
     let inbound = socket.try_clone()?;
     thread::Builder::new().spawn(move || {
         copy(stdin, &inbound).ok();

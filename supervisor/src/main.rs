@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use cairn_shared::handshake;
-use cairn_supervisor::{Supervisor, agentcore, docker, process};
+use cairn_supervisor::{Supervisor, agentcore, docker, process, procfs};
 
 const USAGE: &str = "usage: cairn-supervisor docker | agentcore | relay | version";
 
@@ -30,6 +30,7 @@ fn main() -> ExitCode {
 /// Serves coordinators until none wants the sandbox any more.
 fn supervise(serve: impl AsyncFnOnce(Arc<Supervisor>) -> io::Result<()>) -> io::Result<()> {
     process::shield()?;
+    procfs::enter()?;
     // On one thread, nothing comes between a call's epoch check and its effect. Blocking threads are kept, since the
     // agent may use up the sandbox's processes.
     let runtime =

@@ -66,22 +66,21 @@ def size_of(store: Path) -> int:
 
 async def measure(image: str, database: str, workspace: str | None) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {"first": [], "capture": [], "warm": [], "bytes": [], "cold": []}
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session(image, database, Path(folder))
-        try:
-            samples["first"].append(await session.turn())
-            if workspace:
-                session.fill(workspace)
-                samples["capture"].append(await session.turn())
-            for _ in range(REPEATS):
+    for _ in range(REPEATS):
+        with tempfile.TemporaryDirectory() as folder:
+            session = Session(image, database, Path(folder))
+            try:
+                samples["first"].append(await session.turn())
+                if workspace:
+                    session.fill(workspace)
+                    samples["capture"].append(await session.turn())
                 before = size_of(Path(folder))
                 samples["warm"].append(await session.turn())
                 samples["bytes"].append(size_of(Path(folder)) - before)
-            for _ in range(REPEATS):
                 await session.drop_sandbox()
                 samples["cold"].append(await session.turn())
-        finally:
-            await session.drop_sandbox()
+            finally:
+                await session.drop_sandbox()
     return samples
 
 

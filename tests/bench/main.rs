@@ -12,7 +12,8 @@ use std::path::PathBuf;
 
 use samples::Results;
 
-const GROUPS: [&str; 9] = ["empty", "usual", "large", "insert", "s3", "clis", "load", "tools", "agno"];
+/// Agno comes between the groups that are compared with it, since a machine's speed drifts.
+const GROUPS: [&str; 9] = ["empty", "agno", "usual", "s3", "large", "insert", "clis", "load", "tools"];
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {

@@ -10,7 +10,7 @@ use crate::db::{Location, Pack};
 pub const FOLDER: &str = "packs";
 pub const FULL_BYTES: usize = 16 * MIB;
 /// A pack's rows are written in one transaction, and a commit has to wait for those of the last pack.
-pub const FULL_OBJECTS: usize = 4096;
+pub const FULL_OBJECTS: usize = 2048;
 pub const HEADER_BYTES: usize = 24;
 
 const MAGIC: &[u8; 8] = b"CAIRNPK1";

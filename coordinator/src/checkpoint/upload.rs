@@ -11,13 +11,15 @@ use tokio::task::JoinSet;
 use super::pack::{self, FinishedPack, PackWriter};
 use super::verify::{Claim, Verified, totals, verify};
 use super::{Reader, compute};
-use crate::db::persist;
+use crate::db::{Location, persist};
 use crate::failpoint;
 
 /// Content that is opened at once, however well it was compressed.
 const OPEN_BYTES: usize = 2 * OBJECT_BYTES;
 /// Facts kept in memory. Past this they are looked up again.
 const REMEMBERED: usize = 200_000;
+/// An upload of this many objects, to a lineage of at most eight times that, reads all of its facts at once.
+const MANY_OBJECTS: usize = 1024;
 const PARALLEL_PUTS: usize = 2;
 /// A turn that adds less than this keeps its chunks in the cache, for the next turn's transcript check.
 const SMALL_TURN_BYTES: u64 = MIB as u64;
@@ -27,6 +29,8 @@ pub struct Upload {
     reader: Reader,
     /// The facts of objects that are held or that this upload has taken.
     known: HashMap<Digest, Vec<u8>>,
+    /// Whether no other is held, once that has been asked.
+    knows_all: Option<bool>,
     /// Nodes are packed apart from chunks, so that walking a large tree reads one place.
     nodes: PackWriter,
     chunks: PackWriter,
@@ -42,6 +46,7 @@ impl Upload {
         Self {
             reader,
             known: HashMap::new(),
+            knows_all: None,
             nodes: PackWriter::default(),
             chunks: PackWriter::default(),
             puts: JoinSet::new(),
@@ -90,6 +95,7 @@ impl Upload {
         if self.known.len() > REMEMBERED {
             self.flush().await?;
             self.known.clear();
+            self.knows_all = Some(false);
         }
         let named =
             objects.iter().flat_map(|new| new.claims.iter().map(|claim| claim.digest).chain([new.object.digest]));
@@ -110,19 +116,33 @@ impl Upload {
         writer.push(object, facts);
         if writer.is_full() {
             let full = mem::take(writer);
-            self.put(full).await?;
+            self.await_puts(PARALLEL_PUTS - 1).await?;
+            self.put(full);
         }
         Ok(())
     }
 
-    /// Learns which of these are held. A damaged copy does not count, so that a sound one is stored again.
+    /// Learns which of these are held.
     async fn look_up(&mut self, digests: impl IntoIterator<Item = Digest>) -> Result<(), Failure> {
+        let Reader { storage, pin, .. } = self.reader.clone();
+        if self.knows_all.is_none() && self.received_objects >= MANY_OBJECTS as u64 {
+            let all = persist(|| storage.db.locate_all(&pin, 8 * MANY_OBJECTS)).await?;
+            self.knows_all = Some(all.is_some());
+            self.learn(all.unwrap_or_default());
+        }
+        if self.knows_all == Some(true) {
+            return Ok(());
+        }
         let mut unknown: Vec<_> = digests.into_iter().filter(|digest| !self.known.contains_key(digest)).collect();
         unknown.sort_unstable();
         unknown.dedup();
-        let held = persist(|| self.reader.storage.db.locate(&self.reader.pin, &unknown)).await?;
-        self.known.extend(held.into_iter().filter(|copy| !copy.damaged).map(|copy| (copy.digest, copy.facts)));
+        self.learn(persist(|| storage.db.locate(&pin, &unknown)).await?);
         Ok(())
+    }
+
+    /// A damaged copy does not count, so that a sound one is stored again.
+    fn learn(&mut self, held: Vec<Location>) {
+        self.known.extend(held.into_iter().filter(|copy| !copy.damaged).map(|copy| (copy.digest, copy.facts)));
     }
 
     fn check(&self, claims: &[Claim]) -> Result<(), Failure> {
@@ -169,23 +189,24 @@ impl Upload {
         if nodes.size() + chunks.size() <= pack::FULL_BYTES {
             nodes.absorb(chunks);
         } else {
-            self.put(chunks).await?;
+            self.put(chunks);
         }
-        self.put(nodes).await?;
-        while let Some(put) = self.puts.join_next().await {
+        self.put(nodes);
+        self.await_puts(0).await
+    }
+
+    async fn await_puts(&mut self, left: usize) -> Result<(), Failure> {
+        while self.puts.len() > left
+            && let Some(put) = self.puts.join_next().await
+        {
             put??;
         }
         Ok(())
     }
 
-    async fn put(&mut self, writer: PackWriter) -> Result<(), Failure> {
+    fn put(&mut self, writer: PackWriter) {
         if writer.is_empty() {
-            return Ok(());
-        }
-        if self.puts.len() >= PARALLEL_PUTS
-            && let Some(put) = self.puts.join_next().await
-        {
-            put??;
+            return;
         }
         self.stored_bytes += writer.size() as u64;
         let Reader { storage, pin, .. } = self.reader.clone();
@@ -197,7 +218,6 @@ impl Upload {
             storage.store.put(&pack::key(&pack), bytes).await?;
             failpoint::hit("after_put_pack").await
         });
-        Ok(())
     }
 }
 

@@ -105,6 +105,15 @@ impl Database {
         Ok(found)
     }
 
+    /// Every held object of the lineage, unless there are more than `most`.
+    pub async fn locate_all(&self, pin: &Pin, most: usize) -> Result<Option<Vec<Location>>, Failure> {
+        let select = "SELECT digest, pack_id, start, size, facts, damaged FROM objects WHERE pack_id IN (
+                          SELECT id FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL)
+                      LIMIT $2";
+        let rows = self.read(sql!(select, pin.lineage, most + 1)).await?;
+        (rows.len() <= most).then(|| each(&rows, location)).transpose()
+    }
+
     pub async fn pack(&self, id: i64) -> Result<Pack, Failure> {
         pack(&one(self.read(sql!("SELECT id, name, size FROM packs WHERE id = $1", id)).await?)?)
     }
@@ -126,12 +135,15 @@ impl Database {
         if tx.run(sql!(insert, pack.id, pin.lineage, &*pack.name, pack.size, pin.id)).await?.is_empty() {
             return Ok(());
         }
+        // In the index's order, neighbouring rows share its pages.
+        let mut objects: Vec<_> = objects.iter().collect();
+        objects.sort_unstable_by_key(|object| object.digest);
         let row = |object: &Location| {
             let Location { digest, start, size, facts, .. } = object.clone();
             [digest.into(), pin.lineage.into(), pack.id.into(), start.into(), size.into(), facts.into()]
         };
         let insert = "INSERT INTO objects (digest, lineage_id, pack_id, start, size, facts) VALUES";
-        for query in Query::inserts(insert, objects.iter().map(row).collect()) {
+        for query in Query::inserts(insert, objects.into_iter().map(row).collect()) {
             tx.run(query).await?;
         }
         tx.commit().await

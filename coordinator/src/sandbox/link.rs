@@ -111,6 +111,15 @@ impl Link {
         }
     }
 
+    pub fn resume_soon(self: &Arc<Self>) {
+        let link = self.clone();
+        tokio::spawn(async move { link.resume().await });
+    }
+
+    pub fn has_pipe(&self) -> bool {
+        self.client.try_lock().is_ok_and(|client| client.is_some())
+    }
+
     /// Uses the pipe that the claim left open.
     pub async fn adopt(&self, pipe: Box<dyn Pipe>) {
         *self.client.lock().await = self.secure(pipe).await.ok();

@@ -95,15 +95,20 @@ impl Sandboxes {
         let new =
             || Link::new(stored.address.clone(), provider, stored.identity.clone(), stored.server_certificate.clone());
         let link = self.links().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
-        link.resume().await;
+        if link.has_pipe() {
+            // Calls wait in the pipe, and a container runs well before Docker has finished saying so.
+            link.resume_soon();
+        } else {
+            link.resume().await;
+        }
         Ok(Sandbox { link, generation: stored.generation })
     }
 
     /// Begins to resume a warm sandbox while its next run is still being queued. That needs no lease, since the agent's
     /// processes stay frozen until a turn thaws them.
     pub fn expect_turn(&self, sandbox_id: &str) {
-        if let Some(link) = self.links().get(sandbox_id).cloned() {
-            tokio::spawn(async move { link.resume().await });
+        if let Some(link) = self.links().get(sandbox_id) {
+            link.resume_soon();
         }
     }
 

@@ -47,14 +47,16 @@ impl Turn {
             let read = link.call(QUICK, |mut client| async move { client.read_events(request.clone()).await }).await?;
             let consumed = read.events.len() as u64;
             let mut events = read.events.into_iter().filter_map(admit).collect::<Result<Vec<_>, _>>()?;
-            if read.outcome.as_ref().is_some_and(|outcome| outcome.error.is_none()) {
-                events.push(Kind::Status(Status { phase: Phase::Capturing.into(), message: String::new() }));
+            if let Some(outcome) = read.outcome {
+                if outcome.error.is_none() {
+                    events.push(Kind::Status(Status { phase: Phase::Capturing.into(), message: String::new() }));
+                }
+                // No later read makes the supervisor forget these, so the capture can begin while they are stored.
+                self.log.append_last(events, consumed).await;
+                return Ok(outcome);
             }
             self.log.append(events, consumed).await?;
             after += consumed;
-            if let Some(outcome) = read.outcome {
-                return Ok(outcome);
-            }
         }
     }
 

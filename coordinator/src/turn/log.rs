@@ -26,7 +26,7 @@ enum Entry {
     Journal {
         events: Vec<event::Kind>,
         consumed: u64,
-        stored: oneshot::Sender<Result<(), Failure>>,
+        stored: Option<oneshot::Sender<Result<(), Failure>>>,
     },
 }
 
@@ -57,8 +57,13 @@ impl Log {
     /// Returns once these, and all notes before them, are stored.
     pub async fn append(&self, events: Vec<event::Kind>, consumed: u64) -> Result<(), Failure> {
         let (stored, result) = oneshot::channel();
-        let _ = self.0.send(Entry::Journal { events, consumed, stored }).await;
+        let _ = self.0.send(Entry::Journal { events, consumed, stored: Some(stored) }).await;
         result.await.map_err(Failure::internal)?
+    }
+
+    /// Stored at once, without waiting for it. The next flush says how that went.
+    pub async fn append_last(&self, events: Vec<event::Kind>, consumed: u64) {
+        let _ = self.0.send(Entry::Journal { events, consumed, stored: None }).await;
     }
 
     pub async fn flush(&self) -> Result<(), Failure> {
@@ -85,7 +90,7 @@ impl Writer {
                 }
                 Some(Some(Entry::Journal { events, consumed, stored })) => {
                     self.waiting.extend(events);
-                    (consumed, Some(stored))
+                    (consumed, stored)
                 }
                 None => (0, None),
             };

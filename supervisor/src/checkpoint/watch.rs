@@ -16,6 +16,7 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
 use super::Place;
+use crate::procfs;
 
 /// Past this many in one root, names are dropped and the events count as lost.
 const MAX_NAMES: usize = 100_000;
@@ -180,7 +181,8 @@ impl Watcher {
         // Closing is all that shows of a write through `mmap`.
         let writes = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
         let names = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
-        inotify::add_watch(&self.0.inotify, format!("/proc/self/fd/{}", folder.as_raw_fd()), writes | names).ok()
+        inotify::add_watch(&self.0.inotify, procfs::path(format!("self/fd/{}", folder.as_raw_fd())), writes | names)
+            .ok()
     }
 
     /// Says where a watched folder is. Its events count from here on.

@@ -10,6 +10,8 @@ use std::{fs, io};
 use rustix::fs::makedev;
 use rustix::io::Errno;
 
+use crate::procfs;
+
 #[derive(Default)]
 pub struct Writers {
     files: Vec<OpenFile>,
@@ -27,7 +29,7 @@ impl Writers {
     pub fn find(processes: &[u32]) -> Self {
         let mut writers = Self::default();
         for process in processes {
-            let outcome = writers.add_process(Path::new(&format!("/proc/{process}")));
+            let outcome = writers.add_process(&procfs::path(process.to_string()));
             writers.are_unknown |= outcome.is_err_and(|error| !is_gone(&error));
         }
         writers

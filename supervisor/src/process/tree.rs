@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 use std::io::Read;
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -12,6 +13,7 @@ use cairn_shared::limits::LISTED_ITEM_BYTES;
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group, test_kill_process};
 
 use crate::events::cut;
+use crate::procfs;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 /// How long a thread must sleep uninterruptibly to be taken for the parent in a `vfork`.
@@ -92,7 +94,7 @@ fn signal_all(signal: Signal) -> io::Result<Vec<Process>> {
 
 fn list() -> io::Result<Vec<Process>> {
     let me = getpid();
-    let pids = fs::read_dir("/proc")?.filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?));
+    let pids = fs::read_dir(procfs::path(""))?.filter_map(|entry| parse_pid(entry.ok()?.file_name().to_str()?));
     let mut processes: Vec<_> =
         pids.filter(|pid| *pid != me && test_kill_process(*pid).is_ok()).filter_map(Process::read).collect();
     if !is_init() {
@@ -118,14 +120,14 @@ fn family(ancestor: Pid, processes: &[Process]) -> HashSet<Pid> {
 
 impl Process {
     fn read(pid: Pid) -> Option<Self> {
-        let stat = read_stat(&format!("/proc/{pid}/stat"))?;
+        let stat = read_stat(&procfs::path(format!("{pid}/stat")))?;
         let mut fields = stat.split(' ');
         Some(Self { pid, parent: parse_pid(fields.nth(1)?), session: parse_pid(fields.nth(1)?) })
     }
 
     fn thread_states(&self) -> impl Iterator<Item = u8> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
-        threads.filter_map(|thread| read_stat(&format!("{}/stat", thread.path().display()))?.bytes().next())
+        let threads = fs::read_dir(procfs::path(format!("{}/task", self.pid))).into_iter().flatten().flatten();
+        threads.filter_map(|thread| read_stat(&thread.path().join("stat"))?.bytes().next())
     }
 
     fn is_alive(&self) -> bool {
@@ -134,14 +136,14 @@ impl Process {
 
     pub fn command(&self) -> String {
         let mut arguments = Vec::new();
-        let file = fs::File::open(format!("/proc/{}/cmdline", self.pid));
+        let file = fs::File::open(procfs::path(format!("{}/cmdline", self.pid)));
         file.and_then(|file| file.take(LISTED_ITEM_BYTES as u64).read_to_end(&mut arguments)).ok();
         cut(String::from_utf8_lossy(&arguments).replace('\0', " ").trim_end(), LISTED_ITEM_BYTES).0
     }
 }
 
 /// The fields that follow the name, which may itself hold any byte.
-fn read_stat(path: &str) -> Option<String> {
+fn read_stat(path: &Path) -> Option<String> {
     let stat = fs::read(path).ok()?;
     Some(String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.to_owned())
 }

@@ -60,9 +60,11 @@ impl Database {
         let turn: i64 =
             one(tx.run(sql!(advance, session_id, completion.damage_seen, agent)).await?)?.get("last_turn")?;
         let checkpoint = tx.insert_checkpoint(session_id, turn, completion.parent, &completion.checkpoint).await?;
-        // The head is the newest, so it is never among these.
-        let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
-        tx.run(sql!(expire, session_id, turn - i64::from(completion.keep_checkpoints))).await?;
+        if let last_expired @ 0.. = turn - i64::from(completion.keep_checkpoints) {
+            // The head is the newest, so it is never among these.
+            let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
+            tx.run(sql!(expire, session_id, last_expired)).await?;
+        }
 
         let mut run = completion.run.clone();
         run.summary.session_head = checkpoint.name.clone();

@@ -15,6 +15,8 @@ use super::{Database, Progress, Row, Signal, StoredRun, StoredSandbox, StoredSes
 use crate::config::Agent;
 use crate::time;
 
+/// Locks the session `$1` if its epoch is still `$2`.
+const FENCE: &str = "SELECT id FROM sessions WHERE id = $1 AND epoch = $2 {lock}";
 /// How long a due session is left to the replica that already has a pipe to its sandbox.
 const WAIT_FOR_PIPE: Duration = Duration::from_millis(100);
 /// How long it is left to replicas that can reach its warm sandbox.
@@ -120,11 +122,15 @@ impl Database {
         timeout: Duration,
         repository: Option<&RepositoryPin>,
     ) -> Result<(), Failure> {
-        let mut tx = self.begin_fenced(lease).await?;
-        let update = "UPDATE runs SET deadline_at = {now} + $2, summary = $3, repository = $4 WHERE id = $1";
-        let repository = repository.map(Message::encode_to_vec).unwrap_or_default();
-        tx.run(sql!(update, lease.run_id, timeout, summary.encode_to_vec(), repository)).await?;
-        tx.commit().await
+        // One statement, since the agent is waiting for it.
+        let update = format!(
+            "UPDATE runs SET deadline_at = {{now}} + $4, summary = $5, repository = $6
+             WHERE id = $3 AND session_id = ({FENCE}) RETURNING id"
+        );
+        let (summary, repository) =
+            (summary.encode_to_vec(), repository.map(Message::encode_to_vec).unwrap_or_default());
+        let values = sql!(update, lease.session_id, lease.epoch, lease.run_id, timeout, summary, repository);
+        self.write(values).await?.first().map(drop).ok_or_else(superseded)
     }
 
     /// Lets any replica go on with the run at once. It costs no attempt.
@@ -149,12 +155,15 @@ impl Database {
     /// A transaction that holds the session's lock, or `superseded`.
     pub(super) async fn begin_fenced(&self, lease: &Lease) -> Result<Tx, Failure> {
         let mut tx = self.begin().await?;
-        let fence = "SELECT id FROM sessions WHERE id = $1 AND epoch = $2 {lock}";
-        if tx.run(sql!(fence, lease.session_id, lease.epoch)).await?.is_empty() {
-            return Err(Reason::Superseded.because("this replica no longer holds the session's lease"));
+        if tx.run(sql!(FENCE, lease.session_id, lease.epoch)).await?.is_empty() {
+            return Err(superseded());
         }
         Ok(tx)
     }
+}
+
+fn superseded() -> Failure {
+    Reason::Superseded.because("this replica no longer holds the session's lease")
 }
 
 impl Tx {

@@ -129,18 +129,12 @@ impl Tx {
         }
     }
 
-    async fn commit(mut self) -> Result<(), Failure> {
-        if matches!(self.inner, Transactions::Postgres(_)) && !self.signals.is_empty() {
-            let payload = serde_json::to_string(&(self.db.replica, &self.signals)).map_err(Failure::internal)?;
-            self.run(sql!("SELECT pg_notify($1, $2)", signal::CHANNEL, payload)).await?;
-        }
+    async fn commit(self) -> Result<(), Failure> {
         match self.inner {
             Transactions::Postgres(tx) => bounded(tx.commit()).await?,
             Transactions::Sqlite(tx) => bounded(tx.commit()).await?,
         }
-        for signal in self.signals {
-            let _ = self.db.signals.send(signal);
-        }
+        self.db.announce(self.signals).await;
         Ok(())
     }
 }

@@ -7,7 +7,9 @@ use sqlx::PgPool;
 use sqlx::postgres::PgListener;
 use tokio::sync::broadcast;
 
-pub(super) const CHANNEL: &str = "cairn";
+use super::{Database, Pools, sql};
+
+const CHANNEL: &str = "cairn";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Signal {
@@ -35,6 +37,21 @@ impl Subscription {
         let _ = tokio::time::timeout(poll, signalled).await;
         // The caller is about to look, which answers every signal so far.
         self.signals = self.signals.resubscribe();
+    }
+}
+
+impl Database {
+    /// After the commit and not in it: Postgres makes all transactions that notify commit one at a time.
+    pub(super) async fn announce(&self, signals: Vec<Signal>) {
+        for signal in &signals {
+            let _ = self.signals.send(*signal);
+        }
+        if matches!(self.pools, Pools::Postgres(_))
+            && !signals.is_empty()
+            && let Ok(payload) = serde_json::to_string(&(self.replica, signals))
+        {
+            let _ = self.write(sql!("SELECT pg_notify($1, $2)", CHANNEL, payload)).await;
+        }
     }
 }
 

@@ -93,6 +93,27 @@ async fn a_thawed_owner_changes_nothing() {
 }
 
 #[tokio::test]
+async fn an_owner_that_was_replaced_before_the_prompt_cannot_record_it() {
+    let rig = Setup::postgres().start().await;
+    rig.arm("before_record_prompt", "hold");
+    let watch = rig.begin("shell", "s", "echo once >> log; cat log").await;
+    rig.reached("before_record_prompt").await;
+    // The write has to wait for the lock, and to see afterwards that the epoch has moved.
+    let mut rival = rig.postgres.as_ref().unwrap().connect().await;
+    sqlx::raw_sql("BEGIN; SELECT 1 FROM sessions FOR UPDATE").execute(&mut rival).await.unwrap();
+    rig.release("before_record_prompt");
+    let mut observer = rig.postgres.as_ref().unwrap().connect().await;
+    let waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE 'UPDATE runs%'";
+    until("the write to wait", async || sqlx::query(waiting).fetch_optional(&mut observer).await.unwrap().is_some())
+        .await;
+    sqlx::raw_sql("UPDATE sessions SET epoch = epoch + 1; COMMIT").execute(&mut rival).await.unwrap();
+
+    let turn = watch.end().await.completed();
+    assert_eq!((turn.text().as_str(), turn.run.attempts, turn.run.generation), ("once\n", 2, 2));
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn a_rolling_restart_fails_no_turn_and_repeats_no_response() {
     // With this lease, only a handover can let the turn go on before the test gives up.
     let mut rig = Setup::postgres().config("lease = '10m'").start().await;

@@ -26,7 +26,9 @@ pub async fn claim(pipe: &mut impl Pipe, claim: &Claim) -> Result<ClaimReply, Fa
 
 /// Readies a pipe to a supervisor that was claimed earlier for TLS.
 pub async fn rejoin(pipe: &mut impl Pipe) -> Result<(), Failure> {
-    let greeting = in_time(Greeting::receive(pipe)).await?;
+    // Its image is known to work, so anything but a greeting comes from the provider, and may pass.
+    let garbled = |error: io::Error| io::Error::other(error.to_string());
+    let greeting = in_time(async { Greeting::receive(pipe).await.map_err(garbled) }).await?;
     check_version(greeting.version.into())?;
     if !greeting.claimed {
         return Err(Reason::SandboxLost.because("the sandbox was replaced by an empty one"));
@@ -65,4 +67,16 @@ async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> Result<T, Fail
         io::ErrorKind::InvalidData => no_supervisor(error),
         _ => Reason::SandboxUnreachable.because(format!("the sandbox's supervisor did not answer: {error}")),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn other_words_in_place_of_a_greeting_blame_the_image_only_at_the_claim() {
+        let pipe = || tokio::io::join(&b"cannot exec in a stopped container: unknown"[..], tokio::io::sink());
+        assert_eq!(rejoin(&mut pipe()).await.unwrap_err().reason, Reason::SandboxUnreachable);
+        assert_eq!(claim(&mut pipe(), &Claim::default()).await.unwrap_err().reason, Reason::ImageIncompatible);
+    }
 }

@@ -141,7 +141,12 @@ async fn crafted_trees_are_refused() {
     offer(&storage, theirs.0.take(), root).await.unwrap();
 
     let page = |link: Link, first: &str, last: &str| Page { link, first: first.into(), last: last.into() };
-    let invalid: [Case; 12] = [
+    let invalid: [Case; 13] = [
+        ("a chunk that is not what its digest names", &|s| {
+            let digest = Digest::of(Kind::Chunk, b"true");
+            s.put(Kind::Chunk, digest, b"fake").unwrap();
+            s.folder(&[("a", file(Link::chunk(digest, 4)))])
+        }),
         ("another lineage's chunk", &|s| s.folder(&[("a", file(secret))])),
         ("another lineage's root", &|_| root),
         ("a name that climbs", &|s| s.folder(&[("..", Body::Fifo)])),

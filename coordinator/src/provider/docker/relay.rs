@@ -16,6 +16,8 @@ use crate::provider::Pipe;
 
 /// Not the agent's uid, so that the agent can neither signal the relay nor pass for it.
 const RELAY_USER: &str = "1001:1001";
+/// Docker reports an exec that could not start as that exec's own output.
+const REFUSALS: [&str; 2] = ["OCI runtime exec failed", "cannot exec in a"];
 /// Several of Docker's 32 KiB frames for each read.
 const READ_BYTES: usize = 128 * 1024;
 
@@ -44,8 +46,7 @@ pub async fn open(daemon: &Daemon, container: &str) -> Result<Box<dyn Pipe>, Fai
 
 fn payload(frame: LogOutput) -> io::Result<Bytes> {
     match frame {
-        // Docker reports an exec that could not start as that exec's own output.
-        LogOutput::StdOut { message } if message.starts_with(b"OCI runtime exec failed") => {
+        LogOutput::StdOut { message } if REFUSALS.iter().any(|refusal| message.starts_with(refusal.as_bytes())) => {
             Err(io::Error::other(String::from_utf8_lossy(&message).trim().to_owned()))
         }
         LogOutput::StdOut { message } => Ok(message),

@@ -10,6 +10,18 @@ const PAGE: &str = "<!doctype html><title>Guide</title><style>p > a { color: red
     <script>if (a < b) document.write('<p>hidden</p>')</script><h2>Caf&eacute; &amp; tea</h2>\
     <p>Read   the\n<a href='../next?x=1'>next <b>page</b></a>.<svg><svg></svg><text>drawn</text></svg>\
     <ul><li><p>one</p><li>two</ul><pre>a\n  b</pre><table><tr><th>k<th>v<tr><td>1<td>2</table>";
+/// The content type, the body, and the text that they mean.
+const ENCODED: [(&str, &[u8], &str); 9] = [
+    ("text/plain; charset=ISO-8859-1", b"caf\xe9", "café"),
+    ("text/plain; charset=\"windows-1252\"", b"\x93\x805\x94", "“€5”"),
+    ("text/html;charset=Shift_JIS", b"<meta charset=utf-8>\x93\xfa\x96\x7b", "日本"),
+    ("text/html", b"<META name=a><META CHARSET='koi8-r'>\xc4\xc1", "да"),
+    ("text/html", b"<meta http-equiv=content-type content=\"text/html; charset=gbk\"/>\xd6\xd0", "中"),
+    ("text/html", b"<meta charset=utf-16>caf\xc3\xa9", "café"),
+    ("text/plain", b"<meta charset=gbk>caf\xc3\xa9", "<meta charset=gbk>café"),
+    ("text/plain; charset=latin1", b"\xff\xfeh\0\xe9\0", "hé"),
+    ("text/plain; charset=unheard-of", b"caf\xc3\xa9", "café"),
+];
 
 fn site(visit: &Visit) -> Reply {
     match visit.target.split_once("?to=").unwrap_or((&visit.target, "")) {
@@ -17,7 +29,10 @@ fn site(visit: &Visit) -> Reply {
         ("/go", to) => reply(302, &[("location", to)], ""),
         ("/loop", _) => reply(307, &[("location", "/loop")], ""),
         ("/long", _) => reply(200, &[("content-type", "text/plain")], "é".repeat(30_000) + "<the end>"),
-        ("/latin", _) => reply(200, &[("content-type", "text/plain; charset=ISO-8859-1")], &b"caf\xe9"[..]),
+        ("/encoded", case) => {
+            let (content_type, body, _) = ENCODED[case.parse::<usize>().unwrap()];
+            reply(200, &[("content-type", content_type)], body)
+        }
         ("/picture", _) => reply(200, &[("content-type", "image/png")], &b"\x89PNG"[..]),
         ("/deep", _) => reply(200, &[HTML], "<b>".repeat(100_000) + "bottom"),
         ("/endless", _) => reply_in_pieces(futures::stream::repeat_with(|| Ok("x".repeat(65_536).into()))),
@@ -75,7 +90,10 @@ async fn pages_come_back_as_readable_text() {
         "http://b.docs.org/docs/guide/ (200 OK)\n\nGuide\n\n## Café & tea\n\n\
          Read the [next page](http://b.docs.org/docs/next?x=1).\n- one\n\n- two\n\na\n  b\n\nk | v\n1 | 2"
     );
-    assert!(fetch(&sandbox, "/latin").await.unwrap().ends_with("café"));
+    for (case, (_, _, text)) in ENCODED.iter().enumerate() {
+        let answer = fetch(&sandbox, &format!("/encoded?to={case}")).await.unwrap();
+        assert_eq!(answer.split_once("\n\n").unwrap().1, *text, "case {case}");
+    }
     assert!(fetch(&sandbox, "/deep").await.unwrap().ends_with("\n\nbottom"));
     assert!(fetch(&sandbox, "/missing").await.unwrap_err().ends_with("(404 Not Found)\n\n# Not here"));
     assert!(fetch(&sandbox, "/picture").await.unwrap_err().contains("not plain text (image/png)"));

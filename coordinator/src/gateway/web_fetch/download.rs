@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use cairn_shared::limits::MIB;
+use cairn_shared::limits::{KIB, MIB};
+use encoding_rs::{Encoding, UTF_8};
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, StatusCode};
 use http_body_util::Empty;
@@ -20,6 +21,8 @@ pub const DOWNLOAD_BYTES: usize = 2 * MIB;
 const PATIENCE: Duration = Duration::from_secs(15);
 const REDIRECTS: usize = 5;
 const LONGEST_URL: usize = 8192;
+/// HTML must name its encoding this early.
+const PROLOGUE_BYTES: usize = KIB;
 
 pub struct Page {
     /// After any redirects.
@@ -95,19 +98,31 @@ impl Page {
         let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
         let is_compressed = self.header(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
         let is_media = ["image/", "audio/", "video/", "font/", "application/pdf"].iter().any(|k| kind.starts_with(k));
-        if is_compressed || is_media || self.body.contains(&0) {
+        let may_be_html = kind.contains("html") || kind.is_empty();
+        let encoding = charset(parameters).or_else(|| self.meta_charset().filter(|_| may_be_html));
+        // A byte-order mark overrules both.
+        let (text, _, _) = encoding.unwrap_or(UTF_8).decode(&self.body);
+        if is_compressed || is_media || text.contains('\0') {
             return Err(format!("{} is not plain text ({kind:.100}); download it with curl instead", self.url));
         }
-        let text: String = if parameters.contains("iso-8859-1") || parameters.contains("windows-1252") {
-            self.body.iter().copied().map(char::from).collect()
-        } else {
-            String::from_utf8_lossy(&self.body).into_owned()
-        };
         let is_html = kind.contains("html") || kind.is_empty() && text.trim_start().starts_with('<');
-        if is_html { html::to_text(&text, &self.url) } else { Ok(text) }
+        if is_html { html::to_text(&text, &self.url) } else { Ok(text.into_owned()) }
+    }
+
+    fn meta_charset(&self) -> Option<&'static Encoding> {
+        let prologue = String::from_utf8_lossy(&self.body[..self.body.len().min(PROLOGUE_BYTES)]).to_ascii_lowercase();
+        let named = prologue.split("<meta").skip(1).find_map(|rest| charset(rest.split('>').next()?));
+        // A tag that could be read as ASCII is not in UTF-16, whatever it says.
+        named.map(Encoding::output_encoding)
     }
 
     fn header(&self, name: HeaderName) -> Option<&str> {
         str::from_utf8(self.headers.get(name)?.as_bytes()).ok()
     }
+}
+
+fn charset(parameters: &str) -> Option<&'static Encoding> {
+    let (_, value) = parameters.split_once("charset=")?;
+    let label = value.split(['"', '\'', ';', ' ', '/']).find(|word| !word.is_empty())?;
+    Encoding::for_label_no_replacement(label.as_bytes())
 }

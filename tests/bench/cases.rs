@@ -123,7 +123,7 @@ pub async fn insertion(results: &mut Results) {
 }
 
 pub async fn cold_from_s3(results: &mut Results) {
-    let minio = RealS3::start(Product::Minio).await.unwrap().expect("MinIO");
+    let minio = RealS3::start(Product::Minio).await.unwrap();
     let mut rig = setup().config(&minio.bucket.toml()).envs(s3::environment()).start().await;
     results.add_turn("capture, usual, MinIO", &capture(&rig, &USUAL).await);
     for _ in 0..COLD_TURNS {

@@ -47,6 +47,12 @@ pub fn describe(root: &Path) -> Result<Description> {
     Ok(description)
 }
 
+/// The path of everything below a folder that is not itself one.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
+
 /// Fails with just the paths that differ.
 #[track_caller]
 pub fn assert_same<V: PartialEq + std::fmt::Debug>(

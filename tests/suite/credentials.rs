@@ -6,7 +6,7 @@ use cairn_tests::git::GitServer;
 use cairn_tests::rig::{self, ANTHROPIC_KEY, Client, OPENAI_KEY, Rig, Setup, Turn, docker};
 use cairn_tests::s3::{self, Product, RealS3};
 
-const HARNESSES: [&str; 2] = ["claude", "codex"];
+use crate::harnesses::CLIS;
 
 /// Asserts that no secret is in a place, and that the search could have found one, since it finds `landmark`.
 #[track_caller]
@@ -54,7 +54,7 @@ async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_n
     let git = GitServer::start(Some(TOKEN), None).await;
     git.create("app.git").await;
     let pinned = git.commit("app.git", "trunk", "readme", "original\n").await;
-    let minio = RealS3::start(Product::Minio).await.unwrap().expect("this test needs MinIO");
+    let minio = RealS3::start(Product::Minio).await.unwrap();
     let mut rig = Setup::postgres()
         .config(&minio.bucket.toml())
         .config("store.cache_size = 0")
@@ -69,7 +69,7 @@ async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_n
     // The agent writes down all that it can see, so that a leak would also reach its events and its checkpoint.
     let edit = "The codeword is heron.\nRUN: echo edited >> readme; (env; git config --list; GIT_TRACE_CURL=1 git fetch) 2>&1 | tee seen";
     let mut turns = Vec::new();
-    for agent in HARNESSES {
+    for agent in CLIS {
         turns.push(rig.turn(agent, agent, edit).await.completed());
     }
     rig.remove_containers().await;
@@ -77,7 +77,7 @@ async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_n
     git.commit("app.git", "trunk", "readme", "moved on\n").await;
 
     let other = rig.add_replica().await;
-    for agent in HARNESSES {
+    for agent in CLIS {
         let files = other.turn(agent, agent, "RUN: git rev-parse HEAD; cat readme; git fetch -q && echo fetched").await;
         let (files, expected) = (files.completed(), [&*pinned, "original", "edited", "fetched"]);
         assert!(expected.iter().all(|part| files.text().contains(part)), "{agent}: {}", files.text());
@@ -105,7 +105,7 @@ async fn keys_can_be_missing_rejected_and_changed_without_losing_a_session() {
     let mut rig = Setup::default().env("CAIRN_LOG", "debug").start().await;
     let secrets = [ANTHROPIC_KEY, OPENAI_KEY, NEW_KEY];
     let mut turns = Vec::new();
-    for agent in HARNESSES {
+    for agent in CLIS {
         turns.push(rig.turn(agent, agent, "The codeword is heron.\nRUN: env | tee seen").await.completed());
     }
 
@@ -127,7 +127,7 @@ async fn keys_can_be_missing_rejected_and_changed_without_losing_a_session() {
     assert_eq!(rig.model.requests().len(), requests);
 
     rig.restart_with(|setup| setup.env("CLAUDE_CODE_OAUTH_TOKEN", NEW_KEY).env("OPENAI_API_KEY", NEW_KEY)).await;
-    for agent in HARNESSES {
+    for agent in CLIS {
         let turn = rig.turn(agent, agent, "RECALL").await.completed();
         assert!(!turn.run.warm && turn.text().contains("heron") && !turn.text().contains("hello"), "{}", turn.text());
         let headers = rig.model.requests().pop().unwrap().headers;

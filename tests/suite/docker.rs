@@ -187,8 +187,7 @@ async fn without_a_daemon_runs_fail_until_it_is_there() {
     let message = turn.failed("provider_unavailable");
     assert!(message.contains(socket.to_str().unwrap()) && message.contains("start Docker"), "{message}");
 
-    let real = std::env::var("DOCKER_HOST").unwrap_or_else(|_| "/var/run/docker.sock".to_owned());
-    std::os::unix::fs::symlink(real.trim_start_matches("unix://"), &socket).unwrap();
+    std::os::unix::fs::symlink(docker::socket(), &socket).unwrap();
     assert_eq!(rig.shell("s", "echo back").await, "back");
     rig.finish().await;
 }

@@ -14,7 +14,6 @@ mod providers;
 mod replicas;
 mod repositories;
 mod service;
-mod store_faults;
 mod stores;
 mod supervisor;
 mod takeover_harnesses;

@@ -24,7 +24,7 @@ use uuid::Uuid;
 pub struct Record {
     pub address: Address,
     pub claim: Claim,
-    identity: Identity,
+    pub identity: Identity,
 }
 
 impl Record {
@@ -46,13 +46,21 @@ impl Record {
     }
 
     pub async fn call(&self, pipe: Box<dyn Pipe>, certificate: &[u8]) -> Result<SupervisorServiceClient<Channel>> {
-        let mut connection = Some(TokioIo::new(self.identity.connect(certificate, pipe).await?));
-        let only_once = tower::service_fn(move |_| std::future::ready(connection.take().context("the pipe closed")));
-        let channel = Endpoint::from_static("http://sandbox").connect_with_connector(only_once).await?;
-        let mut client = SupervisorServiceClient::new(channel);
+        let mut client = connect(&self.identity, pipe, certificate).await?;
         client.ping(PING).await?;
         Ok(client)
     }
+}
+
+/// A client that makes no call by itself, and has just this one pipe.
+pub async fn connect(
+    identity: &Identity,
+    pipe: Box<dyn Pipe>,
+    certificate: &[u8],
+) -> Result<SupervisorServiceClient<Channel>> {
+    let mut connection = Some(TokioIo::new(identity.connect(certificate, pipe).await?));
+    let only_once = tower::service_fn(move |_| std::future::ready(connection.take().context("the pipe closed")));
+    Ok(SupervisorServiceClient::new(Endpoint::from_static("http://sandbox").connect_with_connector(only_once).await?))
 }
 
 const PING: PingRequest = PingRequest { epoch: 1 };

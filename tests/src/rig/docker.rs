@@ -2,6 +2,11 @@
 
 use tokio::process::Command;
 
+/// The path of the socket that the replicas under test use.
+pub fn socket() -> String {
+    std::env::var("DOCKER_HOST").map_or_else(|_| "/var/run/docker.sock".to_owned(), |host| host.replace("unix://", ""))
+}
+
 /// Runs `docker`, which must succeed, and returns what it printed.
 pub async fn run(arguments: &[&str]) -> String {
     let output = Command::new("docker").args(arguments).output().await.expect("docker is installed");

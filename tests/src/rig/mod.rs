@@ -27,6 +27,8 @@ pub const ANTHROPIC_KEY: &str = "sk-ant-dummy-key-for-tests";
 pub const OPENAI_KEY: &str = "sk-dummy-openai-key-for-tests";
 /// Only a test that is going to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+/// A shell command that waits for [`Rig::open_gate`].
+pub const GATE: &str = "timeout 600 sh -c 'until rm /tmp/gate 2>/dev/null; do sleep 0.05; done'";
 
 /// The configuration and the whole environment of a replica.
 #[derive(Clone)]
@@ -183,6 +185,11 @@ impl Rig {
             <[String; 1]>::try_from(self.containers().await).ok().map(|[id]| id)
         })
         .await
+    }
+
+    /// Lets the script that waits at [`GATE`] in the only container go on.
+    pub async fn open_gate(&self) {
+        docker::run(&["exec", &self.container().await, "touch", "/tmp/gate"]).await;
     }
 
     /// Removes every container behind the coordinator's back, so that the next turn is cold. None may be in a turn.

@@ -2,18 +2,18 @@
 
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use std::{env, io};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use aws_sdk_s3::config::Region;
 use cairn::config::Span;
 use tempfile::TempDir;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Bucket, KEY_ID, NAME, REGION, SECRET, account};
+use crate::rig::tool;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -34,22 +34,11 @@ pub struct RealS3 {
 }
 
 impl RealS3 {
-    /// `None`, with a notice, if the server is not installed. With `CI` set that is an error.
-    pub async fn start(product: Product) -> Result<Option<Self>> {
-        let name = match product {
+    pub async fn start(product: Product) -> Result<Self> {
+        let program = tool(match product {
             Product::Minio => "minio",
             Product::SeaweedFs => "weed",
-        };
-        let Some(program) = find(name) else {
-            let absence =
-                format!("{name} is neither on PATH nor in ~/.cache/cairn/tools/bin; run scripts/install-test-tools.sh");
-            if env::var_os("CI").is_some() {
-                bail!(absence);
-            }
-            // Written directly, because the test harness hides what a passing test prints.
-            io::Write::write_all(&mut io::stderr(), format!("NOT TESTED on {product:?}: {absence}\n").as_bytes())?;
-            return Ok(None);
-        };
+        });
         let (folder, ports) = (TempDir::new()?, free_ports()?);
         let data = folder.path().join("data");
         fs::create_dir(&data)?;
@@ -67,7 +56,7 @@ impl RealS3 {
             let log = fs::read_to_string(server.folder.path().join("log")).unwrap_or_default();
             format!("{product:?} did not start. Its log:\n{log}")
         })?;
-        Ok(Some(server))
+        Ok(server)
     }
 
     async fn wait_until_writable(&mut self) -> Result<()> {
@@ -118,12 +107,6 @@ fn seaweedfs(command: &mut Command, data: &Path, ports: [u16; 8]) {
         command.args([format!("-{part}.port={}", ports[0]), format!("-{part}.port.grpc={}", ports[1])]);
     }
     command.envs([("AWS_ACCESS_KEY_ID", KEY_ID), ("AWS_SECRET_ACCESS_KEY", SECRET)]);
-}
-
-fn find(program: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let tools = env::home_dir().map(|home| home.join(".cache/cairn/tools/bin"));
-    env::split_paths(&path).chain(tools).map(|folder| folder.join(program)).find(|file| file.is_file())
 }
 
 /// Below the range that the kernel hands out by itself, so that they stay free until the server takes them.

@@ -168,7 +168,7 @@ async fn a_session_moves_between_providers_with_its_files_and_conversation() -> 
     let mut rig = Rig::start().await;
     rig.turn("claude", "s", "The codeword is walnut.\nRUN: echo docker >> trail").await.completed();
 
-    let host = std::env::var("DOCKER_HOST").unwrap_or_else(|_| "unix:///var/run/docker.sock".to_owned());
+    let host = format!("unix://{}", rig::docker::socket());
     rig.restart_with(|setup| emulator.host(setup).config(&format!("docker.host = '{host}'"))).await;
     assert_eq!(rig.turn("claude", "s", "RUN: echo agentcore >> trail").await.completed().run.generation, 2);
     rig::until("the container to go", async || rig.containers().await.is_empty()).await;

@@ -1,7 +1,7 @@
 //! Fork, rewind, retention and removal.
 
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Rig, Setup, reason};
+use cairn_tests::rig::{Rig, Setup, reason, until};
 
 use super::{fork, remove, rewind, store_bytes};
 
@@ -65,10 +65,7 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
         remove(&rig, "copy").await;
         remove(&rig, "c").await;
         assert_eq!(reason(rig.runs().get_run(GetRunRequest { name: busy.run.name }).await), "run_not_found");
-        cairn_tests::rig::until("the data to go", async || {
-            rig.collect(false).await.busy_lineages == 0 && rig.packs().is_empty()
-        })
-        .await;
+        until("the data to go", async || rig.collect(false).await.busy_lineages == 0 && rig.packs().is_empty()).await;
         rig.finish().await;
     }
 }
@@ -93,7 +90,7 @@ async fn old_turns_expire_and_their_bytes_wait_for_the_delay() {
     assert!(store_bytes(&rig) > 1 << 20, "a database backup would still need these bytes");
 
     rig.restart_with(|setup| setup.config("gc_delay = '0s'\ngc_interval = '200ms'")).await;
-    cairn_tests::rig::until("collection by itself", async || rig.log().contains("collected garbage")).await;
+    until("collection by itself", async || rig.log().contains("collected garbage")).await;
     assert!(store_bytes(&rig) < 1 << 14);
     rig.finish().await;
 }

@@ -1,7 +1,7 @@
 //! The collector against commits, forks, readers, other collectors and crashes.
 
-use cairn_tests::rig::v1::CollectGarbageRequest;
-use cairn_tests::rig::{Rig, Setup, until};
+use cairn_tests::rig::v1::{CollectGarbageRequest, ReadFileRequest};
+use cairn_tests::rig::{Client, Rig, Setup, TOKEN, submission, until};
 
 use super::{fork, remove, store_bytes};
 
@@ -70,14 +70,8 @@ async fn a_fork_and_a_reader_keep_what_they_began_with() {
     rig.collect(false).await;
     assert_restores(&rig, "copy", &sum).await;
 
-    let request =
-        cairn_tests::rig::v1::ReadFileRequest { checkpoint: "copy".into(), path: "data".into(), ..Default::default() };
-    let mut pieces = cairn_tests::rig::Client::new(rig.address, cairn_tests::rig::TOKEN)
-        .checkpoints()
-        .read_file(request)
-        .await
-        .unwrap()
-        .into_inner();
+    let request = ReadFileRequest { checkpoint: "copy".into(), path: "data".into(), ..Default::default() };
+    let mut pieces = Client::new(rig.address, TOKEN).checkpoints().read_file(request).await.unwrap().into_inner();
     let mut length = pieces.message().await.unwrap().unwrap().data.len();
     remove(&rig, "copy").await;
     assert_eq!(rig.collect(false).await.busy_lineages, 1);
@@ -132,7 +126,7 @@ async fn a_thousand_turns_leave_few_packs_and_little_waste() {
         Setup::default().config("gc_delay = '0s'\ngc_interval = '2s'\nlimits.queued_per_session = 1000").start().await;
     let script = "n=$(ls | wc -l); head -c 2000 /dev/urandom | tee scratch | base64 > file-$n";
     for _ in 0..999 {
-        rig.submit(cairn_tests::rig::submission("shell", "s", script)).await.unwrap();
+        rig.submit(submission("shell", "s", script)).await.unwrap();
     }
     for left in (0..900).step_by(100).rev() {
         until("the queue to shorten", async || rig.session("s").await.unfinished_runs <= left).await;

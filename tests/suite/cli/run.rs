@@ -2,18 +2,11 @@
 
 use std::fs;
 
-use cairn_tests::rig::{Rig, Setup, docker, v1};
+use cairn_tests::rig::{GATE, Rig, Setup, v1};
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::Launch;
-
-/// Lets a script that waits with `GATE` go on.
-async fn open_gate(rig: &Rig) {
-    docker::run(&["exec", &rig.container().await, "touch", "/tmp/gate"]).await;
-}
-
-const GATE: &str = "timeout 100 sh -c 'until rm /tmp/gate 2>/dev/null; do sleep 0.05; done'";
 
 #[tokio::test]
 async fn text_goes_to_stdout_and_all_else_to_stderr() {
@@ -23,7 +16,7 @@ async fn text_goes_to_stdout_and_all_else_to_stderr() {
     let mut running =
         shell(&["--id", "one", &format!("echo early; {GATE}; echo aside >&2; touch a b; echo late")]).launch();
     running.until_stdout("early\n").await;
-    open_gate(&rig).await;
+    rig.open_gate().await;
     let first = running.finish().await.ok().said("session app · run one").said("aside\n");
     assert_eq!(first.stdout, "early\nlate\n");
     let summary = first.stderr.lines().last().unwrap();
@@ -67,7 +60,7 @@ async fn text_goes_to_stdout_and_all_else_to_stderr() {
     let mut running = shell(&[&format!("echo first; {GATE}; seq 100000; exit 3")]).launch();
     running.until_stdout("first\n").await;
     drop(running.child.stdout.take());
-    open_gate(&rig).await;
+    rig.open_gate().await;
     running.finish().await.failed("script_failed").said("edits were discarded; session app continues from turn 4");
     let mut watching = rig.command(&["watch", "one"]).launch();
     drop(watching.child.stdout.take());
@@ -152,7 +145,7 @@ async fn a_run_outlives_its_connection_and_nothing_is_printed_twice() {
     running.until_stdout("3\n").await;
     rig.kill().await;
     running.until_stderr("reconnecting").await;
-    open_gate(&rig).await;
+    rig.open_gate().await;
     rig.restart().await;
     assert_eq!(running.finish().await.ok().stdout, "1\n2\n3\n4\n5\n6\n");
 

@@ -1,13 +1,13 @@
 //! `ls`, `cat` and `diff`.
 
 use cairn_tests::rig::v1::{ListFilesRequest, ReadFileRequest};
-use cairn_tests::rig::{Rig, reason};
+use cairn_tests::rig::{Rig, Setup, reason};
 
 use super::{MENAGERIE, bash, refused};
 
 #[tokio::test]
 async fn any_turn_can_be_listed_and_read_with_no_sandbox() {
-    let rig = cairn_tests::rig::Setup::postgres().start().await;
+    let rig = Setup::postgres().start().await;
     bash(
         &rig,
         &format!("mkdir in; cd in; {MENAGERIE} mkdir many; touch many/{{0001..1500}}; cairn import --agent shell s ."),

@@ -1,6 +1,6 @@
 //! The supervisor shares the agent's uid, and is still out of its reach.
 
-use cairn_tests::rig::Rig;
+use cairn_tests::rig::{Rig, Setup};
 
 /// Prints whatever it manages.
 const ATTEMPTS: &str = r#"
@@ -60,7 +60,7 @@ async fn the_agent_cannot_call_read_trace_limit_or_kill_the_supervisor() {
 
 #[tokio::test]
 async fn orphans_are_reaped_and_a_full_process_table_spoils_no_turn() {
-    let rig = cairn_tests::rig::Setup::default().every_agent("processes = 48").start().await;
+    let rig = Setup::default().every_agent("processes = 48").start().await;
     let orphans = "for _ in {1..100}; do (true &); done; while pgrep -r Z; do :; done >/dev/null; echo reaped";
     assert_eq!(rig.shell("s", orphans).await, "reaped");
 

@@ -3,7 +3,7 @@
 use cairn_tests::model::{INPUT_TOKENS, OUTPUT_TOKENS};
 use cairn_tests::rig::v1::event::Kind;
 use cairn_tests::rig::v1::{RunState, StopReason};
-use cairn_tests::rig::{Rig, until};
+use cairn_tests::rig::{Rig, docker, until};
 
 use super::{ALL, CLIS, assert_has, assert_lacks, execute, recall, run, tool_calls, tool_results};
 
@@ -180,12 +180,12 @@ async fn a_cli_is_kept_across_warm_turns_and_replaced_if_it_died() {
         assert_eq!(process().await, (generation, pid.clone()));
 
         let container = rig.container().await;
-        until("the pause", async || cairn_tests::rig::docker::is_paused(&container).await).await;
+        until("the pause", async || docker::is_paused(&container).await).await;
         let kill = format!("kill -9 {pid}; while [ -e /proc/{pid} ]; do :; done");
         for command in
             [&["unpause", &container][..], &["exec", &container, "bash", "-c", &kill], &["pause", &container]]
         {
-            cairn_tests::rig::docker::run(command).await;
+            docker::run(command).await;
         }
         let (same_generation, new_pid) = process().await;
         assert!(same_generation == generation && new_pid != pid);

@@ -1,6 +1,7 @@
 //! Odd things on a CLI's standard output. A tool prints them there itself, in the CLI's own format.
 
 use cairn_shared::limits::{EVENT_BYTES, MIB};
+use cairn_tests::model::OUTPUT_TOKENS;
 use cairn_tests::rig::v1::{Attachment, Submission};
 use cairn_tests::rig::{Rig, Turn, submission};
 use prost::Message;
@@ -79,7 +80,7 @@ TOOL: collaboration.wait_agent {"timeout_ms": 60000}"#;
     for (harness, delegate, requests) in [("claude", claude, 3), ("codex", codex, 4)] {
         let turn = rig.turn(harness, harness, &format!("{delegate}\nSAY: the real end")).await.completed();
         assert_eq!((&*turn.text(), &*turn.run.answer), ("the real end", "the real end"));
-        assert_eq!(turn.run.usage.unwrap().output_tokens, requests * cairn_tests::model::OUTPUT_TOKENS);
+        assert_eq!(turn.run.usage.unwrap().output_tokens, requests * OUTPUT_TOKENS);
     }
     let background =
         "send({'type': 'result', 'subtype': 'success', 'result': 'no', 'origin': {'kind': 'task-notification'}})";

@@ -15,7 +15,18 @@ use tokio::time::{sleep, timeout};
 
 const SESSIONS: usize = 8;
 const LEASE: Duration = Duration::from_secs(2);
-const FAULTS: [&str; 6] = ["kill", "terminate", "freeze", "remove a container", "cancel", "restart the database"];
+const FAULTS: [Fault; 6] =
+    [Fault::Kill, Fault::Terminate, Fault::Freeze, Fault::RemoveContainer, Fault::Cancel, Fault::RestartDatabase];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    Terminate,
+    Freeze,
+    RemoveContainer,
+    Cancel,
+    RestartDatabase,
+}
 
 /// What the clients and the faults share.
 struct Scene {
@@ -116,17 +127,17 @@ async fn converse(scene: &Scene, session: usize, seed: u64) -> Vec<Run> {
     history
 }
 
-async fn inject(fault: &str, rig: &mut Rig, replicas: &mut [Replica], scene: &Scene, random: &mut StdRng) {
+async fn inject(fault: Fault, rig: &mut Rig, replicas: &mut [Replica], scene: &Scene, random: &mut StdRng) {
     let (victim, pick) = (random.random_range(0..replicas.len()), random.random_range(0..1000));
     match fault {
-        "kill" => replicas[victim].kill().await,
-        "terminate" => replicas[victim].terminate().await,
-        "freeze" => {
+        Fault::Kill => replicas[victim].kill().await,
+        Fault::Terminate => replicas[victim].terminate().await,
+        Fault::Freeze => {
             replicas[victim].signal(Signal::STOP);
             sleep(LEASE * 3 / 2).await;
             replicas[victim].signal(Signal::CONT);
         }
-        "remove a container" => {
+        Fault::RemoveContainer => {
             let containers =
                 eventually("a container", async || Some(rig.containers().await).filter(|all| !all.is_empty())).await;
             // Docker itself can deadlock on a pause that lands during a removal, so none may begin.
@@ -134,20 +145,20 @@ async fn inject(fault: &str, rig: &mut Rig, replicas: &mut [Replica], scene: &Sc
             docker::remove(&containers[pick % containers.len()]).await;
             replicas.iter().for_each(|replica| replica.signal(Signal::CONT));
         }
-        "cancel" => {
+        Fault::Cancel => {
             let nth = || scene.unfinished.borrow().values().cycle().nth(pick).map(|run| run.name.clone());
             let name = eventually("a run", async || nth()).await;
             let cancel =
                 async || replicas[victim].runs().cancel_run(CancelRunRequest { name: name.clone() }).await.is_ok();
             until("the cancel", cancel).await;
         }
-        _ => {
+        Fault::RestartDatabase => {
             let postgres = rig.postgres.as_mut().unwrap();
             postgres.stop();
             postgres.resume().await;
         }
     }
-    if matches!(fault, "kill" | "terminate") {
+    if matches!(fault, Fault::Kill | Fault::Terminate) {
         replicas[victim] = rig.add_replica().await;
         scene.replicas.borrow_mut()[victim] = Client::clone(&replicas[victim]);
     }

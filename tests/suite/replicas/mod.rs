@@ -8,20 +8,14 @@ mod schedules;
 mod takeover;
 
 use cairn_tests::rig::v1::Run;
-use cairn_tests::rig::{Client, Rig, Watch, docker};
+use cairn_tests::rig::{Client, GATE, Watch};
 
-/// A shell turn that appends `mark` to `log`, says so, and then waits for [`open_gate`].
+/// A shell turn that appends `mark` to `log`, says so, and then waits for the gate to be opened.
 async fn begin_gated(client: &Client, session: &str, mark: &str) -> Watch {
-    let script = format!(
-        "echo {mark} >> log; echo waiting; until [ -e /tmp/gate ]; do sleep 0.05; done; rm /tmp/gate; echo done"
-    );
+    let script = format!("echo {mark} >> log; echo waiting; {GATE}; echo done");
     let mut watch = client.begin("shell", session, &script).await;
     watch.until_text("waiting").await;
     watch
-}
-
-async fn open_gate(rig: &Rig) {
-    docker::run(&["exec", &rig.container().await, "touch", "/tmp/gate"]).await;
 }
 
 fn reason_of(run: &Run) -> &str {

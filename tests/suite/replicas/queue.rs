@@ -2,10 +2,10 @@
 
 use cairn_tests::rig::v1::event::Kind;
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Setup, reason, submission, until};
+use cairn_tests::rig::{Replica, Setup, reason, submission, until};
 use futures::future::join_all;
 
-use super::{begin_gated, open_gate};
+use super::begin_gated;
 
 #[tokio::test]
 async fn runs_of_a_session_go_in_order_and_wait_without_a_slot() {
@@ -21,8 +21,9 @@ async fn runs_of_a_session_go_in_order_and_wait_without_a_slot() {
         let mut second = rig.begin("shell", "other", "echo busy; sleep 600").await;
         second.until_text("busy").await;
         let third = rig.begin("shell", "third", "true").await;
-        let (depth, _) = tokio::join!(rig.session("s"), tokio::time::sleep(std::time::Duration::from_millis(500)));
-        assert_eq!(depth.unfinished_runs, 6);
+        // No event says that a run was left alone, so a wrong claim is given time to show.
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        assert_eq!(rig.session("s").await.unfinished_runs, 6);
         for run in waiting.iter().chain([&third]).map(|watch| &watch.run) {
             let run = rig.run(run).await;
             assert_eq!((run.state(), run.attempts), (RunState::Queued, 0));
@@ -31,7 +32,7 @@ async fn runs_of_a_session_go_in_order_and_wait_without_a_slot() {
         third.end().await.completed();
         rig.stop("third").await;
 
-        open_gate(&rig).await;
+        rig.open_gate().await;
         first.end().await.completed();
         for (number, watch) in (2..).zip(waiting) {
             let turn = watch.end().await.completed();
@@ -59,7 +60,7 @@ async fn a_run_for_another_harness_that_was_queued_behind_the_first_turn_does_no
     let rig = Setup::default().start().await;
     let first = begin_gated(&rig, "s", "first").await;
     let foreign = rig.begin("claude", "s", "hello").await;
-    open_gate(&rig).await;
+    rig.open_gate().await;
     first.end().await.completed();
     foreign.end().await.failed("harness_mismatch");
     assert_eq!(rig.turn("", "s", "cat log").await.completed().text(), "first\n");
@@ -72,13 +73,9 @@ async fn a_run_id_is_used_once_however_often_it_is_sent() {
     let other = rig.add_replica().await;
     // With no session named, each request that got through would make its own.
     let same = Submission { run_id: "once".into(), ..submission("shell", "", "echo x >> log; wc -l < log") };
-    let runs = join_all(
-        [&rig as &_, &other]
-            .repeat(5)
-            .into_iter()
-            .map(|replica: &cairn_tests::rig::Replica| replica.submit(same.clone())),
-    )
-    .await;
+    let runs =
+        join_all([&rig as &_, &other].repeat(5).into_iter().map(|replica: &Replica| replica.submit(same.clone())))
+            .await;
     assert!(runs.iter().all(|run| run.as_ref().unwrap().session == runs[0].as_ref().unwrap().session));
     assert_eq!(other.take(same.clone()).await.completed().text(), "1\n");
     assert_eq!(rig.take(Submission { agent: "agents/shell".into(), ..same.clone() }).await.checkpoint().turn, 1);

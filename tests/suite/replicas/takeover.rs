@@ -9,7 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{begin_gated, open_gate};
+use super::begin_gated;
 
 #[tokio::test]
 async fn a_restarted_server_goes_on_with_its_turn_and_its_queue() {
@@ -17,7 +17,7 @@ async fn a_restarted_server_goes_on_with_its_turn_and_its_queue() {
     let run = begin_gated(&rig, "s", "once").await.run;
     let queued = rig.begin("shell", "s", "cat log").await.run;
     rig.restart().await;
-    open_gate(&rig).await;
+    rig.open_gate().await;
     assert_eq!(rig.watch(&run).await.end().await.completed().text(), "waiting\ndone\n");
     assert_eq!(rig.watch(&queued).await.end().await.completed().text(), "once\n");
     rig.finish().await;
@@ -50,13 +50,13 @@ async fn a_thawed_owner_changes_nothing() {
         failpoint.inspect(|failpoint| rig.arm(failpoint, "hold"));
         let run = begin_gated(&rig, "s", "first").await.run;
         if let Some(failpoint) = failpoint {
-            open_gate(&rig).await;
+            rig.open_gate().await;
             rig.reached(failpoint).await;
         }
         let successor = rig.add_replica().await;
         rig.signal(Signal::STOP);
         if failpoint.is_none() {
-            open_gate(&rig).await;
+            rig.open_gate().await;
         }
         assert_eq!(successor.watch(&run).await.end().await.completed().text(), "waiting\ndone\n");
         let (second, container) = (begin_gated(&successor, "s", "second").await, rig.container().await);
@@ -83,7 +83,7 @@ async fn a_thawed_owner_changes_nothing() {
             })
             .await;
         }
-        open_gate(&rig).await;
+        rig.open_gate().await;
         let second = second.end().await.completed();
         assert_eq!((second.checkpoint().turn, second.run.generation), (2, 1));
         assert_eq!(rig.shell("s", "cat log").await, "first\nsecond");
@@ -139,7 +139,7 @@ async fn a_rolling_restart_fails_no_turn_and_repeats_no_response() {
     let run = begin_gated(&second, "t", "once").await.run;
     rig.restart().await;
     second.terminate().await;
-    open_gate(&rig).await;
+    rig.open_gate().await;
     assert_eq!(rig.watch(&run).await.end().await.completed().run.attempts, 1);
     assert_eq!(rig.shell("t", "cat log").await, "once");
     rig.finish().await;
@@ -162,7 +162,7 @@ async fn a_database_crash_delays_a_turn_and_its_watchers() {
     let mut rig = Setup::postgres().start().await;
     let watch = begin_gated(&rig, "s", "once").await;
     rig.postgres.as_mut().unwrap().stop();
-    open_gate(&rig).await;
+    rig.open_gate().await;
     until("the outage to be noticed", async || rig.log().contains("waiting for the database")).await;
     rig.postgres.as_mut().unwrap().resume().await;
     assert_eq!(watch.end().await.completed().text(), "waiting\ndone\n");
@@ -232,7 +232,7 @@ async fn replicas_with_their_own_daemons_prefer_the_one_that_has_the_sandbox() {
     far.shell("elsewhere", "true").await;
     far.stop("elsewhere").await;
     rig.signal(Signal::CONT);
-    open_gate(&rig).await;
+    rig.open_gate().await;
     watch.end().await.completed();
 
     let run = begin_gated(&far, "s", "lost").await.run;
@@ -247,12 +247,10 @@ async fn replicas_with_their_own_daemons_prefer_the_one_that_has_the_sandbox() {
 /// The real daemon behind a socket that gives another id, which is all that a replica tells daemons apart by.
 async fn daemon_under_another_id(socket: &Path) -> AbortOnDropHandle<()> {
     let id = docker::run(&["info", "--format", "{{.ID}}"]).await.into_bytes();
-    let real =
-        docker::run(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]).await.replace("unix://", "");
     let listener = UnixListener::bind(socket).unwrap();
     AbortOnDropHandle::new(tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            let (id, daemon) = (id.clone(), UnixStream::connect(&real).await.unwrap());
+            let (id, daemon) = (id.clone(), UnixStream::connect(docker::socket()).await.unwrap());
             let ((mut requests, mut to_client), (mut replies, mut to_daemon)) =
                 (client.into_split(), daemon.into_split());
             tokio::spawn(async move { tokio::io::copy(&mut requests, &mut to_daemon).await });

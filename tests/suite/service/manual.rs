@@ -6,16 +6,15 @@ use std::path::{Path, PathBuf};
 
 use cairn::config::{Agent, Config, McpServer, Repository, Tls};
 use cairn_shared::Reason;
+use cairn_tests::files::files;
 use serde_json::{Value, json};
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    let below = |path: PathBuf| if path.is_dir() { files(&path, extension) } else { vec![path] };
-    let all = fs::read_dir(folder).unwrap().flat_map(|entry| below(entry.unwrap().path()));
-    all.filter(|path| path.extension().is_some_and(|its| its == extension)).collect()
+fn files_of_type(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    files(folder).into_iter().filter(|path| path.extension().is_some_and(|its| its == extension)).collect()
 }
 
 /// The table rows of a page that begin with a lower-case name in backticks: the name, and the other cells.
@@ -63,10 +62,11 @@ fn every_key_is_documented_with_its_true_default() {
 
 #[test]
 fn links_lead_somewhere_and_named_tests_exist() {
-    let sources =
-        ["tests", "coordinator", "supervisor", "shared"].into_iter().flat_map(|it| files(&root().join(it), "rs"));
+    let sources = ["tests", "coordinator", "supervisor", "shared"]
+        .into_iter()
+        .flat_map(|it| files_of_type(&root().join(it), "rs"));
     let code: String = sources.map(|path| fs::read_to_string(path).unwrap()).collect();
-    for page in files(&root().join("docs"), "md").into_iter().chain([root().join("README.md")]) {
+    for page in files_of_type(&root().join("docs"), "md").into_iter().chain([root().join("README.md")]) {
         let text = fs::read_to_string(&page).unwrap();
         for target in text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
             assert!(

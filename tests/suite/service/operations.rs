@@ -1,6 +1,6 @@
 //! Logs, metrics, health and migrations.
 
-use cairn_tests::rig::{Client, Rig, Setup, until};
+use cairn_tests::rig::{ANTHROPIC_KEY, Client, GATE, Rig, Setup, TOKEN, until};
 use futures::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic_health::pb::HealthCheckRequest;
@@ -24,12 +24,12 @@ async fn becomes(client: &Client, status: ServingStatus) {
 #[tokio::test]
 async fn metrics_count_and_logs_name_the_turn_but_not_its_words() {
     let mut rig = Setup::default().config("metrics_listen = '127.0.0.1:0'").env("CAIRN_LOG", "trace").start().await;
-    let mut watch = rig.begin("shell", "s", "echo waiting; until [ -e /tmp/gate ]; do sleep 0.05; done").await;
+    let mut watch = rig.begin("shell", "s", &format!("echo waiting; {GATE}")).await;
     watch.until_text("waiting").await;
     let second = rig.begin("shell", "s", "echo confidential-words").await.run;
     rig.restart().await;
     assert!(scrape(&rig).await.contains("\ncairn_queue_depth 1\n"));
-    cairn_tests::rig::docker::run(&["exec", &rig.container().await, "touch", "/tmp/gate"]).await;
+    rig.open_gate().await;
     rig.watch(&second).await.end().await.completed();
     rig.turn("shell", "s", "echo confidential-words >&2; exit 3").await.failed("script_failed");
     rig.turn("claude", "c", "SAY: confidential-words").await.completed();
@@ -52,7 +52,7 @@ async fn metrics_count_and_logs_name_the_turn_but_not_its_words() {
     let lines: Vec<serde_json::Value> = logs.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let span = &lines.iter().find(|line| line["message"] == "failed").unwrap()["span"];
     assert!(span["session"] == "s" && span["generation"] == 1 && span["run"].is_string(), "{span}");
-    for secret in ["confidential-words", cairn_tests::rig::TOKEN, cairn_tests::rig::ANTHROPIC_KEY] {
+    for secret in ["confidential-words", TOKEN, ANTHROPIC_KEY] {
         assert!(!logs.contains(secret), "{secret} is in the log");
     }
     rig.finish().await;

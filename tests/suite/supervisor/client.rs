@@ -1,23 +1,24 @@
 //! Stands where a coordinator would: a real container, spoken to in the supervisor's own protocol.
 
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
 
-use cairn::config::{Agent, DockerConfig, ProviderKind};
+use cairn::config::{Agent, DockerConfig};
 use cairn::provider::docker::Docker;
-use cairn::provider::{Address, Pipe, Provider};
+use cairn::provider::{Address, Provider};
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::format::v1::Roots;
 use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorServiceClient;
 use cairn_shared::proto::supervisor::v1::*;
-use cairn_shared::{Failure, Reason, handshake};
-use hyper_util::rt::TokioIo;
+use cairn_shared::{Failure, Reason};
+use cairn_tests::rig::image;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 use uuid::Uuid;
+
+use crate::providers::{Record, connect};
 
 pub const EPOCH: i64 = 5;
 
@@ -39,19 +40,11 @@ impl Sandbox {
     }
 
     pub async fn idling_for(idle_seconds: u32) -> Self {
-        let id = Uuid::new_v4().simple().to_string();
-        let docker = Docker::new(&DockerConfig::default(), &id);
+        let docker = Docker::new(&DockerConfig::default(), &Uuid::new_v4().simple().to_string());
         let mut agent = Agent::new(HarnessKind::Shell);
-        agent.image = cairn_tests::rig::image().await.to_owned();
-        let locator = docker.blueprint(&agent).await.unwrap().locator;
-        let identity = Identity::generate().unwrap();
-        let claim = Claim {
-            version: handshake::VERSION.into(),
-            nonce: id.clone().into(),
-            client_certificate: identity.certificate.clone(),
-            idle_seconds,
-        };
-        let address = Address { provider: ProviderKind::Docker, id, locator };
+        agent.image = image().await.to_owned();
+        let Record { address, claim, identity } = Record::new(&docker, &agent).await.unwrap();
+        let claim = Claim { idle_seconds, ..claim };
         let mut sandbox = Self { docker, address, agent, claim, identity, certificate: Vec::new() };
         sandbox.certificate = sandbox.claim_with(&sandbox.claim).await.unwrap();
         sandbox
@@ -67,12 +60,7 @@ impl Sandbox {
     }
 
     pub async fn connect_as(&self, identity: &Identity) -> anyhow::Result<Client> {
-        let pipe: Box<dyn Pipe> = self.docker.connect(&self.address).await?;
-        let connection = Arc::new(Mutex::new(Some(identity.connect(&self.certificate, pipe).await?)));
-        let once = tower::service_fn(move |_| {
-            std::future::ready(connection.lock().unwrap().take().map(TokioIo::new).ok_or("the pipe has closed"))
-        });
-        Ok(Client::new(Endpoint::from_static("http://sandbox").connect_with_connector(once).await?))
+        connect(identity, self.docker.connect(&self.address).await?, &self.certificate).await
     }
 
     /// Runs a script inside, without the supervisor.

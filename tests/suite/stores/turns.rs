@@ -32,7 +32,7 @@ async fn restart_cold(rig: &mut Rig, change: impl Fn(&std::path::Path) -> std::i
 
 #[tokio::test]
 async fn turns_are_stored_in_minio_restored_and_collected() -> Result<()> {
-    let Some(server) = RealS3::start(Product::Minio).await? else { return Ok(()) };
+    let server = RealS3::start(Product::Minio).await?;
     let mut rig = on(&server.bucket).config("gc_delay = '0s'").start().await;
     let digest = rig.shell("s", WRITE).await;
     restart_cold(&mut rig, |path| fs::remove_file(path)).await?;

@@ -98,12 +98,16 @@ impl Page {
         let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
         let is_compressed = self.header(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
         let is_media = ["image/", "audio/", "video/", "font/", "application/pdf"].iter().any(|k| kind.starts_with(k));
+        let refusal = || format!("{} is not plain text ({kind:.100}); download it with curl instead", self.url);
+        if is_compressed || is_media {
+            return Err(refusal());
+        }
         let may_be_html = kind.contains("html") || kind.is_empty();
-        let encoding = charset(parameters).or_else(|| self.meta_charset().filter(|_| may_be_html));
+        let encoding = charset(parameters).or_else(|| may_be_html.then(|| self.meta_charset())?);
         // A byte-order mark overrules both.
         let (text, _, _) = encoding.unwrap_or(UTF_8).decode(&self.body);
-        if is_compressed || is_media || text.contains('\0') {
-            return Err(format!("{} is not plain text ({kind:.100}); download it with curl instead", self.url));
+        if text.contains('\0') {
+            return Err(refusal());
         }
         let is_html = kind.contains("html") || kind.is_empty() && text.trim_start().starts_with('<');
         if is_html { html::to_text(&text, &self.url) } else { Ok(text.into_owned()) }

@@ -38,6 +38,9 @@ async fn text_goes_to_stdout_and_all_else_to_stderr() {
 
     let quiet = shell(&["--quiet", "-"]).feed(b"echo aside >&2; ls").await.ok();
     assert_eq!((quiet.stdout.as_str(), quiet.stderr.as_str()), ("a\nb\n", ""));
+    let marked = rig.command(&["run", "-a", "shell", "-s", "marked", "-"]).feed("\u{feff}echo first".as_bytes()).await;
+    assert_eq!(marked.ok().stdout, "first\n");
+    rig.stop("marked").await;
 
     // The same command again attaches to the same run.
     for _ in 0..2 {

@@ -99,6 +99,7 @@ async fn an_export_replaces_nothing_and_an_import_that_cannot_work_leaves_nothin
         (format!("tar -czC in src | {import} -"), &["archive_invalid"]),
         (format!("tar -cC in src > whole; head -c 1536 whole | {import} -"), &["ends too early"]),
         (format!("cat whole whole | {import} -"), &["just one archive"]),
+        (format!("{import} whole"), &["file_error", "pipe an uncompressed tar archive"]),
         (format!("{import} absent"), &["absent", "file_error"]),
         (format!("{import} in --exclude '['"), &["pattern"]),
         ("cairn import --agent small s in".to_owned(), &["session_exists"]),

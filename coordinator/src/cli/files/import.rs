@@ -52,6 +52,10 @@ impl Import {
 
 /// Creates the session that `header` describes.
 pub async fn import_folder(client: &Client, output: Output, folder: &Path, header: ImportHeader) -> Result<Session> {
+    if folder.is_file() {
+        let remedy = "name one, or pipe an uncompressed tar archive to `cairn import SESSION -`";
+        return Err(Reason::FileError.because(format!("{} is not a folder; {remedy}", folder.display())).into());
+    }
     let packer = Packer { folder: folder.to_owned(), exclusions: Exclusions::for_workspace(&header.exclude)? };
     let bar = output.progress("importing", packer.measure()?);
     let (session, skipped) = upload(client, header, bar, move |archive| packer.pack(archive)).await?;

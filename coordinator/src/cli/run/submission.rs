@@ -123,8 +123,9 @@ pub fn read_prompt(argument: String, output: Output) -> Result<String> {
             output.note("type the prompt, then press Ctrl-D");
         }
         let bytes = read_bounded(Ok(io::stdin().lock()), Path::new("stdin"), Reason::PromptTooLarge)?;
-        String::from_utf8(bytes)
-            .map_err(|_| Reason::InvalidArgument.because("the prompt is not UTF-8 text; send files with --attach"))?
+        saved_text(&bytes)
+            .ok_or_else(|| Reason::InvalidArgument.because("the prompt is not UTF-8 text; send files with --attach"))?
+            .to_owned()
     } else {
         argument
     };
@@ -151,10 +152,14 @@ fn read_schema(argument: String) -> Result<String> {
     }
     let bytes = read_bounded(File::open(&argument), Path::new(&argument), Reason::SchemaInvalid)?;
     let invalid = |fault: &str| -> Failure { Reason::SchemaInvalid.because(format!("{argument} {fault}")) };
-    let text = String::from_utf8(bytes).map_err(|_| invalid("is not UTF-8 text"))?;
-    let schema = text.trim_start_matches('\u{feff}').trim();
+    let schema = saved_text(&bytes).ok_or_else(|| invalid("is not UTF-8 text"))?.trim();
     // To the server an empty schema is no schema, and the answer would go unchecked.
     if schema.is_empty() { Err(invalid("is empty").into()) } else { Ok(schema.to_owned()) }
+}
+
+/// UTF-8, less the byte-order mark that some editors add.
+fn saved_text(bytes: &[u8]) -> Option<&str> {
+    Some(str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}'))
 }
 
 fn read_bounded(source: io::Result<impl Read>, name: &Path, too_large: Reason) -> Result<Vec<u8>> {

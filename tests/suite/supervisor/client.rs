@@ -1,6 +1,6 @@
 //! Stands where a coordinator would: a real container, spoken to in the supervisor's own protocol.
 
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 
 use cairn::config::{Agent, DockerConfig};
 use cairn::provider::docker::Docker;
@@ -65,9 +65,13 @@ impl Sandbox {
 
     /// Runs a script inside, without the supervisor.
     pub fn execute(&self, script: &str) -> String {
-        let output = Command::new("docker").args(["exec", &self.container(), "bash", "-c", script]).output().unwrap();
+        let output = self.try_execute(script);
         assert!(output.status.success(), "{output:?}");
         String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn try_execute(&self, script: &str) -> Output {
+        Command::new("docker").args(["exec", &self.container(), "bash", "-c", script]).output().unwrap()
     }
 
     fn container(&self) -> String {

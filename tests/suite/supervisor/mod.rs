@@ -182,7 +182,8 @@ async fn the_deadline_holds_with_no_coordinator_reading() {
     let flood = script("r", "setsid sleep 600 & touch begun; yes");
     begin(&mut sandbox.connect().await, PrepareRequest { timeout_millis: 2000, ..flood }).await;
     let look = "ls /workspace; pgrep -c 'yes|sleep' || true";
-    until("the turn's processes to die", async || sandbox.execute(look) == "begun\n0\n").await;
+    // The look has the agent's uid, so one that is under way at the deadline is killed too.
+    until("the turn's processes to die", async || sandbox.try_execute(look).stdout == b"begun\n0\n").await;
     assert_eq!(outcome(&mut sandbox.connect().await, EPOCH, "r").await.error.unwrap().reason, "turn_timeout");
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cairn_shared::Failure;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::checkpoint::Storage;
@@ -11,14 +12,19 @@ use crate::db::Database;
 use crate::gateway::Gateway;
 use crate::metrics::Metrics;
 use crate::sandbox::Sandboxes;
+use crate::schema::Schemas;
 
+#[derive(Clone)]
 pub struct Coordinator {
-    pub config: Config,
+    pub config: Arc<Config>,
     pub db: Database,
     pub storage: Storage,
-    pub sandboxes: Sandboxes,
-    pub gateway: Gateway,
-    pub metrics: Metrics,
+    pub sandboxes: Arc<Sandboxes>,
+    pub gateway: Arc<Gateway>,
+    pub metrics: Arc<Metrics>,
+    pub schemas: Arc<Schemas>,
+    /// Held by the one run that is on trial for crashing replicas.
+    pub trial_slot: Arc<Semaphore>,
     /// Cancelled when the replica is asked to stop.
     pub stopping: CancellationToken,
 }
@@ -28,8 +34,22 @@ impl Coordinator {
         let gateway = Gateway::new(&config)?;
         let db = Database::open(&config).await?;
         let storage = Storage::open(db.clone(), crate::store::open(&config).await?, &config.limits).await?;
-        let sandboxes = Sandboxes::new(&config, db.clone(), storage.deployment());
-        let (metrics, stopping) = (Metrics::default(), CancellationToken::new());
-        Ok(Arc::new(Self { config, db, storage, sandboxes, gateway, metrics, stopping }))
+        Ok(Arc::new(Self {
+            sandboxes: Sandboxes::new(&config, db.clone(), storage.deployment()).into(),
+            config: config.into(),
+            db,
+            storage,
+            gateway: gateway.into(),
+            metrics: Arc::default(),
+            schemas: Arc::default(),
+            trial_slot: Semaphore::new(1).into(),
+            stopping: CancellationToken::new(),
+        }))
+    }
+
+    /// The same replica, for work that clients ask for. It cannot use up the database connections that turns need.
+    pub fn for_clients(&self) -> Arc<Self> {
+        let db = self.db.for_clients();
+        Arc::new(Self { storage: self.storage.through(db.clone()), db, ..self.clone() })
     }
 }

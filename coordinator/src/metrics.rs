@@ -1,14 +1,18 @@
 //! What a replica counts, for Prometheus. docs/deployment.md lists the names.
 
 use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
 
-use cairn_shared::Reason;
 use cairn_shared::proto::v1::{Run, RunState};
+use cairn_shared::{Failure, Reason};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+
+/// How often a background task that keeps failing says so.
+const WARN_EVERY: Duration = Duration::from_secs(60);
 
 type Label = [(&'static str, String); 1];
 
@@ -20,6 +24,9 @@ pub struct Metrics {
     pub takeovers: Counter,
     pub stored_bytes: Counter,
     pub scans: Counter,
+    pub connections: Gauge,
+    pub busy_lineages: Counter,
+    background_failures: Family<Label, Counter>,
     sandboxes: Family<Label, Counter>,
     runs: Family<Label, Counter>,
     failures: Family<Label, Counter>,
@@ -49,6 +56,9 @@ impl Default for Metrics {
             takeovers: add(to, "takeovers", "Turns taken over in progress", Counter::default()),
             stored_bytes: add(to, "stored_bytes", "Bytes that completed turns added to the store", Counter::default()),
             scans: add(to, "workspace_scans", "Captures that had to scan the workspace", Counter::default()),
+            connections: add(to, "connections", "Open connections to the API", Gauge::default()),
+            busy_lineages: add(to, "busy_lineages", "Times that the collector left garbage behind", Counter::default()),
+            background_failures: add(to, "background_failures", "Failures of background tasks", Family::default()),
             sandboxes: add(to, "sandboxes_used", "Turns by sandbox: warm, spare or new", Family::default()),
             runs: add(to, "runs", "Runs that this replica ended, by state", Family::default()),
             failures: add(to, "run_failures", "Failed runs, by reason", Family::default()),
@@ -59,6 +69,11 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    pub fn task(&self, name: &'static str) -> BackgroundTask {
+        let failures = self.background_failures.get_or_create(&[("task", name.to_owned())]).clone();
+        BackgroundTask { name, failures, last_warning: None }
+    }
+
     pub fn count_sandbox(&self, source: &str) {
         self.sandboxes.get_or_create(&[("source", source.to_owned())]).inc();
     }
@@ -71,7 +86,7 @@ impl Metrics {
         let word = |name: &str| name.rsplit('_').next().unwrap_or_default().to_ascii_lowercase();
         self.runs.get_or_create(&[("state", word(state.as_str_name()))]).inc();
         for time in &run.phases {
-            let seconds = time.duration.and_then(|it| std::time::Duration::try_from(it).ok()).unwrap_or_default();
+            let seconds = time.duration.and_then(|it| Duration::try_from(it).ok()).unwrap_or_default();
             self.phases.get_or_create(&[("phase", word(time.phase().as_str_name()))]).observe(seconds.as_secs_f64());
         }
     }
@@ -80,5 +95,26 @@ impl Metrics {
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
         text
+    }
+}
+
+/// Makes the failures of a background loop visible, since no client is there to be told.
+pub struct BackgroundTask {
+    name: &'static str,
+    failures: Counter,
+    last_warning: Option<Instant>,
+}
+
+impl BackgroundTask {
+    /// Counts a failure, and logs it unless another was logged within the last minute.
+    pub fn report<T>(&mut self, result: Result<T, Failure>) -> Option<T> {
+        if let Err(failure) = &result {
+            self.failures.inc();
+            if self.last_warning.is_none_or(|last| last.elapsed() > WARN_EVERY) {
+                self.last_warning = Some(Instant::now());
+                tracing::warn!(task = self.name, %failure, "a background task failed, and will try again");
+            }
+        }
+        result.ok()
     }
 }

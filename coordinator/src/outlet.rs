@@ -1,21 +1,56 @@
-//! Where a streaming reply's messages go. Sending waits for the client, so a slow one costs no memory.
+//! Where a streaming reply's messages go. Sending waits for the client, so a slow one costs a bounded amount of memory.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::limits::KIB;
 use cairn_shared::{Failure, Reason};
 use tokio::sync::mpsc;
 
-/// Long enough for a person with a pager. Until then the reply keeps its data from the collector.
-const PATIENCE: Duration = Duration::from_secs(3600);
+use crate::name::Name;
+use crate::quota::{Quota, Share};
+
+/// Long enough for a person with a pager. Until then the reply keeps its checkpoint from the collector.
+const SEND_TIMEOUT: Duration = Duration::from_secs(3600);
+const SLOT_TIMEOUT: Duration = Duration::from_secs(300);
 /// A piece is less than twice this.
 const PIECE_BYTES: usize = 512 * KIB;
+/// A message up to this size is bounded by the cap on calls. A larger one counts against its caller's bytes.
+pub const SMALL_MESSAGE_BYTES: usize = 16 * KIB;
 
-pub struct Outlet<M>(pub mpsc::Sender<Result<M, Failure>>);
+/// A message that waits for its client, with the memory that it is counted as.
+pub type Queued<M> = Result<(M, Option<Share>), Failure>;
+
+pub struct Outlet<M> {
+    pub sender: mpsc::Sender<Queued<M>>,
+    pub size_of: fn(&M) -> usize,
+    pub owner: Name,
+    pub unread_bytes: Arc<Quota>,
+    pub downloads: Arc<Quota>,
+    /// One of `downloads`. A reply needs it for as long as it holds megabytes.
+    pub slot: Option<Share>,
+}
 
 impl<M> Outlet<M> {
+    pub async fn take_slot(&mut self) -> Result<(), Failure> {
+        self.slot = Some(self.downloads.take(self.owner.as_str(), SLOT_TIMEOUT).await?);
+        Ok(())
+    }
+
+    /// Says whether it has one now.
+    pub fn try_take_slot(&mut self) -> bool {
+        self.slot = self.slot.take().or_else(|| self.downloads.try_take(self.owner.as_str(), 1).ok());
+        self.slot.is_some()
+    }
+
     pub async fn send(&self, message: M) -> Result<(), Failure> {
-        let sent = self.0.send_timeout(Ok(message), PATIENCE).await;
+        let size = Some((self.size_of)(&message)).filter(|size| *size > SMALL_MESSAGE_BYTES);
+        let share = size.map(|size| self.unread_bytes.try_take(self.owner.as_str(), size)).transpose()?;
+        let sending = self.sender.send_timeout(Ok((message, share)), SEND_TIMEOUT);
+        let sent = match &self.slot {
+            Some(slot) => slot.unless_stalled(sending).await?,
+            None => sending.await,
+        };
         sent.map_err(|_| Reason::ServerUnreachable.because("the client read nothing for an hour; call again"))
     }
 }

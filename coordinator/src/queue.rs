@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cairn_shared::Reason;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -20,20 +21,29 @@ pub async fn work(coordinator: Arc<Coordinator>) {
     let slots = Arc::new(Semaphore::new(coordinator.config.workers));
     let (mut due, turns) = (coordinator.db.subscribe(Signal::Queue), TaskTracker::new());
     let (lease, mut in_touch_since, mut last_answer) = (coordinator.config.lease.0, Instant::now(), Instant::now());
+    let (mut task, mut last_outage) = (coordinator.metrics.task("queue"), None::<Instant>);
     while let Some(Ok(slot)) = coordinator.stopping.run_until_cancelled(slots.clone().acquire_owned()).await {
         let reach = Reach {
             here: coordinator.sandboxes.place(ProviderKind::Docker).await,
             everywhere: coordinator.sandboxes.place(ProviderKind::AgentCore).await,
             trusts_heartbeats: in_touch_since.elapsed() > lease && last_answer.elapsed() < lease / 2,
+            saw_outage: last_outage.is_some_and(|time| time.elapsed() < 2 * lease),
         };
         let claimed = coordinator.db.claim(&reach).await;
-        if claimed.is_err() || last_answer.elapsed() > lease / 2 {
+        let is_down = claimed.as_ref().is_err_and(|failure| failure.reason == Reason::DatabaseUnavailable);
+        if is_down {
+            last_outage = Some(Instant::now());
+        }
+        if is_down || last_answer.elapsed() > lease / 2 {
             in_touch_since = Instant::now();
         }
         last_answer = Instant::now();
-        let Ok(Some(claimed)) = claimed.inspect_err(|failure| tracing::debug!(%failure, "cannot read the queue"))
-        else {
-            coordinator.stopping.run_until_cancelled(due.wait(POLL)).await;
+        // A run that this replica cannot read says nothing about those behind it.
+        let may_have_more = claimed.as_ref().is_err_and(|failure| failure.reason == Reason::UpgradeUnfinished);
+        let Some(claimed) = task.report(claimed).flatten() else {
+            if !may_have_more {
+                coordinator.stopping.run_until_cancelled(due.wait(POLL)).await;
+            }
             continue;
         };
         let coordinator = coordinator.clone();

@@ -40,8 +40,7 @@ pub async fn submit(coordinator: &Coordinator, owner: &Name, submission: Submiss
 pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submission) -> Result<NewRun, Failure> {
     check_content(&submission, &coordinator.config.limits)?;
     if !submission.output_schema.is_empty() {
-        let text = submission.output_schema.clone();
-        tokio::task::spawn_blocking(move || schema::check(&text)).await??;
+        coordinator.schemas.check(&submission.output_schema).await?;
     }
     let session_name = Name::parse_optional("sessions", &submission.session)?;
     let session = match &session_name {
@@ -125,6 +124,7 @@ fn normalize(mut submission: Submission) -> Result<Submission, Failure> {
     for (collection, text) in [("runs", run_id), ("sessions", session), ("agents", agent)] {
         *text = Name::parse_optional(collection, text)?.map(|name| name.to_string()).unwrap_or_default();
     }
+    submission.output_schema = schema::normalize(submission.output_schema);
     submission.repository.take_if(|repository| repository.encoded_len() == 0);
     Ok(submission)
 }

@@ -5,13 +5,22 @@
 use std::marker::PhantomData;
 
 use bytes::Buf;
-use prost::{DecodeError, Message};
+use prost::encoding::{WireType, decode_key, decode_varint, skip_field};
+use prost::{DecodeError, Message, Name};
 use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
 use tonic_prost::{ProstCodec, ProstEncoder};
 
 /// Twice what a full batch of the smallest objects or events has.
 const MOST_FIELDS: usize = 1 << 16;
+/// The elements of all the lists in one message, at any depth.
+const MOST_ELEMENTS: usize = 1 << 18;
+
+/// A field's number, whether it is a list, and the index of its type in [`SHAPES`] if that is a message.
+type Field = (u32, bool, Option<usize>);
+
+/// Every message's name, with those of its fields that are lists or messages. No message contains itself.
+const SHAPES: &[(&str, &[Field])] = include!(concat!(env!("OUT_DIR"), "/shapes.rs"));
 
 pub struct BoundedCodec<T, U>(ProstCodec<T, U>);
 
@@ -23,7 +32,7 @@ impl<T, U> Default for BoundedCodec<T, U> {
     }
 }
 
-impl<T: Message + Send + 'static, U: Message + Default + Send + 'static> Codec for BoundedCodec<T, U> {
+impl<T: Message + Send + 'static, U: Name + Default + Send + 'static> Codec for BoundedCodec<T, U> {
     type Encode = T;
     type Decode = U;
     type Encoder = ProstEncoder<T>;
@@ -38,7 +47,7 @@ impl<T: Message + Send + 'static, U: Message + Default + Send + 'static> Codec f
     }
 }
 
-impl<U: Message + Default> Decoder for BoundedDecoder<U> {
+impl<U: Name + Default> Decoder for BoundedDecoder<U> {
     type Item = U;
     type Error = Status;
 
@@ -47,10 +56,15 @@ impl<U: Message + Default> Decoder for BoundedDecoder<U> {
     }
 }
 
-fn decode<U: Message + Default>(bytes: bytes::Bytes) -> Result<U, Status> {
+fn decode<U: Name + Default>(bytes: bytes::Bytes) -> Result<U, Status> {
     let malformed = |cause: String| Status::from(crate::Reason::InvalidArgument.because(cause));
     if count_fields(&bytes).map_err(|error| malformed(error.to_string()))? > MOST_FIELDS {
         return Err(malformed(format!("a message has more than {MOST_FIELDS} fields")));
+    }
+    let name = U::full_name();
+    let fields = SHAPES.iter().find(|(other, _)| *other == name).map_or(&[][..], |(_, fields)| fields);
+    if count_elements(&bytes, fields).map_err(|error| malformed(error.to_string()))? > MOST_ELEMENTS {
+        return Err(malformed(format!("a message's lists have more than {MOST_ELEMENTS} elements")));
     }
     U::decode(bytes).map_err(|error| malformed(error.to_string()))
 }
@@ -59,9 +73,26 @@ fn decode<U: Message + Default>(bytes: bytes::Bytes) -> Result<U, Status> {
 pub(crate) fn count_fields(mut message: &[u8]) -> Result<usize, DecodeError> {
     let mut count = 0;
     while !message.is_empty() {
-        let (tag, wire_type) = prost::encoding::decode_key(&mut message)?;
-        prost::encoding::skip_field(wire_type, tag, &mut message, Default::default())?;
+        let (tag, wire_type) = decode_key(&mut message)?;
+        skip_field(wire_type, tag, &mut message, Default::default())?;
         count += 1;
+    }
+    Ok(count)
+}
+
+fn count_elements(mut message: &[u8], fields: &[Field]) -> Result<usize, DecodeError> {
+    let mut count = 0;
+    while !message.is_empty() && count <= MOST_ELEMENTS {
+        let (tag, wire_type) = decode_key(&mut message)?;
+        let before = message;
+        skip_field(wire_type, tag, &mut message, Default::default())?;
+        let Some((_, is_list, shape)) = fields.iter().find(|(number, ..)| *number == tag) else { continue };
+        count += usize::from(*is_list);
+        if let (Some(shape), WireType::LengthDelimited) = (shape, wire_type) {
+            let mut inner = &before[..before.len() - message.len()];
+            decode_varint(&mut inner)?;
+            count += count_elements(inner, SHAPES[*shape].1)?;
+        }
     }
     Ok(count)
 }
@@ -70,11 +101,45 @@ pub(crate) fn count_fields(mut message: &[u8]) -> Result<usize, DecodeError> {
 mod tests {
     use super::*;
     use crate::proto::supervisor::v1::ReadEventsResponse;
+    use crate::proto::v1::{CreateRunRequest, Submission};
 
     #[test]
     fn a_flood_of_empty_events_is_refused_before_it_is_decoded() {
         let empty_events = |count: usize| decode::<ReadEventsResponse>([0x0a, 0x00].repeat(count).into());
         assert_eq!(empty_events(100).unwrap().events.len(), 100);
         assert!(empty_events(4 << 20).is_err());
+    }
+
+    #[test]
+    fn so_is_a_flood_inside_a_message() {
+        let attachments = |count: usize| {
+            let submission = Submission { attachments: vec![Default::default(); count], ..Default::default() };
+            decode::<CreateRunRequest>(CreateRunRequest { submission: Some(submission) }.encode_to_vec().into())
+        };
+        assert_eq!(attachments(100).unwrap().submission.unwrap().attachments.len(), 100);
+        assert!(attachments(MOST_ELEMENTS + 1).is_err());
+    }
+
+    #[test]
+    fn no_message_contains_itself() {
+        fn is_shallow(fields: &[Field], depth: usize) -> bool {
+            depth > 0 && fields.iter().filter_map(|field| field.2).all(|shape| is_shallow(SHAPES[shape].1, depth - 1))
+        }
+        assert!(SHAPES.iter().all(|(_, fields)| is_shallow(fields, 12)));
+    }
+}
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::proto::v1::CreateRunRequest;
+
+    proptest! {
+        #[test]
+        fn the_bounds_refuse_nothing_small_that_decodes(bytes in prop::collection::vec(prop_oneof![0..3_u8, Just(0x0a), Just(0x2a), any::<u8>()], 0..12)) {
+            prop_assert_eq!(decode::<CreateRunRequest>(bytes.clone().into()).ok(), CreateRunRequest::decode(&bytes[..]).ok());
+        }
     }
 }

@@ -9,11 +9,29 @@ use std::io;
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// The protocol version. A coordinator speaks every version from 1 up to its own.
+/// It stays 1, because released coordinators refuse a higher one. What a supervisor gains is a [`Capability`].
 pub const VERSION: u8 = 1;
 
 const MAGIC: &[u8; 6] = b"cairn\n";
 const MESSAGE_BYTES: u32 = 16 * 1024;
+
+/// Something that the supervisors of older images lack. A supervisor names its own in `PingResponse`.
+#[derive(Clone, Copy, Debug)]
+pub enum Capability {
+    /// Captures writes through removed names, and writes through `mmap` that leave no access time.
+    TracksHiddenWrites,
+}
+
+impl Capability {
+    pub const ALL: [Self; 1] = [Self::TracksHiddenWrites];
+
+    /// Its name on the wire, which never changes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TracksHiddenWrites => "tracks-hidden-writes",
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {

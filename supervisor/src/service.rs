@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cairn_shared::Failure;
+use cairn_shared::handshake::Capability;
 use cairn_shared::limits::{SUPERVISOR_MESSAGE_BYTES, SUPERVISOR_WINDOW_BYTES};
 use cairn_shared::proto::supervisor::v1::supervisor_service_server::{SupervisorService, SupervisorServiceServer};
 use cairn_shared::proto::supervisor::v1::*;
@@ -50,7 +51,8 @@ impl Service {
 #[tonic::async_trait]
 impl SupervisorService for Service {
     async fn ping(&self, request: Request<PingRequest>) -> Reply<PingResponse> {
-        self.reply(request.get_ref().epoch, async { Ok(PingResponse {}) }).await
+        let capabilities = Capability::ALL.map(|capability| capability.name().to_owned()).into();
+        self.reply(request.get_ref().epoch, async { Ok(PingResponse { capabilities }) }).await
     }
 
     async fn restore(&self, request: Request<RestoreRequest>) -> Reply<RestoreResponse> {

@@ -1,16 +1,9 @@
 //! Who may call what. It stands in front of every route, so an RPC that nobody thought about needs an administrator.
 
-use std::sync::Arc;
-use std::task::{Context, Poll};
-
 use cairn_shared::proto::v1::Role;
 use cairn_shared::{Failure, Reason};
-use futures::future::BoxFuture;
 use http::HeaderMap;
 use sha2::{Digest, Sha256};
-use tonic::Status;
-use tonic::body::Body;
-use tower::{Layer, Service};
 
 use crate::db::Database;
 use crate::name::Name;
@@ -23,16 +16,9 @@ const OWNER_HEADER: &str = "cairn-owner";
 #[derive(Clone)]
 pub(super) struct Owner(pub Name);
 
-#[derive(Clone)]
-pub struct AccessLayer {
+pub(super) struct Access {
     db: Database,
-    admin_digest: Arc<[u8]>,
-}
-
-#[derive(Clone)]
-pub struct Access<S> {
-    rules: AccessLayer,
-    inner: S,
+    admin_digest: Vec<u8>,
 }
 
 pub(super) fn digest(secret: &str) -> Vec<u8> {
@@ -40,7 +26,7 @@ pub(super) fn digest(secret: &str) -> Vec<u8> {
 }
 
 /// `None` for what is open to all: health, and the API's own description.
-fn role_needed(path: &str) -> Option<Role> {
+pub(super) fn role_needed(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
     let only_reads = ["Get", "List", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
     match service {
@@ -56,12 +42,12 @@ fn role_needed(path: &str) -> Option<Role> {
     }
 }
 
-impl AccessLayer {
+impl Access {
     pub fn new(db: Database, admin_token: &str) -> Self {
-        Self { db, admin_digest: digest(admin_token).into() }
+        Self { db, admin_digest: digest(admin_token) }
     }
 
-    async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<Owner, Failure> {
+    pub async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<Owner, Failure> {
         let (owner, role) = self.authenticate(headers).await?;
         if role < needed {
             let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
@@ -93,40 +79,5 @@ impl AccessLayer {
         let unknown = || Reason::Unauthenticated.because("the token is unknown or revoked; check CAIRN_TOKEN");
         let token = self.db.valid_token(&digest).await?.ok_or_else(unknown)?;
         Ok((Name::trusted(token.owner.clone()), token.role()))
-    }
-}
-
-impl<S> Layer<S> for AccessLayer {
-    type Service = Access<S>;
-
-    fn layer(&self, inner: S) -> Access<S> {
-        Access { rules: self.clone(), inner }
-    }
-}
-
-impl<S> Service<http::Request<Body>> for Access<S>
-where
-    S: Service<http::Request<Body>, Response = http::Response<Body>, Future: Send> + Clone + Send + 'static,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = BoxFuture<'static, Result<S::Response, S::Error>>;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.inner.poll_ready(context)
-    }
-
-    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
-        let fresh = self.clone();
-        let Self { rules, mut inner } = std::mem::replace(self, fresh);
-        Box::pin(async move {
-            if let Some(needed) = role_needed(request.uri().path()) {
-                match rules.admit(request.headers(), needed).await {
-                    Ok(owner) => request.extensions_mut().insert(owner),
-                    Err(failure) => return Ok(Status::from(failure).into_http()),
-                };
-            }
-            inner.call(request).await
-        })
     }
 }

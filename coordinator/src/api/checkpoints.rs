@@ -56,7 +56,8 @@ impl CheckpointService for Api {
         let content = history::find_file(&reader, &checkpoint.manifest.roots.workspace, &path).await?;
         let size = content.map_or(0, |content| content.length());
         let message = move |data| ReadFileResponse { data, size_bytes: size.cast_signed() };
-        self.stream(async move |outlet| {
+        self.stream(owner, async move |mut outlet| {
+            outlet.take_slot().await?;
             let (mut output, mut file) =
                 (Pieces::new(outlet, message), FileBytes::new(&reader, content, offset, length));
             while let Some(bytes) = file.next().await? {
@@ -77,7 +78,8 @@ impl CheckpointService for Api {
         let mut diff = Diff::new(older, side(newer, reader), path).await?;
         (diff.summary_only, diff.include_git) = (request.summary_only, request.include_git);
         let message = |patch| DiffCheckpointsResponse { item: Some(diff_checkpoints_response::Item::Patch(patch)) };
-        self.stream(async move |outlet| {
+        self.stream(owner, async move |mut outlet| {
+            outlet.take_slot().await?;
             let mut output = Pieces::new(outlet, message);
             diff.write(&mut output).await?;
             output.flush().await
@@ -105,7 +107,8 @@ impl CheckpointService for Api {
             resume_command: export.resume_command(),
         };
         let message = |part| ExportCheckpointResponse { part: Some(part) };
-        self.stream(async move |outlet| {
+        self.stream(owner, async move |mut outlet| {
+            outlet.take_slot().await?;
             let mut output = Pieces::new(outlet, move |data| message(Part::Data(data)));
             output.send(message(Part::Header(header))).await?;
             export.write(&mut output).await?;

@@ -1,55 +1,60 @@
 //! `SessionService.ImportSession`.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cairn_shared::exclusion::Exclusions;
+use cairn_shared::exclusion::{self, Exclusions};
 use cairn_shared::format::{Manifest, Origin};
-use cairn_shared::proto::v1::ImportSessionRequest;
 use cairn_shared::proto::v1::import_session_request::Part;
+use cairn_shared::proto::v1::{ImportSessionRequest, ImportSessionResponse};
 use cairn_shared::{Failure, Reason};
-use futures::{TryStreamExt, stream};
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio_util::io::StreamReader;
 use tonic::Streaming;
 
 use super::Api;
 use crate::archive::{self, Imported, Room};
-use crate::db::{NewCheckpoint, NewSession, StoredSession};
+use crate::checkpoint::require_restorable;
+use crate::db::{NewCheckpoint, NewSession};
+use crate::lane::ARCHIVES;
 use crate::name::Name;
 use crate::submission::DEFAULT_AGENT;
 
-/// The longest wait for a client's next message.
-const PATIENCE: Duration = Duration::from_secs(300);
-const MAX_PATTERNS: usize = 1000;
+/// The longest that an import waits for others to finish.
+const SLOT_TIMEOUT: Duration = Duration::from_secs(300);
 
 impl Api {
     pub(super) async fn import(
         &self,
         owner: &Name,
         mut parts: Streaming<ImportSessionRequest>,
-    ) -> Result<StoredSession, Failure> {
+    ) -> Result<ImportSessionResponse, Failure> {
         let Some(Part::Header(header)) = next_part(&mut parts).await? else { return Err(out_of_order()) };
         let (config, db) = (&self.coordinator.config, &self.coordinator.db);
         let session = Name::parse_optional("sessions", &header.session)?.unwrap_or_else(Name::random);
         let agent_name = Name::parse("agents", if header.agent.is_empty() { DEFAULT_AGENT } else { &header.agent })?;
         let agent = config.agent(agent_name.as_str())?;
-        if header.exclude.len() > MAX_PATTERNS {
-            return Err(Reason::InvalidArgument.because(format!("give at most {MAX_PATTERNS} exclusion patterns")));
-        }
-        let exclusions = Exclusions::for_workspace(&[&agent.exclude[..], &header.exclude].concat())?;
+        exclusion::check_size(&header.exclude)?;
         db.require_new_session(owner, &session).await?;
 
-        let pieces = stream::try_unfold(parts, async |mut parts| match next_part(&mut parts).await? {
-            Some(Part::Data(data)) => Ok(Some((Bytes::from(data), parts))),
-            Some(Part::Header(_)) => Err(out_of_order()),
-            None => Ok(None),
+        // Nothing is set aside for a client that has sent no data.
+        let first = next_data(&mut parts).await?;
+        let _open = self.quotas.open_imports.try_take(owner.as_str(), 1)?;
+        let slot = Arc::new(self.quotas.imports.take(owner.as_str(), SLOT_TIMEOUT).await?);
+        let rest = stream::try_unfold((parts, slot.clone()), async |(mut parts, slot)| {
+            let data = slot.unless_stalled(next_data(&mut parts)).await??;
+            Ok::<_, Failure>(data.map(|data| (data, (parts, slot))))
         });
-        let source = SyncIoBridge::new(StreamReader::new(Box::pin(pieces.map_err(io::Error::other))));
-        let source = io::BufReader::with_capacity(64 << 10, source);
+        let pieces = stream::iter(first.map(Ok)).chain(rest).map_err(io::Error::other).fuse().boxed();
+
+        let patterns = [&agent.exclude[..], &header.exclude].concat();
+        let exclusions = ARCHIVES.run(move |_| Exclusions::for_workspace(&patterns)).await??;
         let mut upload = self.coordinator.storage.upload_to_new_lineage().await?;
-        let Imported { roots, conversation, files } =
-            archive::import(source, exclusions, Room::new(agent, &config.limits), &mut upload).await?;
+        let Imported { roots, conversation, files, skipped_paths } =
+            archive::import(StreamReader::new(pieces), exclusions, Room::new(agent, &config.limits), &mut upload)
+                .await?;
         if let Some(foreign) =
             conversation.as_ref().filter(|conversation| conversation.harness != agent.harness().name())
         {
@@ -73,17 +78,27 @@ impl Api {
         };
         let reader = upload.reader().clone();
         let stored_bytes = upload.finish(&manifest).await?;
+        require_restorable(&reader.cached(), &manifest, None, agent).await?;
         let checkpoint = NewCheckpoint { pin: reader.pin(), manifest: &manifest, stored_bytes, changed_files: files };
-        db.create_session(&NewSession { owner, agent: &agent_name, parent: None, checkpoint }).await
+        let created = db.create_session(&NewSession { owner, agent: &agent_name, parent: None, checkpoint }).await?;
+        Ok(ImportSessionResponse { session: Some(created.summary), skipped_paths })
+    }
+}
+
+async fn next_data(parts: &mut Streaming<ImportSessionRequest>) -> Result<Option<Bytes>, Failure> {
+    match next_part(parts).await? {
+        Some(Part::Data(data)) => Ok(Some(data.into())),
+        Some(Part::Header(_)) => Err(out_of_order()),
+        None => Ok(None),
     }
 }
 
 async fn next_part(parts: &mut Streaming<ImportSessionRequest>) -> Result<Option<Part>, Failure> {
-    let broken =
-        |cause: &str| Reason::ArchiveInvalid.because(format!("the archive did not arrive: {cause}; send it again"));
-    let message =
-        tokio::time::timeout(PATIENCE, parts.message()).await.map_err(|_| broken("five minutes of silence"))?;
-    message.map_err(|status| broken(status.message()))?.map(|message| message.part.ok_or_else(out_of_order)).transpose()
+    let broken = |status: tonic::Status| match Failure::from_status(&status) {
+        Some(busy) if busy.reason == Reason::ServerBusy => busy,
+        _ => Reason::ArchiveInvalid.because(format!("the archive did not arrive: {}; send it again", status.message())),
+    };
+    parts.message().await.map_err(broken)?.map(|message| message.part.ok_or_else(out_of_order)).transpose()
 }
 
 fn out_of_order() -> Failure {

@@ -2,9 +2,13 @@
 
 mod access;
 mod agents;
+mod bodies;
 mod checkpoints;
+mod connections;
+mod entrance;
 mod import;
 mod paging;
+mod quotas;
 mod runs;
 mod schedules;
 mod sessions;
@@ -14,7 +18,6 @@ mod tokens;
 use std::pin::Pin;
 use std::sync::Arc;
 
-pub use access::AccessLayer;
 use cairn_shared::limits::MIB;
 use cairn_shared::proto::v1::agent_service_server::AgentServiceServer;
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
@@ -24,6 +27,8 @@ use cairn_shared::proto::v1::session_service_server::SessionServiceServer;
 use cairn_shared::proto::v1::store_service_server::StoreServiceServer;
 use cairn_shared::proto::v1::token_service_server::TokenServiceServer;
 use cairn_shared::{Failure, Reason};
+pub use connections::{Connection, Connections};
+pub use entrance::Entrance;
 use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -44,10 +49,10 @@ type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 #[derive(Clone)]
 struct Api {
     coordinator: Arc<Coordinator>,
+    quotas: Arc<quotas::Quotas>,
 }
 
-pub fn routes(coordinator: Arc<Coordinator>) -> Routes {
-    let api = Api { coordinator };
+fn routes(api: Api) -> Routes {
     Routes::new(AgentServiceServer::new(api.clone()))
         .add_service(SessionServiceServer::new(api.clone()))
         .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(REQUEST_BYTES))
@@ -69,13 +74,21 @@ fn reply<T>(message: T) -> Reply<T> {
 
 impl Api {
     /// Streams what `produce` sends. It is stopped when the client goes away or the replica stops.
-    fn stream<T, F>(&self, produce: impl FnOnce(Outlet<T>) -> F) -> Reply<ReplyStream<T>>
+    fn stream<T, F>(&self, owner: Name, produce: impl FnOnce(Outlet<T>) -> F) -> Reply<ReplyStream<T>>
     where
-        T: Send + 'static,
+        T: prost::Message + 'static,
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let (sender, messages) = mpsc::channel(2);
-        let (work, stopping) = (produce(Outlet(sender.clone())), self.coordinator.stopping.clone());
+        let outlet = Outlet {
+            sender: sender.clone(),
+            size_of: T::encoded_len,
+            owner,
+            unread_bytes: self.quotas.unread_bytes.clone(),
+            downloads: self.quotas.downloads.clone(),
+            slot: None,
+        };
+        let (work, stopping) = (produce(outlet), self.coordinator.stopping.clone());
         tokio::spawn(async move {
             let ended = tokio::select! {
                 ended = work => ended,
@@ -86,6 +99,6 @@ impl Api {
                 let _ = sender.send(Err(failure)).await;
             }
         });
-        reply(Box::pin(ReceiverStream::new(messages).map(|message| message.map_err(Status::from))))
+        reply(Box::pin(ReceiverStream::new(messages).map(|queued| Ok(queued?.0))))
     }
 }

@@ -1,21 +1,18 @@
 //! `RunService`.
 
-use std::time::Duration;
-
 use cairn_shared::proto::v1::run_service_server::RunService;
 use cairn_shared::proto::v1::stream_run_response::Item;
 use cairn_shared::proto::v1::*;
 use cairn_shared::{Failure, Reason};
+use prost::Message;
 use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
 use super::{Api, Reply, ReplyStream, open, reply};
 use crate::db::{Database, Signal, StoredRun, persist};
 use crate::name::Name;
-use crate::outlet::Outlet;
+use crate::outlet::{Outlet, SMALL_MESSAGE_BYTES};
 use crate::submission;
-
-const POLL: Duration = Duration::from_millis(500);
 
 #[tonic::async_trait]
 impl RunService for Api {
@@ -27,9 +24,9 @@ impl RunService for Api {
         let after = cursor(request.after_sequence)?;
         let run = submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default()).await?;
         let db = self.coordinator.db.clone();
-        self.stream(|outlet| async move {
+        self.stream(owner, |outlet| async move {
             outlet.send(StreamRunResponse { item: Some(Item::Run(run.summary.clone())) }).await?;
-            follow(&db, &run, after, &outlet, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
+            follow(&db, &run, after, outlet, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
         })
     }
 
@@ -43,8 +40,8 @@ impl RunService for Api {
         let (owner, request) = open(request)?;
         let (after, db) = (cursor(request.after_sequence)?, self.coordinator.db.clone());
         let run = db.run(&owner, &Name::parse("runs", &request.name)?).await?;
-        self.stream(|outlet| async move {
-            follow(&db, &run, after, &outlet, |event| WatchRunResponse { event: Some(event) }).await
+        self.stream(owner, |outlet| async move {
+            follow(&db, &run, after, outlet, |event| WatchRunResponse { event: Some(event) }).await
         })
     }
 
@@ -90,19 +87,25 @@ async fn follow<T>(
     db: &Database,
     run: &StoredRun,
     mut after: i64,
-    outlet: &Outlet<T>,
+    mut outlet: Outlet<T>,
     wrap: fn(Event) -> T,
 ) -> Result<(), Failure> {
     let mut appended = db.subscribe(Signal::Run(run.id));
     loop {
         let events = persist(|| db.events(run.id, after)).await?;
+        if events.iter().map(Message::encoded_len).sum::<usize>() > SMALL_MESSAGE_BYTES && !outlet.try_take_slot() {
+            drop(events);
+            outlet.take_slot().await?;
+            continue;
+        }
         if events.is_empty() {
+            outlet.slot = None;
             let now = persist(|| db.refresh(run)).await?;
             if now.last_event <= after {
                 if now.is_finished() {
                     return Ok(());
                 }
-                appended.wait(POLL).await;
+                appended.wait_for_events(after).await;
             }
         }
         for event in events {
@@ -113,5 +116,6 @@ async fn follow<T>(
                 return Ok(());
             }
         }
+        outlet.slot = None;
     }
 }

@@ -7,7 +7,8 @@ use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
 use super::{Api, Reply, open, reply};
-use crate::db::StoredSchedule;
+use crate::db::{Capability, StoredSchedule};
+use crate::lane::CALENDARS;
 use crate::name::Name;
 use crate::schedule::{self, Timetable};
 use crate::{submission, time};
@@ -23,6 +24,7 @@ impl ScheduleService for Api {
         let definition =
             Schedule { name: format!("schedules/{name}"), create_time: Some(time::now()), ..normalize(given)? };
         submission::resolve(&self.coordinator, &owner, schedule::submission_of(&definition)).await?;
+        self.require_readable_everywhere(&definition).await?;
         let next_at = schedule::next_time(&definition, db.now().await?)?;
         reply(CreateScheduleResponse {
             schedule: Some(show(db.create_schedule(&owner, &name, &definition, next_at).await?)),
@@ -39,7 +41,8 @@ impl ScheduleService for Api {
         let (owner, request) = open(request)?;
         let page = Page::new(request.page_size, &request.page_token)?;
         let found = self.coordinator.db.schedules(&owner, page.after_name()?, page.limit(), PAGE_BYTES).await?;
-        let (schedules, next_page_token) = page.fill(found.into_iter().map(|it| (it.name.to_string(), show(it))));
+        let fill = move |_: &_| page.fill(found.into_iter().map(|it| (it.name.to_string(), show(it))));
+        let (schedules, next_page_token) = CALENDARS.run(fill).await?;
         reply(ListSchedulesResponse { schedules, next_page_token })
     }
 
@@ -48,7 +51,11 @@ impl ScheduleService for Api {
         let given = normalize(request.schedule.unwrap_or_default())?;
         let (name, mask) = (Name::parse("schedules", &given.name)?, request.update_mask.unwrap_or_default().paths);
         let seen = self.coordinator.db.schedule(&owner, &name).await?.definition;
-        let submission = schedule::submission_of(&edit(&seen, &given, &mask)?);
+        let wanted = edit(&seen, &given, &mask)?;
+        if wanted.cron != seen.cron {
+            self.require_readable_everywhere(&wanted).await?;
+        }
+        let submission = schedule::submission_of(&wanted);
         // A schedule whose agent has gone can still be disabled.
         if submission != schedule::submission_of(&seen) {
             submission::resolve(&self.coordinator, &owner, submission).await?;
@@ -83,6 +90,16 @@ impl ScheduleService for Api {
         let found = db.firings(stored.id, page.before_number()?, page.limit()).await?;
         let (firings, next_page_token) = page.fill(found.into_iter().map(|(number, it)| (number.to_string(), it)));
         reply(ListFiringsResponse { firings, next_page_token })
+    }
+}
+
+impl Api {
+    async fn require_readable_everywhere(&self, schedule: &Schedule) -> Result<(), Failure> {
+        if !Timetable::of(schedule)?.is_respelled {
+            return Ok(());
+        }
+        let feature = format!("the cron spelling {:?}", schedule.cron);
+        self.coordinator.db.require_of_all_replicas(Capability::CronSpellings, &feature).await
     }
 }
 

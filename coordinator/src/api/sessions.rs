@@ -1,28 +1,35 @@
 //! `SessionService`.
 
+use std::time::Duration;
+
 use cairn_shared::Reason;
 use cairn_shared::proto::v1::session_service_server::SessionService;
 use cairn_shared::proto::v1::*;
+use tokio::time::{Instant, sleep};
 use tonic::{Request, Streaming};
 
 use super::paging::Page;
 use super::{Api, Reply, open, reply};
 use crate::checkpoint::without_conversation;
-use crate::db::CheckpointRef;
+use crate::db::{CheckpointRef, Database};
 use crate::name::Name;
+
+const DESTRUCTION_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[tonic::async_trait]
 impl SessionService for Api {
     async fn get_session(&self, request: Request<GetSessionRequest>) -> Reply<GetSessionResponse> {
         let (owner, request) = open(request)?;
-        let session = self.coordinator.db.session(&owner, &Name::parse("sessions", &request.name)?).await?;
+        let mut session = self.coordinator.db.session(&owner, &Name::parse("sessions", &request.name)?).await?;
+        self.coordinator.db.count_unfinished(std::slice::from_mut(&mut session)).await?;
         reply(GetSessionResponse { session: Some(session.summary) })
     }
 
     async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Reply<ListSessionsResponse> {
         let (owner, request) = open(request)?;
         let page = Page::new(request.page_size, &request.page_token)?;
-        let found = self.coordinator.db.sessions(&owner, page.after_name()?, page.limit()).await?;
+        let mut found = self.coordinator.db.sessions(&owner, page.after_name()?, page.limit()).await?;
+        self.coordinator.db.count_unfinished(&mut found).await?;
         let (sessions, next_page_token) = page.fill(found.into_iter().map(|it| (it.name.to_string(), it.summary)));
         reply(ListSessionsResponse { sessions, next_page_token })
     }
@@ -30,20 +37,23 @@ impl SessionService for Api {
     async fn stop_session(&self, request: Request<StopSessionRequest>) -> Reply<StopSessionResponse> {
         let (owner, request) = open(request)?;
         let session = self.coordinator.db.stop_session(&owner, &Name::parse("sessions", &request.name)?).await?;
-        self.coordinator.sandboxes.await_destruction(session.id).await;
+        await_destruction(&self.coordinator.db, session.id).await;
         reply(StopSessionResponse { session: Some(session.summary) })
     }
 
     async fn delete_session(&self, request: Request<DeleteSessionRequest>) -> Reply<DeleteSessionResponse> {
         let (owner, request) = open(request)?;
-        let id = self.coordinator.db.delete_session(&owner, &Name::parse("sessions", &request.name)?).await?;
-        self.coordinator.sandboxes.await_destruction(id).await;
+        let db = self.coordinator.db.clone();
+        let id = db.remove_session(&owner, &Name::parse("sessions", &request.name)?).await?;
+        // A task, so that it goes on if the client leaves. If it fails, a background loop finishes it.
+        let _ = tokio::spawn(async move { db.purge_session(id).await }).await;
+        await_destruction(&self.coordinator.db, id).await;
         reply(DeleteSessionResponse {})
     }
 
     async fn import_session(&self, request: Request<Streaming<ImportSessionRequest>>) -> Reply<ImportSessionResponse> {
         let (owner, parts) = open(request)?;
-        reply(ImportSessionResponse { session: Some(self.import(&owner, parts).await?.summary) })
+        reply(self.import(&owner, parts).await?)
     }
 
     async fn fork_session(&self, request: Request<ForkSessionRequest>) -> Reply<ForkSessionResponse> {
@@ -68,5 +78,13 @@ impl SessionService for Api {
         let (owner, request) = open(request)?;
         let target = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.checkpoint)?).await?;
         reply(RewindSessionResponse { session: Some(self.coordinator.db.rewind(&target).await?.summary) })
+    }
+}
+
+/// Waits a little for a session's retired sandbox to be gone, so that whoever asked for that finds it so.
+async fn await_destruction(db: &Database, session_id: i64) {
+    let give_up = Instant::now() + DESTRUCTION_TIMEOUT;
+    while Instant::now() < give_up && db.has_retired_sandbox(session_id).await == Ok(true) {
+        sleep(Duration::from_millis(25)).await;
     }
 }

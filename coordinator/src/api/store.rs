@@ -6,15 +6,17 @@ use cairn_shared::proto::v1::{CheckStoreRequest, CheckStoreResponse, CollectGarb
 use tokio::sync::mpsc;
 use tonic::Request;
 
-use super::{Api, Reply, ReplyStream, reply};
+use super::{Api, Reply, ReplyStream, open, reply};
 
 #[tonic::async_trait]
 impl StoreService for Api {
     type CheckStoreStream = ReplyStream<CheckStoreResponse>;
 
     async fn check_store(&self, request: Request<CheckStoreRequest>) -> Reply<Self::CheckStoreStream> {
-        let (storage, read_data) = (self.coordinator.storage.clone(), request.get_ref().read_data);
-        self.stream(|outlet| async move {
+        let (owner, CheckStoreRequest { read_data }) = open(request)?;
+        let storage = self.coordinator.storage.clone();
+        self.stream(owner, |mut outlet| async move {
+            outlet.take_slot().await?;
             let (sender, mut found) = mpsc::channel(1);
             let report = async {
                 while let Some(damage) = found.recv().await {
@@ -28,6 +30,11 @@ impl StoreService for Api {
     }
 
     async fn collect_garbage(&self, request: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
-        reply(self.coordinator.storage.collect(self.coordinator.config.gc_delay.0, request.get_ref().dry_run).await?)
+        let (storage, delay) = (&self.coordinator.storage, self.coordinator.config.gc_delay.0);
+        let (dry_run, mut report) = (request.get_ref().dry_run, CollectGarbageResponse::default());
+        let collected = storage.collect(delay, dry_run, &mut report).await;
+        // Also after a failure, since deleting is what mends a full store.
+        collected.and(storage.delete_orphans(delay, dry_run, &mut report).await)?;
+        reply(report)
     }
 }

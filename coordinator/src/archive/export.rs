@@ -16,6 +16,8 @@ use crate::outlet::Pieces;
 
 /// The chunks of many small files are read together, up to this much.
 const WINDOW_BYTES: u64 = 4 * MIB as u64;
+/// The first path of each hard link is held until the end.
+const FIRST_NAME_BYTES: usize = 256 * MIB;
 
 pub struct Export {
     reader: Reader,
@@ -61,7 +63,14 @@ impl Export {
     pub async fn write<M>(self, output: &mut Pieces<M>) -> Result<(), Failure> {
         let Self { reader, path, top, mut conversation } = self;
         let mut walk = Walk::new((&reader, None), (&reader, Some(&top)), &path);
-        let mut archive = Archive { reader, output, queue: Vec::new(), queued_bytes: 0, first_names: HashMap::new() };
+        let mut archive = Archive {
+            reader,
+            output,
+            queue: Vec::new(),
+            queued_bytes: 0,
+            first_names: HashMap::new(),
+            first_name_bytes: 0,
+        };
         archive.add_entry(path, top).await?;
         while let Some(change) = walk.next().await? {
             let is_cairn_folder = change.path == CAIRN_FOLDER.as_bytes();
@@ -92,6 +101,7 @@ struct Archive<'a, M> {
     queue: Vec<Part>,
     queued_bytes: u64,
     first_names: HashMap<Entry, Vec<u8>>,
+    first_name_bytes: usize,
 }
 
 impl<M> Archive<'_, M> {
@@ -127,8 +137,7 @@ impl<M> Archive<'_, M> {
     }
 
     async fn add_entry(&mut self, path: Vec<u8>, entry: Entry) -> Result<(), Failure> {
-        let first_name =
-            entry.inode_key().map(|key| self.first_names.entry(key).or_insert_with(|| path.clone()).clone());
+        let first_name = self.first_name(&path, &entry)?;
         let (kind, content) = match (first_name.filter(|first| *first != path), entry.body) {
             (Some(first), _) => (MemberKind::HardLink(first), None),
             (None, Body::File(content)) => (self.layout(content).await?, content),
@@ -145,6 +154,21 @@ impl<M> Archive<'_, M> {
             }
         }
         self.push(Part::Bytes(end.to_vec())).await
+    }
+
+    /// `None` if the entry is not a hard link.
+    fn first_name(&mut self, path: &[u8], entry: &Entry) -> Result<Option<Vec<u8>>, Failure> {
+        let Some(key) = entry.inode_key() else { return Ok(None) };
+        let first_name = self.first_names.entry(key).or_insert_with(|| {
+            self.first_name_bytes +=
+                path.len() + if let Body::Symlink(target) = &entry.body { target.len() } else { 0 };
+            path.to_vec()
+        });
+        if self.first_name_bytes > FIRST_NAME_BYTES {
+            return Err(Reason::CheckpointTooLarge
+                .because("the paths of the hard links come to more than 256 MiB; export one folder at a time"));
+        }
+        Ok(Some(first_name.clone()))
     }
 
     async fn layout(&self, content: Option<Link>) -> Result<MemberKind, Failure> {

@@ -1,18 +1,25 @@
 //! Tar archives of workspaces: to and from a checkpoint on the server, and to and from a folder in the CLI.
 //!
-//! The `tar` crate lays out the 512-byte headers. The framing around them is here, because that crate neither writes
-//! nor reads pax sparse files, and holds a header of any length in memory.
+//! The `tar` crate lays out the headers that are written. The rest is here, because that crate neither writes nor
+//! reads pax sparse files, holds a header of any length in memory, and reads some headers unlike GNU tar.
 
+mod batcher;
+mod compression;
 mod conversation;
 mod export;
+mod header;
 mod import;
 mod pack;
+mod pax;
+#[cfg(test)]
+mod properties;
 mod read;
 mod room;
 mod tree;
 mod unpack;
 mod write;
 
+use std::io;
 use std::ops::Range;
 
 use cairn_shared::format::{Mtime, is_valid_name};
@@ -47,6 +54,8 @@ enum MemberKind {
     /// Another name for the earlier member at this path.
     HardLink(Vec<u8>),
     Fifo,
+    /// A checkpoint cannot hold it.
+    Device,
 }
 
 impl MemberKind {
@@ -92,6 +101,21 @@ fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
 /// The zeros that fill the last block of `length` bytes.
 fn padding(length: u64) -> &'static [u8] {
     &[0; BLOCK][..usize::try_from(length.wrapping_neg() % BLOCK as u64).unwrap_or(0)]
+}
+
+/// An error of the stream itself, or of the archive in it.
+fn failure(error: io::Error) -> Failure {
+    match error.downcast::<Failure>() {
+        Ok(failure) => failure,
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+            invalid("the archive ends too early; send a whole tar archive")
+        }
+        Err(error) => invalid(format!("the archive is damaged: {error}; make it again")),
+    }
+}
+
+fn damaged(what: &str) -> io::Error {
+    io::Error::other(what)
 }
 
 fn invalid(cause: impl std::fmt::Display) -> Failure {

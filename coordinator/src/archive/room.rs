@@ -66,6 +66,12 @@ impl Room {
         })
     }
 
+    /// How far a compressed archive may expand: headers, excluded files and all.
+    pub(super) fn most_archive_bytes(&self) -> u64 {
+        let Limits { checkpoint_size, checkpoint_entries, .. } = self.limits;
+        checkpoint_size.0.saturating_mul(4).saturating_add(checkpoint_entries.saturating_mul(PAGE_BYTES))
+    }
+
     pub(super) fn check_entries(&self, folders: usize) -> Result<(), Failure> {
         let most = self.limits.checkpoint_entries;
         refuse_if(self.names + folders as u64 > most, Reason::CheckpointTooLarge, || {

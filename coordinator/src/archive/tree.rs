@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry as Slot;
 
 use cairn_shared::Failure;
-use cairn_shared::format::{Body, Entry, MAX_HEIGHT, Mtime, Sink, build_directory};
+use cairn_shared::format::{Body, Entry, MAX_HEIGHT, Mtime, build_directory};
 
-use super::{Member, invalid, quoted, read, split, steps};
+use super::batcher::Batcher;
+use super::{Member, failure, invalid, quoted, split, steps};
 
 pub struct Tree {
     /// The root is first, and a folder comes after its parent.
@@ -44,6 +45,14 @@ impl Tree {
     }
 
     pub fn add_folder(&mut self, path: &[u8], member: &Member) -> Result<(), Failure> {
+        // A later folder replaces a file. It does not replace a link, where the archive may mean to write through it.
+        let (parent, name) = split(path);
+        if let (Some(Child::Folder(parent)), Some(Child::Inode(replaced))) = (self.find(parent), self.find(path))
+            && !matches!(self.inodes[replaced].entry.body, Body::Symlink(_))
+        {
+            self.folders[parent].children.remove(name);
+            self.inodes[replaced].names -= 1;
+        }
         let index = self.make_folder(path)?;
         (self.folders[index].mode, self.folders[index].mtime) = (member.mode, member.mtime);
         Ok(())
@@ -78,7 +87,7 @@ impl Tree {
         }
     }
 
-    pub fn build(self, sink: &dyn Sink) -> Result<Entry, Failure> {
+    pub async fn build(self, sink: &Batcher) -> Result<Entry, Failure> {
         let mut built = BTreeMap::new();
         for (index, Folder { mode, mtime, children }) in self.folders.into_iter().enumerate().rev() {
             let entries = children.into_iter().filter_map(|(name, child)| match child {
@@ -88,7 +97,8 @@ impl Tree {
                     Some(Entry { name, link_group: if *names > 1 { index as u64 + 1 } else { 0 }, ..entry.clone() })
                 }
             });
-            let listing = build_directory(sink, entries.collect()).map_err(read::failure)?;
+            let listing = build_directory(sink, entries).map_err(failure)?;
+            sink.flush_if_full().await?;
             if listing.height > MAX_HEIGHT {
                 return Err(too_deep());
             }
@@ -104,13 +114,14 @@ impl Tree {
         })
     }
 
-    /// A later file replaces an earlier one, as when tar unpacks.
+    /// A later file replaces an earlier one or an empty folder, as when tar unpacks.
     fn name(&mut self, path: &[u8], inode: usize) -> Result<(), Failure> {
         let (parent, name) = split(path);
         let parent = self.make_folder(parent)?;
         self.inodes[inode].names += 1;
         match self.folders[parent].children.insert(name.to_vec(), Child::Inode(inode)) {
             Some(Child::Inode(replaced)) => self.inodes[replaced].names -= 1,
+            Some(Child::Folder(replaced)) if self.folders[replaced].children.is_empty() => {}
             None if !name.is_empty() => {}
             _ => return Err(invalid(format!("{} is both a folder and a file in the archive", quoted(path)))),
         }

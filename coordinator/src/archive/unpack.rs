@@ -4,26 +4,44 @@
 //! written outside the target, and nothing that is there can be replaced.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use bytes::Bytes;
 use cairn_shared::{Failure, Reason};
+use futures::FutureExt;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
 use rustix::fs::{chmodat, fchmod, futimens, linkat, mkdirat, mknodat, openat, symlinkat, utimensat};
 use rustix::io::Errno;
+use tokio::io::AsyncBufRead;
+use tokio_util::io::StreamReader;
 
 use super::read::ArchiveReader;
 use super::{Member, MemberKind, below, quoted, split, steps};
 
 /// An agent must not be able to plant a program that runs as whoever exported it.
 const FILE_MODE_BITS: u32 = 0o1777;
+const PIECE_BYTES: usize = 256 << 10;
 
 /// Makes `target` if need be. Folders that are there already are added to, and keep their modes.
-pub fn unpack(source: impl Read, target: &Path) -> Result<(), Failure> {
+pub fn unpack(mut source: impl Read, target: &Path) -> Result<(), Failure> {
+    let read = || {
+        let mut piece = Vec::with_capacity(PIECE_BYTES);
+        let count = source.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece);
+        count.map(|count| (count > 0).then(|| Bytes::from(piece))).transpose()
+    };
+    let archive = ArchiveReader::new(StreamReader::new(futures::stream::iter(std::iter::from_fn(read))));
+    // The reader is asynchronous for the server's sake. This source blocks instead, so nothing ever waits.
+    let unpacked = tokio::task::unconstrained(unpack_members(archive, target)).now_or_never();
+    unpacked.unwrap_or_else(|| Err(Failure::internal("unpacking waited for a source that blocks")))
+}
+
+async fn unpack_members(mut archive: ArchiveReader<impl AsyncBufRead + Unpin>, target: &Path) -> Result<(), Failure> {
     let failure = |path: &[u8], error: io::Error| match error.downcast::<Failure>() {
         Ok(failure) => failure,
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => super::read::failure(error),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => super::failure(error),
         Err(error) => {
             let is_taken = matches!(Errno::from_io_error(&error), Some(Errno::EXIST | Errno::NOTDIR | Errno::LOOP));
             let cause =
@@ -32,9 +50,8 @@ pub fn unpack(source: impl Read, target: &Path) -> Result<(), Failure> {
         }
     };
     let mut unpacker = Unpacker::new(target).map_err(|error| failure(b".", error))?;
-    let mut archive = ArchiveReader::new(source);
-    while let Some(member) = archive.next()? {
-        unpacker.add(&member, &mut archive).map_err(|error| failure(&member.path, error))?;
+    while let Some(member) = archive.next().await? {
+        unpacker.add(&member, &mut archive).await.map_err(|error| failure(&member.path, error))?;
     }
     // Last and deepest first, since a folder's mode may shut us out and its time moves with every new name.
     for folder in std::mem::take(&mut unpacker.new_folders).iter().rev() {
@@ -59,7 +76,7 @@ impl Unpacker {
         Ok(Self { current: (Vec::new(), root.try_clone()?), root, is_root_new, new_folders: Vec::new() })
     }
 
-    fn add(&mut self, member: &Member, mut data: impl Read) -> io::Result<()> {
+    async fn add(&mut self, member: &Member, archive: &mut ArchiveReader<impl AsyncBufRead + Unpin>) -> io::Result<()> {
         if member.path.is_empty() {
             self.new_folders.extend(self.is_root_new.then(|| member.clone()));
             return Ok(());
@@ -74,10 +91,14 @@ impl Unpacker {
             },
             MemberKind::File { size, runs } => {
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let mut file = File::from(openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
+                let file = File::from(openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
                 for run in runs {
-                    file.seek(SeekFrom::Start(run.start))?;
-                    io::copy(&mut data.by_ref().take(run.end - run.start), &mut file)?;
+                    for offset in run.clone().step_by(PIECE_BYTES) {
+                        let mut piece =
+                            vec![0; usize::try_from(run.end - offset).unwrap_or(usize::MAX).min(PIECE_BYTES)];
+                        archive.read_data(&mut piece).await?;
+                        file.write_all_at(&piece, offset)?;
+                    }
                 }
                 if member.kind.data_bytes() < *size {
                     file.set_len(*size)?;
@@ -89,6 +110,7 @@ impl Unpacker {
                 symlinkat(target, folder, name)?;
                 utimensat(folder, name, &times(member), AtFlags::SYMLINK_NOFOLLOW)?;
             }
+            MemberKind::Device => {}
             MemberKind::Fifo => {
                 mknodat(folder, name, FileType::Fifo, Mode::empty(), 0)?;
                 chmodat(folder, name, mode, AtFlags::empty())?;

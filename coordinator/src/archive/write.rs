@@ -38,6 +38,7 @@ pub fn header(member: &Member) -> Vec<u8> {
         MemberKind::Symlink(target) => (EntryType::Symlink, &target[..]),
         MemberKind::HardLink(target) => (EntryType::Link, &target[..]),
         MemberKind::Fifo => (EntryType::Fifo, &[][..]),
+        MemberKind::Device => (EntryType::Char, &[][..]),
     };
     for (key, value) in [("path", &path[..]), ("linkpath", target)] {
         if value.len() > NAME_FIELD_BYTES {

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 
 use super::descent::Descent;
 use super::{Reader, Storage, pack};
-use crate::db::{StoredCheckpoint, signed};
+use crate::db::{PinScope, StoredCheckpoint, signed};
 
 /// The checking of one lineage.
 struct Check {
@@ -32,8 +32,8 @@ impl Storage {
             let Some(last) = lineages.last() else { return Ok(summary) };
             after = *last;
             for lineage in lineages {
-                let reader = self.read_lineage(lineage).await?;
-                let checkpoints = self.db.kept(&reader.pin).await?.checkpoints;
+                let reader = self.read_lineage(lineage, PinScope::Lineage).await?;
+                let checkpoints = self.db.kept_checkpoints(&reader.pin).await?;
                 let mut check = Check::new(reader);
                 check.audit_packs(|pack| read_data || sizes.get(&pack.name) != Some(&pack.size)).await?;
                 for checkpoint in checkpoints {
@@ -104,7 +104,7 @@ impl Check {
     async fn descend(&mut self, checkpoint: &StoredCheckpoint) -> Result<(), Failure> {
         let mut descent = Descent::default();
         descent.skip = std::mem::take(&mut self.sound);
-        descent.add(checkpoint);
+        descent.add(checkpoint.digest, &checkpoint.manifest);
         let descended = descent.finish(&self.reader).await;
         self.sound = descent.skip;
         descended?;

@@ -1,8 +1,17 @@
-//! Garbage collection, online.
+//! Garbage collection, while sessions are being written and read.
 //!
-//! For each lineage: mark what its kept checkpoints reach, drop the rest in one transaction, and repack. That
-//! transaction is refused if a checkpoint came or went since the marking, or if anyone else has a pin, so it cannot
-//! take what a capture, restore, fork or reader relies on. Bytes are deleted last, `gc_delay` after their rows.
+//! For each lineage, one collector marks what the kept and the pinned checkpoints reach, drops the rest in one
+//! transaction, and repacks. Bytes are deleted last, `gc_delay` after their rows. It waits for nobody, so three things
+//! can happen meanwhile:
+//!
+//! - **A commit lands between the marking and the sweep.** It records which held objects it reused. If the sweep would
+//!   drop one of them, it is refused, and the collector marks again.
+//! - **The sweep lands during an upload.** It flags the upload's pin. The commit then checks that all it reused is still
+//!   held, and if not, the turn is captured again.
+//! - **A pack is repacked under a reader.** The reader finds the pack gone, and looks its objects up again.
+//!
+//! Only a pin on the whole lineage makes the collector give up. `cairn check`, a repeated capture and older releases
+//! take those.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
@@ -16,11 +25,12 @@ use tokio::time::{Instant, sleep};
 use super::descent::Descent;
 use super::repack::{Usage, worth_repacking};
 use super::{Reader, Storage, pack};
-use crate::db::{Location, Pack, Sweep, signed};
+use crate::db::{Location, Pack, Sweep, Swept, signed};
 use crate::failpoint;
 
-/// How long to look for a quiet moment in one lineage.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// A sweep that is refused is tried again at least this often, and for at least this long.
+const SWEEP_ATTEMPTS: u32 = 5;
+const RETRY_SWEEP_FOR: Duration = Duration::from_secs(3);
 
 /// What the held packs of a lineage contain.
 #[derive(Default)]
@@ -39,14 +49,16 @@ struct Held {
 }
 
 impl Storage {
-    pub async fn collect(&self, delay: Duration, dry_run: bool) -> Result<Report, Failure> {
-        let (mut report, mut after, mut first_failure) = (Report::default(), 0, None);
+    /// Looks only at the lineages that have changed, so idle sessions cost nothing.
+    pub async fn collect(&self, delay: Duration, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
+        self.verify_store().await?;
+        let (mut after, mut first_failure) = (0, None);
         loop {
             let lineages = self.db.lineages_to_collect(after).await?;
             let Some(last) = lineages.last() else { break };
             after = *last;
             for lineage in lineages {
-                match self.collect_lineage(lineage, dry_run, &mut report).await {
+                match self.collect_lineage(lineage, dry_run, report).await {
                     Err(failure) if matches!(failure.reason, Reason::ObjectMissing | Reason::ObjectDamaged) => {
                         tracing::warn!(%failure, "not collecting a damaged lineage");
                         report.damaged_lineages += 1;
@@ -57,9 +69,8 @@ impl Storage {
                 }
             }
         }
-        self.delete_dropped(delay, dry_run, &mut report).await?;
-        self.delete_orphans(delay, dry_run, &mut report).await?;
-        first_failure.map_or(Ok(report), Err)
+        self.delete_dropped(delay, dry_run, report).await?;
+        first_failure.map_or(Ok(()), Err)
     }
 
     async fn collect_lineage(&self, lineage: i64, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
@@ -73,15 +84,23 @@ impl Storage {
     }
 
     async fn sweep_and_repack(&self, reader: &Reader, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
-        let (mut inventory, mut give_up) = (Inventory::default(), None);
+        let (mut inventory, mut refusals, mut give_up) = (Inventory::default(), 0, None);
         let (sweep, usage) = loop {
             let version = inventory.update(reader).await?;
-            let (sweep, usage) = inventory.plan();
+            let (sweep, usage) = inventory.plan(version);
             failpoint::hit("before_sweep").await?;
-            if dry_run || self.db.sweep(&reader.pin, version, &sweep).await? {
+            let swept = if dry_run { Swept::Done } else { self.db.sweep(&reader.pin, &sweep).await? };
+            if swept != Swept::Refused {
+                report.busy_lineages += i64::from(swept == Swept::InUse);
                 break (sweep, usage);
             }
-            if Instant::now() > *give_up.get_or_insert(Instant::now() + PATIENCE) {
+            refusals += 1;
+            if Instant::now() > *give_up.get_or_insert(Instant::now() + RETRY_SWEEP_FOR) && refusals >= SWEEP_ATTEMPTS {
+                let objects = sweep.unreached.len();
+                tracing::warn!(
+                    objects,
+                    "garbage is left for next time: a check or an older replica is using its lineage"
+                );
                 report.busy_lineages += 1;
                 return Ok(());
             }
@@ -107,7 +126,7 @@ impl Storage {
 
     async fn delete_dropped(&self, delay: Duration, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
         if !dry_run {
-            self.db.drop_stray_packs().await?;
+            self.db.drop_abandoned_packs().await?;
         }
         let mut after = 0;
         loop {
@@ -127,7 +146,8 @@ impl Storage {
     }
 
     /// A pack has its row before it is stored, so one that is listed and has none is of no use to this database.
-    async fn delete_orphans(&self, delay: Duration, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
+    /// This lists the whole store.
+    pub async fn delete_orphans(&self, delay: Duration, dry_run: bool, report: &mut Report) -> Result<(), Failure> {
         self.verify_store().await?;
         let before = |age: Duration| SystemTime::now().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH);
         let (cutoff, mut after) = (before(delay), None);
@@ -154,35 +174,43 @@ impl Storage {
 }
 
 impl Inventory {
-    /// Takes in the checkpoints and packs that are new since the last call, and returns the version that they are of.
+    /// Takes in the packs and checkpoints that are new since the last call. Returns a version from before it looked.
+    ///
+    /// The order matters. A pack that it misses was committed after that version, so the sweep checks what it reused.
+    /// And a checkpoint can be pinned only while it is kept, so one that is no longer kept already has its pins.
     async fn update(&mut self, reader: &Reader) -> Result<i64, Failure> {
-        let db = &reader.storage.db;
-        let kept = db.kept(&reader.pin).await?;
-        let manifests: HashSet<_> = kept.checkpoints.iter().map(|checkpoint| checkpoint.digest).collect();
-        // Marking afresh would take so long that a busy session's next commit always came first.
-        self.has_stale_marks |= !self.marked.is_subset(&manifests);
-        self.marked = manifests;
-        kept.checkpoints.iter().for_each(|checkpoint| self.marks.add(checkpoint));
-        self.marks.finish(reader).await?;
-        self.marks.chunks.clear();
-        for pack in db.held_packs(&reader.pin).await? {
+        let (db, pin) = (&reader.storage.db, &reader.pin);
+        let version = db.lineage_version(pin).await?;
+        for pack in db.held_packs(pin).await? {
             if let Entry::Vacant(new) = self.packs.entry(pack.id) {
                 let held = |Location { digest, size, damaged, .. }| Held { digest, size, damaged };
                 let objects = db.objects_in(pack.id).await?.into_iter().map(held).collect();
                 new.insert((pack, objects));
             }
         }
-        Ok(kept.version)
+        let kept: Vec<_> = db.kept_checkpoints(pin).await?.into_iter().map(|it| (it.digest, it.manifest)).collect();
+        let pinned = db.pinned_manifests(pin).await?;
+        for (digest, manifest) in kept.iter().chain(&pinned) {
+            self.marks.add(*digest, manifest);
+            self.marked.insert(*digest);
+        }
+        // Marks are never taken back, so that each attempt has less to do than the last.
+        self.has_stale_marks = self.marked != kept.iter().map(|(digest, _)| *digest).collect();
+        self.marks.finish(reader).await?;
+        self.marks.chunks.clear();
+        Ok(version)
     }
 
     /// What to drop, and how full each pack is after that.
-    fn plan(&self) -> (Sweep, Vec<Usage>) {
+    fn plan(&self, version: i64) -> (Sweep, Vec<Usage>) {
         let all = || self.packs.values().flat_map(|(_, objects)| objects);
         let mut unmended: HashSet<_> = all().filter(|object| object.damaged).map(|object| object.digest).collect();
         for sound in all().filter(|object| !object.damaged) {
             unmended.remove(&sound.digest);
         }
-        let (mut sweep, mut usage) = (Sweep { leaves_garbage: self.has_stale_marks, ..Sweep::default() }, Vec::new());
+        let unreached = all().map(|object| object.digest).filter(|digest| !self.marks.found.contains(digest)).collect();
+        let mut sweep = Sweep { version, unreached, leaves_garbage: self.has_stale_marks, ..Sweep::default() };
+        let mut usage = Vec::new();
         for (pack, objects) in self.packs.values() {
             // A damaged copy goes once there is a sound one. Sound twins both stay, in case one is damaged unnoticed.
             let is_live = |object: &&Held| {

@@ -3,11 +3,11 @@
 use std::collections::{HashSet, VecDeque};
 
 use cairn_shared::Failure;
-use cairn_shared::format::{Digest, Kind, Link, Node, Object};
+use cairn_shared::format::{Digest, Kind, Link, Manifest, Node, Object};
 
 use super::Reader;
 use super::reader::runs;
-use crate::db::{Location, StoredCheckpoint};
+use crate::db::Location;
 
 const LOOKUP: usize = 2048;
 
@@ -24,9 +24,9 @@ pub struct Descent {
 }
 
 impl Descent {
-    pub fn add(&mut self, checkpoint: &StoredCheckpoint) {
-        self.follow(Link::bare(Kind::Manifest, checkpoint.digest));
-        checkpoint.manifest.roots.links().for_each(|link| self.follow(link));
+    pub fn add(&mut self, digest: Digest, manifest: &Manifest) {
+        self.follow(Link::bare(Kind::Manifest, digest));
+        manifest.roots.links().for_each(|link| self.follow(link));
     }
 
     /// Reads and verifies some more nodes and manifests. `None` when all have been read.

@@ -8,6 +8,7 @@ mod check;
 mod collect;
 mod content;
 mod descent;
+mod footprint;
 mod fork;
 mod pack;
 mod reader;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use cairn_shared::{Failure, Reason};
 pub use content::{Content, Piece};
+pub use footprint::require_restorable;
 pub use fork::without_conversation;
 pub use reader::Reader;
 pub use restore::Restore;
@@ -31,7 +33,7 @@ pub use upload::Upload;
 pub use walk::{Change, Walk};
 
 use crate::config::Limits;
-use crate::db::{CheckpointRef, Database, StoredCheckpoint, persist};
+use crate::db::{CheckpointRef, Database, PinScope, StoredCheckpoint, persist};
 use crate::name::Name;
 use crate::store::{Store, StoreError};
 
@@ -46,6 +48,7 @@ pub struct Storage {
     deployment: Arc<str>,
     limits: Arc<Limits>,
     cache: Arc<cache::Cache>,
+    footprints: Arc<footprint::Footprints>,
 }
 
 impl Storage {
@@ -55,13 +58,24 @@ impl Storage {
         if !is_marked && matches!(store.fetch(MARKER).await, Err(StoreError::Missing(_))) {
             store.put(MARKER, Bytes::from(deployment.clone())).await?;
         }
-        let storage =
-            Self { db, store, deployment: deployment.into(), limits: Arc::new(limits.clone()), cache: Arc::default() };
+        let storage = Self {
+            db,
+            store,
+            deployment: deployment.into(),
+            limits: Arc::new(limits.clone()),
+            cache: Arc::default(),
+            footprints: Arc::default(),
+        };
         storage.verify_store().await?;
         if !is_marked {
             storage.db.record_store_marked().await?;
         }
         Ok(storage)
+    }
+
+    /// The same store, reached through another handle to the same database.
+    pub fn through(&self, db: Database) -> Self {
+        Self { db, ..self.clone() }
     }
 
     pub fn deployment(&self) -> &str {
@@ -93,16 +107,16 @@ impl Storage {
 
     /// Like `open_checkpoint`, for one that was already found.
     pub async fn read_checkpoint(&self, checkpoint: &StoredCheckpoint) -> Result<Reader, Failure> {
-        let reader = Reader::new(self.clone(), self.db.pin(checkpoint.lineage).await?);
+        let pin = self.db.pin(checkpoint.lineage, PinScope::Checkpoint(&checkpoint.manifest)).await?;
+        let reader = Reader::new(self.clone(), pin);
         // Only what is still kept after the pin is safe from the collector.
         let removed = || Reason::SessionNotFound.because(format!("session {} was just removed", checkpoint.session));
         self.db.checkpoint_at(checkpoint.session_id, checkpoint.turn).await?.ok_or_else(removed)?.require_kept()?;
         Ok(reader)
     }
 
-    /// For the holder of a session's lease, whose head cannot expire.
-    pub async fn read_lineage(&self, lineage: i64) -> Result<Reader, Failure> {
-        Ok(Reader::new(self.clone(), persist(|| self.db.pin(lineage)).await?))
+    pub async fn read_lineage(&self, lineage: i64, scope: PinScope<'_>) -> Result<Reader, Failure> {
+        Ok(Reader::new(self.clone(), persist(|| self.db.pin(lineage, scope)).await?))
     }
 
     /// Starts the first checkpoint of a new lineage.

@@ -11,7 +11,7 @@ use cairn_shared::{Failure, Reason};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::{Storage, compute, pack};
-use crate::db::{Location, Pack, Pin, persist};
+use crate::db::{Location, Pin, persist};
 use crate::store::{DAMAGE_REMEDY, StoreError};
 
 /// Reading over a gap this small is cheaper than another request.
@@ -23,7 +23,8 @@ const PARALLEL_READS: usize = 4;
 pub struct Reader {
     pub(super) storage: Storage,
     pub(super) pin: Arc<Pin>,
-    packs: Arc<Mutex<HashMap<i64, Pack>>>,
+    /// The keys of packs in the store.
+    keys: Arc<Mutex<HashMap<i64, String>>>,
     uses_cache: bool,
 }
 
@@ -35,7 +36,7 @@ pub(super) struct Audit {
 
 impl Reader {
     pub(super) fn new(storage: Storage, pin: Pin) -> Self {
-        Self { storage, pin: Arc::new(pin), packs: Arc::default(), uses_cache: false }
+        Self { storage, pin: Arc::new(pin), keys: Arc::default(), uses_cache: false }
     }
 
     pub fn pin(&self) -> &Pin {
@@ -152,6 +153,9 @@ impl Reader {
                     return Ok(kept);
                 }
             }
+            if persist(|| self.storage.db.pack(pack)).await?.is_none() {
+                return Box::pin(self.read_moved(run, keep)).await;
+            }
             // The fault may be in a cached copy, or in a part of the pack that these objects do not use.
             let audit = self.audit(pack).await?;
             if run.iter().any(|location| audit.damaged.contains(&location.digest)) {
@@ -161,10 +165,23 @@ impl Reader {
         Err(Reason::StoreUnavailable.because("the store answers the same request with different bytes; check it"))
     }
 
+    /// For objects whose pack was repacked after they were located. They may come in another order.
+    async fn read_moved<T: Send + 'static>(
+        &self,
+        run: Vec<Location>,
+        keep: fn(Object, Bytes) -> T,
+    ) -> Result<Vec<T>, Failure> {
+        let (digests, mut kept): (Vec<_>, _) = (run.iter().map(|location| location.digest).collect(), Vec::new());
+        for run in runs(self.locate(&digests).await?) {
+            kept.extend(self.read_verified(run, keep).await?);
+        }
+        Ok(kept)
+    }
+
     /// `None` if what is there is not these objects.
     async fn read(&self, run: &[Location]) -> Result<Option<Vec<Object>>, Failure> {
         let (Some(first), Some(last)) = (run.first(), run.last()) else { return Ok(Some(Vec::new())) };
-        let key = pack::key(&self.pack(first.pack).await?);
+        let Some(key) = self.key(first.pack).await? else { return Ok(None) };
         match self.storage.store.get(&key, first.start..last.start + last.size).await {
             Ok(bytes) => Ok(run.iter().map(|location| pack::object_at(&bytes, first.start, location).ok()).collect()),
             Err(StoreError::Missing(_) | StoreError::Truncated(_)) => Ok(None),
@@ -175,7 +192,9 @@ impl Reader {
     /// Hashes every object of a pack, as the store itself has it, and records which are damaged.
     pub(super) async fn audit(&self, id: i64) -> Result<Audit, Failure> {
         let Storage { db, store, .. } = &self.storage;
-        let key = pack::key(&self.pack(id).await?);
+        let Some(key) = self.key(id).await? else {
+            return Ok(Audit { damaged: HashSet::new(), failure: Failure::internal("a dropped pack was blamed") });
+        };
         store.forget(&key).await;
         let (bytes, failure) = match store.fetch(&key).await {
             Ok(bytes) => {
@@ -196,14 +215,14 @@ impl Reader {
         Ok(Audit { damaged: damaged.into_iter().collect(), failure })
     }
 
-    async fn pack(&self, id: i64) -> Result<Pack, Failure> {
-        let known = || lock(&self.packs);
-        if let Some(pack) = known().get(&id) {
-            return Ok(pack.clone());
+    /// `None` for a pack that is found to have been dropped.
+    async fn key(&self, pack: i64) -> Result<Option<String>, Failure> {
+        if let Some(key) = lock(&self.keys).get(&pack) {
+            return Ok(Some(key.clone()));
         }
-        let pack = persist(|| self.storage.db.pack(id)).await?;
-        known().insert(id, pack.clone());
-        Ok(pack)
+        let key = persist(|| self.storage.db.pack(pack)).await?.as_ref().map(pack::key);
+        lock(&self.keys).extend(key.clone().map(|key| (pack, key)));
+        Ok(key)
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Restore {
 impl Restore {
     pub fn new(reader: Reader, checkpoint: &StoredCheckpoint) -> Self {
         let mut descent = Descent::default();
-        descent.add(checkpoint);
+        descent.add(checkpoint.digest, &checkpoint.manifest);
         Self { reader, descent, batch: Vec::new(), batch_bytes: 0 }
     }
 

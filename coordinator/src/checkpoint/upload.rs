@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::mem;
 
-use cairn_shared::format::{Digest, Kind, Link, Manifest, OBJECT_BYTES, Object, Roots};
+use cairn_shared::Failure;
+use cairn_shared::format::{Digest, Kind, Link, Manifest, OBJECT_BYTES, Object};
 use cairn_shared::limits::MIB;
-use cairn_shared::{Failure, Reason};
 use tokio::task::JoinSet;
 
+use super::footprint::{most_pieces, require_within_limits, too_large};
 use super::pack::{self, FinishedPack, PackWriter};
 use super::verify::{Claim, Verified, totals, verify};
 use super::{Reader, compute};
@@ -28,7 +29,7 @@ const SMALL_TURN_BYTES: u64 = MIB as u64;
 pub struct Upload {
     reader: Reader,
     /// The facts of objects that are held or that this upload has taken.
-    known: HashMap<Digest, Vec<u8>>,
+    known: HashMap<Digest, Known>,
     /// Whether no other is held, once that has been asked.
     knows_all: Option<bool>,
     /// Nodes are packed apart from chunks, so that walking a large tree reads one place.
@@ -38,6 +39,12 @@ pub struct Upload {
     received_bytes: u64,
     received_objects: u64,
     stored_bytes: u64,
+}
+
+struct Known {
+    facts: Vec<u8>,
+    /// It is held, and the pin has yet to be told that this upload relies on it.
+    is_unreported: bool,
 }
 
 impl Upload {
@@ -82,12 +89,12 @@ impl Upload {
         let claims: Vec<_> = manifest.roots.links().map(|link| Claim::of_link(&link)).collect();
         self.look_up(claims.iter().map(|claim| claim.digest)).await?;
         self.check(&claims)?;
-        self.check_limits(&manifest.roots)?;
 
         let content = manifest.encode();
         let link = Link::bare(Kind::Manifest, Digest::of(Kind::Manifest, &content));
         self.nodes.push(&Object::seal(link.kind, link.digest, &content), totals(&link));
         self.flush().await?;
+        require_within_limits(&self.reader.cached(), &manifest.roots).await?;
         Ok(self.stored_bytes)
     }
 
@@ -101,9 +108,9 @@ impl Upload {
             objects.iter().flat_map(|new| new.claims.iter().map(|claim| claim.digest).chain([new.object.digest]));
         self.look_up(named.collect::<Vec<_>>()).await?;
         for Verified { object, facts, claims } in objects {
-            if !self.known.contains_key(&object.digest) {
+            if self.rely_on(object.digest).is_none() {
                 self.check(&claims)?;
-                self.known.insert(object.digest, facts.clone());
+                self.known.insert(object.digest, Known { facts: facts.clone(), is_unreported: false });
                 self.pack(&object, facts).await?;
             }
         }
@@ -142,11 +149,22 @@ impl Upload {
 
     /// A damaged copy does not count, so that a sound one is stored again.
     fn learn(&mut self, held: Vec<Location>) {
-        self.known.extend(held.into_iter().filter(|copy| !copy.damaged).map(|copy| (copy.digest, copy.facts)));
+        for copy in held.into_iter().filter(|copy| !copy.damaged) {
+            self.known.entry(copy.digest).or_insert(Known { facts: copy.facts, is_unreported: true });
+        }
     }
 
-    fn check(&self, claims: &[Claim]) -> Result<(), Failure> {
-        Ok(claims.iter().try_for_each(|claim| claim.check(self.known.get(&claim.digest).map(Vec::as_slice)))?)
+    /// The object's facts, if it is held or has been taken.
+    fn rely_on(&mut self, digest: Digest) -> Option<&[u8]> {
+        let known = self.known.get_mut(&digest)?;
+        if mem::take(&mut known.is_unreported) {
+            self.reader.pin.note_reuse(digest);
+        }
+        Some(&known.facts)
+    }
+
+    fn check(&mut self, claims: &[Claim]) -> Result<(), Failure> {
+        Ok(claims.iter().try_for_each(|claim| claim.check(self.rely_on(claim.digest)))?)
     }
 
     /// Ends a stream that is longer than any checkpoint within the limits could need.
@@ -154,33 +172,14 @@ impl Upload {
         self.received_objects += objects.len() as u64;
         self.received_bytes += objects.iter().map(|object| u64::from(object.length)).sum::<u64>();
         let limits = &self.reader.storage.limits;
-        let node_bytes = self.most_pieces().saturating_mul(128);
+        let node_bytes = most_pieces(limits).saturating_mul(128);
         if self.received_bytes > limits.checkpoint_size.0.saturating_add(node_bytes) {
             return Err(too_large("limits.checkpoint_size", limits.checkpoint_size));
         }
-        if self.received_objects > self.most_pieces() {
+        if self.received_objects > most_pieces(limits) {
             return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
         }
         Ok(())
-    }
-
-    fn check_limits(&self, roots: &Roots) -> Result<(), Failure> {
-        let limits = &self.reader.storage.limits;
-        if roots.total(|link| link.data_bytes) > limits.checkpoint_size.0 {
-            return Err(too_large("limits.checkpoint_size", limits.checkpoint_size));
-        }
-        if roots.total(|link| link.entries) > limits.checkpoint_entries
-            || roots.total(|link| link.pieces) > self.most_pieces()
-        {
-            return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
-        }
-        Ok(())
-    }
-
-    /// Real files have at most a chunk and a hole for every 4 KiB block. Only a crafted tree has more.
-    fn most_pieces(&self) -> u64 {
-        let limits = &self.reader.storage.limits;
-        limits.checkpoint_entries.saturating_mul(3).saturating_add(limits.checkpoint_size.0 / 2048).saturating_add(64)
     }
 
     /// Stores what is still in memory, and waits for all.
@@ -219,10 +218,4 @@ impl Upload {
             failpoint::hit("after_put_pack").await
         });
     }
-}
-
-fn too_large(key: &str, limit: impl std::fmt::Display) -> Failure {
-    Reason::CheckpointTooLarge.because(format!(
-        "the checkpoint is over {key}, which is {limit}; raise it, or add what need not be kept to the agent's `exclude`"
-    ))
 }

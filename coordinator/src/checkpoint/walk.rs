@@ -4,13 +4,15 @@ use std::cmp::Ordering;
 use std::collections::{HashMap, VecDeque};
 
 use bytes::Bytes;
-use cairn_shared::Failure;
 use cairn_shared::format::{Body, Digest, Entry, Link, Node};
+use cairn_shared::{Failure, Reason};
 
 use super::Reader;
 
 /// Nodes that are read along with one that is needed, since they are likely to be next.
 const READ_AHEAD: usize = 32;
+/// The walk holds the rest of one page for each level that it is inside. No tree of a real project comes near this.
+const PENDING_BYTES: usize = 128 << 20;
 
 /// A path whose entries differ in any way. A folder comes before what is in it.
 #[derive(Clone, Debug)]
@@ -43,6 +45,8 @@ pub struct Walk {
     /// The depth before the last change was entered.
     depth: usize,
     read_ahead: HashMap<Digest, Bytes>,
+    /// The size of the parts in `folders`.
+    pending_bytes: usize,
 }
 
 struct Folder {
@@ -65,11 +69,18 @@ impl Walk {
             folders: vec![Folder::new(path.len(), [before.1, after.1])],
             depth: 0,
             read_ahead: HashMap::new(),
+            pending_bytes: 0,
         }
     }
 
     /// Depth first, by name.
     pub async fn next(&mut self) -> Result<Option<Change>, Failure> {
+        Ok(self.next_entries().await?.map(|[before, after]| Change { path: self.path.clone(), before, after }))
+    }
+
+    /// Like `next`, without the cost of copying a path.
+    pub async fn next_entries(&mut self) -> Result<Option<[Option<Entry>; 2]>, Failure> {
+        tokio::task::consume_budget().await;
         while let Some(folder) = self.folders.last_mut() {
             let [before, after] = &mut folder.sides;
             let taken = match (before.front(), after.front()) {
@@ -78,6 +89,7 @@ impl Walk {
                     continue;
                 }
                 (Some(a), Some(b)) if a.is_same(b) => {
+                    self.pending_bytes -= a.size() + b.size();
                     before.pop_front();
                     after.pop_front();
                     continue;
@@ -89,6 +101,7 @@ impl Walk {
                 },
                 _ => [before.pop_front(), after.pop_front()],
             };
+            self.pending_bytes -= taken.iter().flatten().map(Part::size).sum::<usize>();
             let mut entries = [None, None];
             for (side, part) in taken.into_iter().enumerate() {
                 match part {
@@ -97,8 +110,8 @@ impl Walk {
                     None => {}
                 }
             }
-            if let Some(change) = self.enter(entries) {
-                return Ok(Some(change));
+            if self.enter(&entries).is_some() {
+                return Ok(Some(entries));
             }
         }
         Ok(None)
@@ -118,12 +131,11 @@ impl Walk {
             } else if change.alters_a_file() {
                 count += 1;
             }
-            tokio::task::consume_budget().await;
         }
         Ok(count)
     }
 
-    fn enter(&mut self, [before, after]: [Option<Entry>; 2]) -> Option<Change> {
+    fn enter(&mut self, [before, after]: &[Option<Entry>; 2]) -> Option<()> {
         let name = &before.as_ref().or(after.as_ref())?.name;
         self.path.truncate(self.folders.last()?.path_length);
         if !self.path.is_empty() {
@@ -132,7 +144,7 @@ impl Walk {
         self.path.extend_from_slice(name);
         self.depth = self.folders.len();
         self.folders.push(Folder::new(self.path.len(), [before.as_ref(), after.as_ref()]));
-        Some(Change { path: self.path.clone(), before, after })
+        Some(())
     }
 
     /// Puts what a page holds in its place.
@@ -154,6 +166,11 @@ impl Walk {
             }
             Node::Extents(_) => return Err(Failure::internal("a file was read as a directory")),
         };
+        self.pending_bytes += parts.iter().map(Part::size).sum::<usize>();
+        if self.pending_bytes > PENDING_BYTES {
+            return Err(Reason::CheckpointTooLarge
+                .because("too many large folders are nested in one another; flatten them, or exclude them"));
+        }
         if let Some(folder) = self.folders.last_mut() {
             parts.into_iter().rev().for_each(|part| folder.sides[side].push_front(part));
         }
@@ -175,6 +192,18 @@ impl Folder {
 }
 
 impl Part {
+    /// 0 for the whole listing that a folder begins as.
+    fn size(&self) -> usize {
+        match self {
+            Self::Page { first, .. } if first.is_empty() => 0,
+            Self::Page { first, .. } => size_of::<Self>() + first.len(),
+            Self::Entry(Entry { name, body: Body::Symlink(target), .. }) => {
+                size_of::<Self>() + name.len() + target.len()
+            }
+            Self::Entry(entry) => size_of::<Self>() + entry.name.len(),
+        }
+    }
+
     fn is_same(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Entry(a), Self::Entry(b)) => a == b,

@@ -83,6 +83,9 @@ impl ConfigFile {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(code) = crate::schema::main_if_checker() {
+        return code;
+    }
     let cli = Cli::parse();
     let output = Output::new(cli.json);
     match block_on(cli.command.run(&cli.connection, output)) {

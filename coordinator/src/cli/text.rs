@@ -120,3 +120,20 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn no_control_survives_however_text_is_split(pieces in prop::collection::vec("[\\x00-\\x1f\\x7f-\\x9f\\x1b\\[\\];0m\u{202e}é]{0,8}", 0..5)) {
+            let mut cleaner = Cleaner::default();
+            let cleaned: String = pieces.iter().map(|piece| cleaner.clean(piece)).collect();
+            prop_assert!(cleaned.chars().all(|c| "\n\t".contains(c) || !is_control(c)));
+            prop_assert_eq!(cleaned, clean(&pieces.concat()));
+        }
+    }
+}

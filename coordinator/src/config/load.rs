@@ -108,6 +108,8 @@ impl Config {
         check(self.limits.prompt_size <= Size::mib(3), "limits.prompt_size", "can be at most \"3MiB\"")?;
         let ceiling = AttachmentLimits::CEILING;
         check(self.limits.attachments <= ceiling.count, "limits.attachments", "can be at most 256")?;
+        check(self.limits.connections >= 8, "limits.connections", "must be at least 8")?;
+        check(self.limits.calls >= 8, "limits.calls", "must be at least 8")?;
         let fits = self.limits.attachment_size.as_usize() <= ceiling.bytes;
         check(fits, "limits.attachment_size", "can be at most \"3MiB\"")?;
 

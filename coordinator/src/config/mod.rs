@@ -115,6 +115,10 @@ pub struct Limits {
     pub checkpoint_entries: u64,
     pub queued_per_session: u32,
     pub queued: u32,
+    /// Connections to one replica's API.
+    pub connections: usize,
+    /// Calls that one replica has in progress, streams included.
+    pub calls: usize,
     /// The default is half of the host's memory.
     pub warm_memory: Option<Size>,
 }
@@ -195,6 +199,8 @@ impl Default for Limits {
             checkpoint_entries: 2_000_000,
             queued_per_session: 100,
             queued: 10_000,
+            connections: 10_000,
+            calls: 20_000,
             warm_memory: None,
         }
     }

@@ -11,7 +11,8 @@ use crate::name::Name;
 use crate::time;
 
 pub(super) const SELECT_CHECKPOINTS: &str =
-    "SELECT c.*, s.owner, s.name, s.agent, s.lineage_id FROM checkpoints c JOIN sessions s ON s.id = c.session_id";
+    "SELECT c.session_id, c.turn, c.parent_turn, c.expired, c.digest, c.manifest, c.summary,
+         s.owner, s.name, s.agent, s.lineage_id FROM checkpoints c JOIN sessions s ON s.id = c.session_id";
 
 /// How a request names a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -4,28 +4,40 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use cairn_shared::Failure;
-use cairn_shared::format::Digest;
+use cairn_shared::format::{Digest, Kind, Manifest};
 
 use super::checkpoints::{SELECT_CHECKPOINTS, checkpoint};
-use super::objects::{pack, pinning};
-use super::{Database, Pack, Pin, StoredCheckpoint, Tx, each, one, sql};
+use super::objects::pack;
+use super::pins::pinning;
+use super::{Database, Pack, Pin, PinScope, Row, StoredCheckpoint, Tx, each, one, sql};
 
 const PAGE: usize = 500;
-
-/// A lineage's kept checkpoints. If its version is unchanged later, so are they.
-pub struct Kept {
-    pub version: i64,
-    pub checkpoints: Vec<StoredCheckpoint>,
-}
+/// No pin has this id. Giving it to a pack hides all of the pack's objects at once, as an abandoned upload.
+const NO_PIN: i64 = 0;
+/// One transaction deletes the rows of about this many objects.
+const DROPPED_OBJECTS: u64 = 8192;
 
 /// What stops being held, all at once.
 #[derive(Default)]
 pub struct Sweep {
+    /// The lineage's version before anything was marked.
+    pub version: i64,
     pub packs: Vec<i64>,
     /// Objects of packs that stay.
     pub objects: Vec<(i64, Vec<Digest>)>,
+    /// Every object in those two that nothing reached.
+    pub unreached: HashSet<Digest>,
     /// Whether the lineage needs another collection even if nothing more changes.
     pub leaves_garbage: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Swept {
+    Done,
+    /// Done, but others have pins, so there may be more to drop once they have let go.
+    InUse,
+    /// Nothing was dropped, since the marks are out of date or somebody has pinned the whole lineage.
+    Refused,
 }
 
 impl Database {
@@ -37,16 +49,31 @@ impl Database {
 
     /// The next page of lineages that have changed since they were collected, or have uploads.
     pub async fn lineages_to_collect(&self, after: i64) -> Result<Vec<i64>, Failure> {
-        let select = "SELECT id FROM lineages WHERE id > $1 AND (version > collected_version
-                      OR id IN (SELECT lineage_id FROM packs WHERE pin_id IS NOT NULL)) ORDER BY id LIMIT $2";
+        let select = "SELECT id FROM lineages WHERE version > collected_version AND id > $1
+                      UNION SELECT lineage_id FROM packs WHERE pin_id IS NOT NULL AND lineage_id > $1
+                          AND EXISTS (SELECT 1 FROM lineages WHERE lineages.id = lineage_id)
+                      ORDER BY id LIMIT $2";
         each(&self.read(sql!(select, after, PAGE)).await?, |row| row.get("id"))
     }
 
-    pub async fn kept(&self, pin: &Pin) -> Result<Kept, Failure> {
-        let version = self.read(sql!("SELECT version FROM lineages WHERE id = $1", pin.lineage)).await?;
+    /// It rises whenever the lineage's kept checkpoints change.
+    pub async fn lineage_version(&self, pin: &Pin) -> Result<i64, Failure> {
+        let rows = self.read(sql!("SELECT version FROM lineages WHERE id = $1", pin.lineage)).await?;
+        rows.first().map_or(Ok(0), |row| row.get("version"))
+    }
+
+    pub async fn kept_checkpoints(&self, pin: &Pin) -> Result<Vec<StoredCheckpoint>, Failure> {
         let select = format!("{SELECT_CHECKPOINTS} WHERE s.lineage_id = $1 AND NOT c.expired ORDER BY s.name, c.turn");
-        let checkpoints = each(&self.read(sql!(select, pin.lineage)).await?, checkpoint)?;
-        Ok(Kept { version: version.first().map_or(Ok(0), |row| row.get("version"))?, checkpoints })
+        each(&self.read(sql!(select, pin.lineage)).await?, checkpoint)
+    }
+
+    /// The checkpoints that are being read, each with its digest.
+    pub async fn pinned_manifests(&self, pin: &Pin) -> Result<Vec<(Digest, Manifest)>, Failure> {
+        let select = "SELECT DISTINCT manifest FROM pins WHERE lineage_id = $1 AND LENGTH(manifest) > 0";
+        each(&self.read(sql!(select, pin.lineage)).await?, |row| {
+            let encoded: Vec<u8> = row.get("manifest")?;
+            Ok((Digest::of(Kind::Manifest, &encoded), Manifest::decode(&encoded)?))
+        })
     }
 
     /// `None` if another collector has the lineage, or it is gone.
@@ -55,27 +82,24 @@ impl Database {
         pinning(async move {
             let mut tx = db.begin().await?;
             tx.lock_lineage(lineage).await?;
-            let is_pinned = !tx.run(pin.insertion(true)).await?.is_empty();
+            let is_pinned = !tx.run(pin.insertion(PinScope::Lineage, true)).await?.is_empty();
             tx.commit().await?;
             Ok(is_pinned.then_some(pin))
         })
         .await
     }
 
-    /// Applies a sweep and drops abandoned uploads. Refuses if the lineage has changed or anyone else has a pin.
-    pub async fn sweep(&self, pin: &Pin, version: i64, sweep: &Sweep) -> Result<bool, Failure> {
+    pub async fn sweep(&self, pin: &Pin, sweep: &Sweep) -> Result<Swept, Failure> {
         let mut tx = self.begin().await?;
-        if tx.lock_lineage(pin.lineage).await? != Some(version) {
-            return Ok(false);
+        let Some(version) = tx.lock_lineage(pin.lineage).await? else { return Ok(Swept::Refused) };
+        // The collector's own pin must be the only wide one, and is missing if it has lapsed.
+        let pins = tx.run(sql!("SELECT id, is_narrow FROM pins WHERE lineage_id = $1", pin.lineage)).await?;
+        let pins: Vec<(i64, bool)> = each(&pins, |row| Ok((row.get("id")?, row.get("is_narrow")?)))?;
+        let is_unhindered = pins.iter().filter(|(_, is_narrow)| !is_narrow).map(|(id, _)| *id).eq([pin.id]);
+        if !is_unhindered || !tx.are_marks_current(pin.lineage, version, sweep).await? {
+            return Ok(Swept::Refused);
         }
-        let pins = tx.run(sql!("SELECT id FROM pins WHERE lineage_id = $1", pin.lineage)).await?;
-        if each(&pins, |row| row.get::<i64>("id"))? != [pin.id] {
-            return Ok(false);
-        }
-        let uploads = "SELECT id FROM packs WHERE lineage_id = $1 AND pin_id IS NOT NULL";
-        let abandoned = each(&tx.run(sql!(uploads, pin.lineage)).await?, |row| row.get("id"))?;
-        tx.drop_packs(&abandoned).await?;
-        tx.drop_packs(&sweep.packs).await?;
+        tx.hide_packs(&sweep.packs).await?;
         for (pack, digests) in &sweep.objects {
             for digests in digests.chunks(1024) {
                 let mut query = sql!("DELETE FROM objects WHERE pack_id = $1 AND digest IN ", *pack);
@@ -83,14 +107,19 @@ impl Database {
                 tx.run(query).await?;
             }
         }
-        if !sweep.leaves_garbage {
+        tx.run(sql!("DELETE FROM reuses WHERE lineage_id = $1", pin.lineage)).await?;
+        let is_in_use = pins.len() > 1;
+        if is_in_use && !sweep.unreached.is_empty() {
+            tx.run(sql!("UPDATE pins SET was_swept = TRUE WHERE lineage_id = $1", pin.lineage)).await?;
+        }
+        if !is_in_use && !sweep.leaves_garbage && version == sweep.version {
             tx.run(sql!("UPDATE lineages SET collected_version = version WHERE id = $1", pin.lineage)).await?;
             let unused =
                 "DELETE FROM lineages WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM sessions WHERE lineage_id = $1)";
             tx.run(sql!(unused, pin.lineage)).await?;
         }
         tx.commit().await?;
-        Ok(true)
+        Ok(if is_in_use { Swept::InUse } else { Swept::Done })
     }
 
     /// Replaces `old` with the pin's packs, which hold the same objects. Refuses if the pin has lapsed.
@@ -99,7 +128,7 @@ impl Database {
         if tx.hold_packs(pin).await?.is_none() {
             return Ok(false);
         }
-        tx.drop_packs(old).await?;
+        tx.hide_packs(old).await?;
         let collected =
             "UPDATE lineages SET collected_version = version WHERE id = $1 AND collected_version = version - 1";
         tx.run(sql!(collected, pin.lineage)).await?;
@@ -107,22 +136,43 @@ impl Database {
         Ok(true)
     }
 
-    /// Drops what an import went on uploading after its pin had lapsed and its lineage was removed.
-    pub async fn drop_stray_packs(&self) -> Result<(), Failure> {
-        let mut tx = self.begin().await?;
-        let select = "SELECT id FROM packs WHERE pin_id IS NOT NULL
-                      AND NOT EXISTS (SELECT 1 FROM lineages WHERE lineages.id = lineage_id)";
-        let stray = each(&tx.run(sql!(select)).await?, |row| row.get("id"))?;
-        tx.drop_packs(&stray).await?;
-        tx.commit().await
+    /// Drops the packs whose pin is gone: those that a sweep hid, and uploads that will never be committed.
+    pub async fn drop_abandoned_packs(&self) -> Result<(), Failure> {
+        let select = "SELECT id, name, size FROM packs WHERE pin_id IS NOT NULL
+                      AND NOT EXISTS (SELECT 1 FROM pins WHERE pins.id = pin_id) LIMIT 256";
+        loop {
+            let abandoned = each(&self.read(sql!(select)).await?, pack)?;
+            let mut objects = 0;
+            let has_room = |pack: &&Pack| {
+                let had_room = objects < DROPPED_OBJECTS;
+                // An estimate: an object takes at least about 64 bytes, and a pack has at most 4,096.
+                objects += (pack.size / 64).min(4096);
+                had_room
+            };
+            let ids: Vec<i64> = abandoned.iter().take_while(has_room).map(|pack| pack.id).collect();
+            if ids.is_empty() {
+                return Ok(());
+            }
+            let mut tx = self.begin().await?;
+            for head in [
+                "UPDATE packs SET pin_id = NULL, dropped_at = {now} WHERE id IN ",
+                "DELETE FROM objects WHERE pack_id IN ",
+            ] {
+                let mut query = sql!(head);
+                query.push_list(&ids);
+                tx.run(query).await?;
+            }
+            tx.commit().await?;
+        }
     }
 
-    /// The next page of packs that were dropped at least `delay` ago, and that no reader can still have located.
+    /// The next page of packs that were dropped at least `delay` ago, and that no wide pin can still have located.
     pub async fn deletable_packs(&self, delay: Duration, after: i64) -> Result<Vec<Pack>, Failure> {
         let select = "SELECT id, name, size FROM packs p WHERE dropped_at IS NOT NULL AND dropped_at <= {now} - $1
                       AND id > $2 AND NOT EXISTS (
                           SELECT 1 FROM pins JOIN replicas r ON r.id = pins.replica_id AND r.expires_at > {now}
-                          WHERE pins.lineage_id = p.lineage_id AND pins.created_at <= p.dropped_at AND NOT collector)
+                          WHERE pins.lineage_id = p.lineage_id AND pins.created_at <= p.dropped_at AND NOT collector
+                          AND NOT is_narrow)
                       ORDER BY id LIMIT $3";
         each(&self.read(sql!(select, delay, after, PAGE)).await?, pack)
     }
@@ -144,9 +194,13 @@ impl Database {
 
     /// The bytes that held packs take.
     pub async fn held_bytes(&self) -> Result<u64, Failure> {
-        let select = "SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) AS bytes FROM packs
+        if let Some(remembered) = self.local.held_bytes.add(0) {
+            return Ok(remembered);
+        }
+        let select = "SELECT CAST(COALESCE(SUM(size), 0) AS BIGINT) AS bytes, COUNT(*) AS packs FROM packs
                       WHERE pin_id IS NULL AND dropped_at IS NULL";
-        one(self.read(sql!(select)).await?)?.count("bytes")
+        let row = one(self.read(sql!(select)).await?)?;
+        Ok(self.local.held_bytes.remember(row.count("bytes")?, row.count("packs")?))
     }
 }
 
@@ -160,16 +214,23 @@ impl Tx {
         locked.first().map(|row| row.get("version")).transpose()
     }
 
-    async fn drop_packs(&mut self, packs: &[i64]) -> Result<(), Failure> {
+    /// Whether every change since the marking is a commit that reused nothing that the sweep drops. A removed session,
+    /// or a commit by an older release, leaves no record of what it did.
+    async fn are_marks_current(&mut self, lineage: i64, version: i64, sweep: &Sweep) -> Result<bool, Failure> {
+        let select = "SELECT digests FROM reuses WHERE lineage_id = $1 AND version > $2";
+        let commits = self.run(sql!(select, lineage, sweep.version)).await?;
+        let revives_garbage = |commit: &Row| {
+            let digests: Vec<u8> = commit.get("digests")?;
+            Ok(digests.as_chunks().0.iter().any(|digest| sweep.unreached.contains(&Digest(*digest))))
+        };
+        Ok(commits.len() as i64 == version - sweep.version && !each(&commits, revives_garbage)?.contains(&true))
+    }
+
+    async fn hide_packs(&mut self, packs: &[i64]) -> Result<(), Failure> {
         for packs in packs.chunks(256) {
-            for head in [
-                "DELETE FROM objects WHERE pack_id IN ",
-                "UPDATE packs SET pin_id = NULL, dropped_at = {now} WHERE id IN ",
-            ] {
-                let mut query = sql!(head);
-                query.push_list(packs);
-                self.run(query).await?;
-            }
+            let mut query = sql!("UPDATE packs SET pin_id = $1 WHERE id IN ", NO_PIN);
+            query.push_list(packs);
+            self.run(query).await?;
         }
         Ok(())
     }

@@ -26,8 +26,9 @@ pub struct Completion<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Commit {
     Done,
-    /// The upload's pin lapsed and nothing was written. The capture must be repeated.
-    PinLapsed,
+    /// Nothing was written, because the collector has dropped objects that the upload relied on, or may have. The
+    /// capture must be repeated.
+    Collected,
     /// Nothing was written, because the lineage's damage count has risen to this. The capture must be repeated in full.
     NewDamage(i64),
 }
@@ -49,16 +50,14 @@ impl Database {
             other => other?,
         };
         match tx.hold_packs(completion.checkpoint.pin).await? {
-            None => return Ok(Commit::PinLapsed),
+            None => return Ok(Commit::Collected),
             Some(damage) if damage != completion.damage_seen => return Ok(Commit::NewDamage(damage)),
             Some(_) => {}
         }
         let session_id = lease.session_id;
         let advance = "UPDATE sessions SET last_turn = last_turn + 1, head = last_turn + 1, damage_seen = $2,
-                       agent = $3, updated_at = {now} WHERE id = $1 RETURNING last_turn";
-        let agent = completion.run.summary.agent.trim_start_matches("agents/");
-        let turn: i64 =
-            one(tx.run(sql!(advance, session_id, completion.damage_seen, agent)).await?)?.get("last_turn")?;
+                       updated_at = {now} WHERE id = $1 RETURNING last_turn";
+        let turn: i64 = one(tx.run(sql!(advance, session_id, completion.damage_seen)).await?)?.get("last_turn")?;
         let checkpoint = tx.insert_checkpoint(session_id, turn, completion.parent, &completion.checkpoint).await?;
         if let last_expired @ 0.. = turn - i64::from(completion.keep_checkpoints) {
             // The head is the newest, so it is never among these.
@@ -100,6 +99,12 @@ impl Tx {
         }
         run.summary.edits_discarded = run.prompted;
         self.finish(run, state).await?;
+        // After any other failure, the next prompt is most likely another try with the same agent.
+        let is_mismatch =
+            run.summary.error.as_ref().is_some_and(|error| error.reason == Reason::HarnessMismatch.name());
+        if state == RunState::Cancelled || is_mismatch {
+            self.withdraw_agent_of(run).await?;
+        }
         if had_begun {
             self.retire_sandbox_of(run.session_id).await?;
             self.signal(Signal::Fenced(run.session_id));

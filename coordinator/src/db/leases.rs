@@ -10,8 +10,8 @@ use cairn_shared::proto::v1;
 use cairn_shared::{Failure, Reason};
 use prost::Message;
 
-use super::runs::run;
-use super::{Database, Progress, Row, Signal, StoredRun, StoredSandbox, StoredSession, Tx, one, sql};
+use super::runs::{COLUMNS, run};
+use super::{Crashes, Database, Progress, Row, Signal, StoredRun, StoredSandbox, StoredSession, Tx, one, sql};
 use crate::config::Agent;
 use crate::time;
 
@@ -37,6 +37,8 @@ pub struct Reach {
     pub everywhere: String,
     /// Whether it has had the database for a whole lease. After an outage, every other replica looks dead at first.
     pub trusts_heartbeats: bool,
+    /// Whether the database was out of reach lately, which lets leases run out with no replica having crashed.
+    pub saw_outage: bool,
 }
 
 /// A session's lease, with all that its next run needs.
@@ -57,6 +59,7 @@ pub struct Claimed {
     /// The lineage's damage count, and whether it has risen since the session's last commit.
     pub damage: i64,
     pub has_new_damage: bool,
+    pub crashes: Crashes,
 }
 
 impl Database {
@@ -76,7 +79,7 @@ impl Database {
                 ORDER BY due_at LIMIT 1 {skip_locked})
             RETURNING id, name, epoch, damage_seen,
                 (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
-        let Reach { here, everywhere, trusts_heartbeats } = reach;
+        let Reach { here, everywhere, trusts_heartbeats, saw_outage } = reach;
         let mut tx = self.begin().await?;
         let values = sql!(
             take,
@@ -91,14 +94,17 @@ impl Database {
         let Some(taken) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
 
         tx.run(sql!("SAVEPOINT claimed")).await?;
-        let claimed = match tx.begin_next_run(&taken).await {
+        let claimed = match tx.begin_next_run(&taken, *saw_outage).await {
             Ok(claimed) => claimed,
             Err(failure) if failure.reason == Reason::DatabaseUnavailable => return Err(failure),
             // Such as a run from a newer release. Keeping the lease lets the other sessions go on meanwhile.
             Err(failure) => {
-                tracing::warn!(session = %taken.name("name")?, cause = failure.message, "cannot read a session's next run");
                 tx.run(sql!("ROLLBACK TO SAVEPOINT claimed")).await?;
-                return tx.commit().await.map(|()| None);
+                tx.commit().await?;
+                let (session, cause) = (taken.name("name")?, failure.message);
+                return Err(Reason::UpgradeUnfinished.because(format!(
+                    "cannot read a session's next run, in {session}: {cause}; it waits for a replica that can"
+                )));
             }
         };
         if claimed.run.prompted {
@@ -140,6 +146,7 @@ impl Database {
         if !tx.run(sql!(refund, lease.run_id)).await?.is_empty() {
             tx.retire_sandbox_of(lease.session_id).await?;
         }
+        tx.record_release(lease).await?;
         tx.end_lease(lease.session_id, Duration::ZERO).await?;
         tx.commit().await
     }
@@ -148,6 +155,7 @@ impl Database {
     pub async fn retry_later(&self, lease: &Lease, wait: Duration) -> Result<(), Failure> {
         let mut tx = self.begin_fenced(lease).await?;
         tx.retire_sandbox_of(lease.session_id).await?;
+        tx.record_release(lease).await?;
         tx.end_lease(lease.session_id, wait).await?;
         tx.commit().await
     }
@@ -167,23 +175,28 @@ fn superseded() -> Failure {
 }
 
 impl Tx {
-    async fn begin_next_run(&mut self, taken: &Row) -> Result<Claimed, Failure> {
+    async fn begin_next_run(&mut self, taken: &Row, saw_outage: bool) -> Result<Claimed, Failure> {
         let session_id: i64 = taken.get("id")?;
-        let begin = "
-            UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {now}),
-                attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
-            WHERE id = (SELECT id FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')
-                        ORDER BY position LIMIT 1)
-            RETURNING *, deadline_at - {now} AS time_left, started_at - created_at AS queued_for";
+        let begin = format!(
+            "UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {{now}}),
+                 attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
+             WHERE id = (SELECT id FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')
+                         ORDER BY position LIMIT 1)
+             RETURNING {COLUMNS}, repository, journal_offset, event_bytes,
+                 deadline_at - {{now}} AS time_left, started_at - created_at AS queued_for"
+        );
         let begun = one(self.run(sql!(begin, session_id)).await?)?;
         let run = run(&begun)?;
         let submitted = one(self.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
+        let lease = Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id };
+        let is_resumed = run.prompted || run.summary.attempts > 1;
         Ok(Claimed {
-            lease: Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id },
+            lease,
+            crashes: if is_resumed { self.record_takeover(&lease, saw_outage).await? } else { Crashes::default() },
             sandbox: self.take_sandbox_of(session_id, run.prompted).await?,
             session: self.session(session_id).await?,
             agent: submitted.json("agent")?,
-            submission: submitted.message("body")?,
+            submission: submitted.whole_message("body")?,
             progress: Progress {
                 last_event: run.last_event,
                 journal_offset: begun.count("journal_offset")?,

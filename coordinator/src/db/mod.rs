@@ -8,8 +8,12 @@ mod collection;
 mod commit;
 mod events;
 mod leases;
+mod migrate;
 mod objects;
 mod open;
+mod pins;
+mod queue;
+mod removal;
 mod replicas;
 mod runs;
 mod sandboxes;
@@ -17,6 +21,8 @@ mod schedules;
 mod sessions;
 mod signal;
 mod sql;
+mod takeovers;
+mod tally;
 mod tokens;
 
 use std::sync::Arc;
@@ -24,22 +30,24 @@ use std::time::Duration;
 
 use cairn_shared::{Failure, Reason};
 pub use checkpoints::{CheckpointRef, NewCheckpoint, StoredCheckpoint};
-pub use collection::{Kept, Sweep};
+pub use collection::{Sweep, Swept};
 pub use commit::{Commit, Completion};
 pub use events::Progress;
 pub use leases::{Claimed, Lease, Reach};
-pub use objects::{Location, Pack, Pin};
+pub use objects::{Location, Pack};
+pub use pins::{Pin, PinScope};
+pub use replicas::Capability;
 pub use runs::{NewRun, StoredRun};
 pub use sandboxes::{NewSandbox, StoredSandbox};
-pub use schedules::{LockedSchedule, StoredSchedule};
+pub use schedules::{Due, LockedSchedule, StoredSchedule};
 pub use sessions::{NewSession, StoredSession};
 pub use signal::{Signal, Subscription};
 pub use sql::signed;
 use sql::{Connection, Query, Row, bounded, sql};
 use sqlx::{PgPool, Postgres, Sqlite, SqlitePool, Transaction};
-use tokio::sync::broadcast;
+pub use takeovers::Crashes;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 /// How long a turn waits for a database that is down before it leaves the session to its next owner.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -51,8 +59,17 @@ pub struct Database {
     /// New at every start.
     replica: i64,
     lease: Duration,
-    signals: broadcast::Sender<Signal>,
-    _relay: Option<Arc<AbortOnDropHandle<()>>>,
+    /// How many connections this handle and its clones may use at once. `None` for all.
+    share: Option<Arc<Semaphore>>,
+    local: Arc<Local>,
+}
+
+/// What a replica keeps in its own memory.
+#[derive(Default)]
+struct Local {
+    subscribers: signal::Subscribers,
+    queued: tally::Tally,
+    held_bytes: tally::Tally,
 }
 
 #[derive(Clone)]
@@ -70,6 +87,7 @@ struct Tx {
     inner: Transactions,
     signals: Vec<Signal>,
     db: Database,
+    permit: Option<OwnedSemaphorePermit>,
 }
 
 enum Transactions {
@@ -78,15 +96,18 @@ enum Transactions {
 }
 
 impl Database {
-    pub fn subscribe(&self, wanted: Signal) -> Subscription {
-        Subscription { wanted, signals: self.signals.subscribe() }
-    }
-
     pub async fn now(&self) -> Result<crate::time::Millis, Failure> {
         one(self.read(sql!("SELECT {now} AS now")).await?)?.get("now")
     }
 
+    /// Waits until this handle may use another connection.
+    async fn permit(&self) -> Result<Option<OwnedSemaphorePermit>, Failure> {
+        let Some(share) = self.share.clone() else { return Ok(None) };
+        bounded(async { Ok(share.acquire_owned().await.ok()) }).await
+    }
+
     async fn read(&self, query: Query) -> Result<Vec<Row>, Failure> {
+        let _permit = self.permit().await?;
         match &self.pools {
             Pools::Postgres(pool) => Connection::Postgres(&mut *bounded(pool.acquire()).await?).fetch(query).await,
             Pools::Sqlite { readers, .. } => {
@@ -100,17 +121,19 @@ impl Database {
         match &self.pools {
             Pools::Postgres(_) => self.read(query).await,
             Pools::Sqlite { writer, .. } => {
+                let _permit = self.permit().await?;
                 Connection::Sqlite(&mut *bounded(writer.acquire()).await?).fetch(query).await
             }
         }
     }
 
     async fn begin(&self) -> Result<Tx, Failure> {
+        let permit = self.permit().await?;
         let inner = match &self.pools {
             Pools::Postgres(pool) => Transactions::Postgres(bounded(pool.begin()).await?),
             Pools::Sqlite { writer, .. } => Transactions::Sqlite(bounded(writer.begin_with("BEGIN IMMEDIATE")).await?),
         };
-        Ok(Tx { inner, signals: Vec::new(), db: self.clone() })
+        Ok(Tx { inner, signals: Vec::new(), db: self.clone(), permit })
     }
 }
 
@@ -134,6 +157,7 @@ impl Tx {
             Transactions::Postgres(tx) => bounded(tx.commit()).await?,
             Transactions::Sqlite(tx) => bounded(tx.commit()).await?,
         }
+        drop(self.permit);
         self.db.announce(self.signals).await;
         Ok(())
     }

@@ -7,17 +7,11 @@ use cairn_shared::Failure;
 use cairn_shared::format::Digest;
 
 use super::sql::Query;
-use super::{Database, Row, Tx, each, new_id, one, persist, sql};
+use super::{Database, Pin, Row, Tx, each, new_id, sql};
 
 /// Digests in one lookup.
-const LOOKUP: usize = 1024;
-
-/// Keeps the collector from dropping anything in a lineage. Dropping it lets go.
-pub struct Pin {
-    pub(super) id: i64,
-    pub(super) lineage: i64,
-    db: Database,
-}
+pub(super) const LOOKUP: usize = 1024;
+const SELECT_OBJECTS: &str = "SELECT digest, pack_id, start, size, facts, damaged FROM objects";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pack {
@@ -44,60 +38,16 @@ impl Pack {
     }
 }
 
-impl Pin {
-    pub(super) fn new(db: &Database, lineage: i64) -> Self {
-        Self { id: new_id(), lineage, db: db.clone() }
-    }
-
-    /// Inserts the row, unless it is there or this is a second collector. Its foreign key makes it wait for a sweep.
-    pub(super) fn insertion(&self, collector: bool) -> Query {
-        let insert = "INSERT INTO pins (id, lineage_id, replica_id, collector, created_at)
-                      SELECT $1, id, $3, $4, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING RETURNING id";
-        sql!(insert, self.id, self.lineage, self.db.replica, collector)
-    }
-
-    /// Lets go now, not in the background.
-    pub async fn release(&self) -> Result<(), Failure> {
-        self.db.write(sql!("DELETE FROM pins WHERE id = $1", self.id)).await.map(drop)
-    }
-}
-
-impl Drop for Pin {
-    fn drop(&mut self) {
-        let (db, id) = (self.db.clone(), self.id);
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime
-                .spawn(async move { persist(|| db.write(sql!("DELETE FROM pins WHERE id = $1", id))).await.is_ok() });
-        }
-    }
-}
-
 impl Database {
-    pub async fn pin(&self, lineage: i64) -> Result<Pin, Failure> {
-        let pin = Pin::new(self, lineage);
-        pinning(async move { pin.db.write(pin.insertion(false)).await.map(|_| pin) }).await
-    }
-
-    /// For an import, which has data before it has a session.
-    pub async fn pin_new_lineage(&self) -> Result<Pin, Failure> {
-        let db = self.clone();
-        pinning(async move {
-            let mut tx = db.begin().await?;
-            let pin = Pin::new(&db, tx.create_lineage().await?);
-            tx.run(pin.insertion(false)).await?;
-            tx.commit().await.map(|()| pin)
-        })
-        .await
-    }
-
     /// Every copy of these objects that is held, or that this pin has added.
     pub async fn locate(&self, pin: &Pin, digests: &[Digest]) -> Result<Vec<Location>, Failure> {
         let mut found = Vec::with_capacity(digests.len());
         for digests in digests.chunks(LOOKUP) {
             // Not a join, which the planner could begin from the wrong end.
-            let select = "SELECT digest, pack_id, start, size, facts, damaged FROM objects
-                          WHERE lineage_id = $1 AND COALESCE((SELECT pin_id FROM packs WHERE id = pack_id), $2) = $2
-                          AND digest IN ";
+            let select = format!(
+                "{SELECT_OBJECTS} WHERE lineage_id = $1 AND COALESCE((SELECT pin_id FROM packs WHERE id = pack_id), $2) = $2
+                 AND digest IN "
+            );
             let mut query = sql!(select, pin.lineage, pin.id);
             query.push_list(digests);
             found.extend(each(&self.read(query).await?, location)?);
@@ -107,15 +57,18 @@ impl Database {
 
     /// Every held object of the lineage, unless there are more than `most`.
     pub async fn locate_all(&self, pin: &Pin, most: usize) -> Result<Option<Vec<Location>>, Failure> {
-        let select = "SELECT digest, pack_id, start, size, facts, damaged FROM objects WHERE pack_id IN (
-                          SELECT id FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL)
-                      LIMIT $2";
+        let select = format!(
+            "{SELECT_OBJECTS} WHERE pack_id IN (
+                 SELECT id FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL) LIMIT $2"
+        );
         let rows = self.read(sql!(select, pin.lineage, most + 1)).await?;
         (rows.len() <= most).then(|| each(&rows, location)).transpose()
     }
 
-    pub async fn pack(&self, id: i64) -> Result<Pack, Failure> {
-        pack(&one(self.read(sql!("SELECT id, name, size FROM packs WHERE id = $1", id)).await?)?)
+    /// `None` once the pack has been dropped.
+    pub async fn pack(&self, id: i64) -> Result<Option<Pack>, Failure> {
+        let select = "SELECT id, name, size FROM packs WHERE id = $1 AND dropped_at IS NULL";
+        self.read(sql!(select, id)).await?.first().map(pack).transpose()
     }
 
     pub async fn held_packs(&self, pin: &Pin) -> Result<Vec<Pack>, Failure> {
@@ -124,7 +77,7 @@ impl Database {
     }
 
     pub async fn objects_in(&self, pack: i64) -> Result<Vec<Location>, Failure> {
-        each(&self.read(sql!("SELECT * FROM objects WHERE pack_id = $1 ORDER BY start", pack)).await?, location)
+        each(&self.read(sql!(format!("{SELECT_OBJECTS} WHERE pack_id = $1 ORDER BY start"), pack)).await?, location)
     }
 
     /// Comes before the pack is stored, so that the collector never takes it for an orphan.
@@ -170,30 +123,11 @@ impl Tx {
         Ok(id)
     }
 
-    /// Tells the collector that the lineage's kept checkpoints have changed, and locks it. Returns its damage count.
-    pub(super) async fn touch_lineage(&mut self, lineage: i64) -> Result<Option<i64>, Failure> {
-        let rows =
-            self.run(sql!("UPDATE lineages SET version = version + 1 WHERE id = $1 RETURNING damage", lineage)).await?;
-        rows.first().map(|row| row.get("damage")).transpose()
+    /// Tells the collector that the lineage's kept checkpoints have changed, and locks it. Returns its row.
+    pub(super) async fn touch_lineage(&mut self, lineage: i64) -> Result<Option<Row>, Failure> {
+        let update = "UPDATE lineages SET version = version + 1 WHERE id = $1 RETURNING version, damage";
+        Ok(self.run(sql!(update, lineage)).await?.pop())
     }
-
-    /// Makes the pin's packs held, and returns the lineage's damage count. `None` if the pin has lapsed, so that what
-    /// it relied on may be gone.
-    pub(super) async fn hold_packs(&mut self, pin: &Pin) -> Result<Option<i64>, Failure> {
-        let damage = self.touch_lineage(pin.lineage).await?;
-        if self.run(sql!("DELETE FROM pins WHERE id = $1 RETURNING id", pin.id)).await?.is_empty() {
-            return Ok(None);
-        }
-        self.run(sql!("UPDATE packs SET pin_id = NULL WHERE pin_id = $1", pin.id)).await?;
-        Ok(damage)
-    }
-}
-
-/// Finishes even if the caller goes away. A pin dropped while its row was still being inserted would never be removed.
-pub(super) async fn pinning<T: Send + 'static>(
-    insertion: impl Future<Output = Result<T, Failure>> + Send + 'static,
-) -> Result<T, Failure> {
-    tokio::spawn(insertion).await?
 }
 
 pub(super) fn pack(row: &Row) -> Result<Pack, Failure> {

@@ -1,26 +1,23 @@
-//! Connects, and brings the schema up to date.
+//! Connects to the database.
 
-use std::borrow::Cow;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::{Failure, Reason};
-use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection, SqlSafeStr};
-use tokio::sync::broadcast;
-use tokio_util::task::AbortOnDropHandle;
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
+use tokio::sync::Semaphore;
 
-use super::sql::{bounded, classify};
-use super::{Database, Pools, new_id, signal};
+use super::sql::bounded;
+use super::{Database, Pools, migrate, new_id};
 use crate::config::Config;
 
-/// Append only: the database records a checksum of each.
-const MIGRATIONS: [(&str, &str); 1] = [("initial", include_str!("../../migrations/0001_initial.sql"))];
 const SQLITE_FILE: &str = "cairn.db";
 const PREPARED_STATEMENTS: usize = 256;
+const POSTGRES_CONNECTIONS: u32 = 16;
+const SQLITE_READERS: u32 = 6;
 
 impl Database {
     pub async fn open(config: &Config) -> Result<Self, Failure> {
@@ -28,13 +25,25 @@ impl Database {
             Some(url) => postgres(url, config.lease.0).await?,
             None => sqlite(&config.data_dir).await?,
         };
-        let (replica, signals) = (new_id(), broadcast::Sender::new(1024));
-        let relay = match &pools {
-            Pools::Postgres(pool) => Some(tokio::spawn(signal::relay(pool.clone(), replica, signals.clone()))),
-            Pools::Sqlite { .. } => None,
-        };
-        let _relay = relay.map(|task| Arc::new(AbortOnDropHandle::new(task)));
-        Ok(Self { pools, replica, lease: config.lease.0, signals, _relay })
+        let db = Self { pools, replica: new_id(), lease: config.lease.0, share: None, local: Arc::default() };
+        db.require_usable_schema().await?;
+        Ok(db)
+    }
+
+    /// The same database, for work that clients ask for. It and its clones use at most half of the connections, so
+    /// turns always find one, and only a few clients are ever ahead of a turn in the queue for SQLite's writer.
+    pub fn for_clients(&self) -> Self {
+        let connections = if matches!(self.pools, Pools::Postgres(_)) { POSTGRES_CONNECTIONS } else { SQLITE_READERS };
+        self.with_share(connections as usize / 2)
+    }
+
+    /// The same database, with one connection to itself at most.
+    pub fn with_one_connection(&self) -> Self {
+        self.with_share(1)
+    }
+
+    fn with_share(&self, connections: usize) -> Self {
+        Self { share: Some(Arc::new(Semaphore::new(connections))), ..self.clone() }
     }
 }
 
@@ -43,11 +52,7 @@ async fn postgres(url: &str, lease: Duration) -> Result<Pools, Failure> {
         .parse()
         .map_err(|error| Reason::ConfigInvalid.because(format!("database is not a valid Postgres URL: {error}")))?;
     let options = options.disable_statement_logging().statement_cache_capacity(PREPARED_STATEMENTS);
-
-    // The migrator holds an advisory lock, so replicas that start together take turns.
-    let mut connection = bounded(options.connect()).await?;
-    migrator().run(&mut connection).await.map_err(migration_failure)?;
-    bounded(connection.close()).await?;
+    migrate::postgres(&options).await?;
 
     // A frozen replica must not keep its row locks. And every query here is meant for an index, even when the
     // statistics still say that a table is empty.
@@ -57,7 +62,7 @@ async fn postgres(url: &str, lease: Duration) -> Result<Pools, Failure> {
         lease.clamp(Duration::from_secs(2), Duration::from_secs(60)).as_millis()
     );
     let pool = PgPoolOptions::new()
-        .max_connections(16)
+        .max_connections(POSTGRES_CONNECTIONS)
         .acquire_timeout(Duration::from_secs(10))
         .test_before_acquire(false)
         .before_acquire(|connection, history| {
@@ -98,24 +103,6 @@ async fn sqlite(data_dir: &Path) -> Result<Pools, Failure> {
         .disable_statement_logging();
     let pool = |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
     let writer = bounded(pool(1).connect_with(options.clone().pragma("cache_size", "-32768"))).await?;
-    migrator().run(&writer).await.map_err(migration_failure)?;
-    Ok(Pools::Sqlite { readers: pool(4).connect_lazy_with(options), writer })
-}
-
-fn migrator() -> Migrator {
-    let migration = |(version, (name, text)): (i64, (&'static str, &'static str))| {
-        Migration::new(version, Cow::Borrowed(name), MigrationType::Simple, text.into_sql_str(), false)
-    };
-    Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect())
-}
-
-fn migration_failure(error: MigrateError) -> Failure {
-    match error {
-        MigrateError::VersionMissing(version) => Reason::DatabaseTooNew.because(format!(
-            "the database has schema version {version} and this binary knows only up to {}; upgrade cairn",
-            MIGRATIONS.len()
-        )),
-        MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => classify(error),
-        error => Failure::internal(format!("cannot migrate the database: {error}")),
-    }
+    migrate::sqlite(&writer).await?;
+    Ok(Pools::Sqlite { readers: pool(SQLITE_READERS).connect_lazy_with(options), writer })
 }

@@ -1,9 +1,30 @@
 //! The deployment, and the replicas that serve it.
 
-use cairn_shared::Failure;
+use cairn_shared::{Failure, Reason};
 
 use super::{Database, one, sql};
 use crate::name::Name;
+
+/// How many leases a silent replica may still come back within. After an outage of the database all look silent.
+const SILENT_LEASES: u32 = 3;
+
+/// Something that an older release would get wrong. It stays off until every replica has announced it.
+#[derive(Clone, Copy, Debug)]
+pub enum Capability {
+    /// Reads cron spellings such as `0/15`. An older replica would fire such a schedule once and then disarm it.
+    CronSpellings,
+}
+
+impl Capability {
+    const ALL: [Self; 1] = [Self::CronSpellings];
+
+    /// Its name in the database, which never changes.
+    fn name(self) -> &'static str {
+        match self {
+            Self::CronSpellings => "cron-spellings",
+        }
+    }
+}
 
 impl Database {
     /// The deployment's id, made on first use, and whether the store has been marked with it.
@@ -19,11 +40,25 @@ impl Database {
         self.write(sql!("UPDATE deployment SET store_marked = TRUE")).await.map(drop)
     }
 
-    /// Says that this replica is alive for another lease, and which Docker daemon it reaches.
+    /// Says that this replica is alive for another lease, which Docker daemon it reaches, and what it can do.
     pub async fn heartbeat(&self, place: &str) -> Result<(), Failure> {
-        let upsert = "INSERT INTO replicas (id, place, expires_at) VALUES ($1, $2, {now} + $3)
+        let upsert = "INSERT INTO replicas (id, place, expires_at, capabilities) VALUES ($1, $2, {now} + $3, $4)
                       ON CONFLICT (id) DO UPDATE SET place = excluded.place, expires_at = excluded.expires_at";
-        self.write(sql!(upsert, self.replica, place, self.lease)).await.map(drop)
+        let capabilities = Capability::ALL.map(Capability::name).join(" ");
+        self.write(sql!(upsert, self.replica, place, self.lease, capabilities)).await.map(drop)
+    }
+
+    /// Fails while a replica that lacks the capability may be alive. `feature` names what was asked for, for people.
+    pub async fn require_of_all_replicas(&self, capability: Capability, feature: &str) -> Result<(), Failure> {
+        let select = "SELECT capabilities FROM replicas WHERE expires_at > {now} - $1";
+        for replica in self.read(sql!(select, self.lease * SILENT_LEASES)).await? {
+            if !replica.get::<String>("capabilities")?.split(' ').any(|name| name == capability.name()) {
+                return Err(Reason::UpgradeUnfinished.because(format!(
+                    "{feature} is off while replicas of an older release are running; finish the upgrade, then try again"
+                )));
+            }
+        }
+        Ok(())
     }
 
     pub async fn leave(&self) -> Result<(), Failure> {
@@ -37,6 +72,8 @@ impl Database {
     }
 
     pub async fn forget_dead_replicas(&self) -> Result<(), Failure> {
-        self.write(sql!("DELETE FROM replicas WHERE expires_at < {now}")).await.map(drop)
+        self.write(sql!("DELETE FROM replicas WHERE expires_at < {now} - $1", self.lease * SILENT_LEASES))
+            .await
+            .map(drop)
     }
 }

@@ -1,17 +1,18 @@
 //! Submitting, finding and cancelling runs.
 
-use std::time::Duration;
-
 use cairn_shared::limits::truncate;
 use cairn_shared::proto::v1::{self, RunState};
 use cairn_shared::{Failure, Reason};
 use prost::Message;
 
-use super::{Database, Row, Signal, Tx, each, new_id, one, sql};
+use super::removal::IS_NOT_REMOVED;
+use super::{Database, Query, Row, Signal, Tx, each, new_id, one, sql};
 use crate::config::{Agent, Limits};
 use crate::name::Name;
 use crate::time::{self, timestamp};
 
+pub(super) const COLUMNS: &str =
+    "id, name, session_id, position, state, attempts, deadline_at, last_event, started_at, summary";
 const PROMPT_PREVIEW_BYTES: usize = 1024;
 
 /// A submission that has passed every check that needs no lock.
@@ -56,12 +57,19 @@ impl Database {
         // Another request took the id first. Rolling back undoes any session that this one made.
         drop(tx);
         let earlier = self.resubmitted(&new.owner, &new.name, &new.digest).await?;
-        earlier.ok_or_else(|| not_found(&new.name))
+        earlier.ok_or_else(|| {
+            let run = &new.name;
+            Reason::RunIdConflict
+                .because(format!("run {run} is still being removed with its session; use a new run id"))
+        })
     }
 
     /// The run that this same submission made before, if any.
     pub async fn resubmitted(&self, owner: &Name, name: &Name, digest: &[u8]) -> Result<Option<StoredRun>, Failure> {
-        let select = "SELECT runs.*, digest FROM runs JOIN submissions ON run_id = id WHERE owner = $1 AND name = $2";
+        let select = format!(
+            "SELECT {COLUMNS}, (SELECT digest FROM submissions WHERE run_id = runs.id) AS digest FROM runs
+             WHERE owner = $1 AND name = $2 AND {IS_NOT_REMOVED}"
+        );
         let Some(row) = self.read(sql!(select, owner, name)).await?.pop() else { return Ok(None) };
         if row.get::<Vec<u8>>("digest")? != digest {
             return Err(Reason::RunIdConflict
@@ -71,13 +79,14 @@ impl Database {
     }
 
     pub async fn run(&self, owner: &Name, name: &Name) -> Result<StoredRun, Failure> {
-        let rows = self.read(sql!("SELECT * FROM runs WHERE owner = $1 AND name = $2", owner, name)).await?;
+        let select = format!("SELECT {COLUMNS} FROM runs WHERE owner = $1 AND name = $2 AND {IS_NOT_REMOVED}");
+        let rows = self.read(sql!(select, owner, name)).await?;
         run(rows.first().ok_or_else(|| not_found(name))?)
     }
 
     /// Reads a run again. It is gone if its session was removed.
     pub async fn refresh(&self, known: &StoredRun) -> Result<StoredRun, Failure> {
-        let rows = self.read(sql!("SELECT * FROM runs WHERE id = $1", known.id)).await?;
+        let rows = self.read(select_again(known)).await?;
         run(rows.first().ok_or_else(|| not_found(&known.name))?)
     }
 
@@ -94,13 +103,14 @@ impl Database {
         limit: usize,
         bytes: usize,
     ) -> Result<Vec<StoredRun>, Failure> {
-        let select = "
-            SELECT * FROM runs WHERE session_id = $1 AND position < $2 AND position >= (
+        let select = format!(
+            "SELECT {COLUMNS} FROM runs WHERE session_id = $1 AND position < $2 AND position >= (
                 SELECT MIN(position) FROM (
                     SELECT position, SUM(LENGTH(summary)) OVER (ORDER BY position DESC) - LENGTH(summary) AS earlier
                     FROM runs WHERE session_id = $1 AND position < $2 ORDER BY position DESC LIMIT $3
                 ) AS page WHERE earlier < $4)
-            ORDER BY position DESC";
+            ORDER BY position DESC"
+        );
         each(&self.read(sql!(select, session_id, before, limit, bytes)).await?, run)
     }
 
@@ -128,20 +138,12 @@ impl Database {
         tx.commit().await?;
         Ok((run, true))
     }
-
-    /// How many runs are queued, and how long the oldest has waited.
-    pub async fn queue_depth(&self) -> Result<(u64, Duration), Failure> {
-        let select = "SELECT COUNT(*) AS depth, COALESCE({now} - MIN(created_at), 0) AS age FROM runs
-                      WHERE state IN ('queued', 'running') AND state = 'queued'";
-        let row = one(self.read(sql!(select)).await?)?;
-        Ok((row.count("depth")?, time::duration(row.get("age")?)))
-    }
 }
 
 impl Tx {
     /// `None` if the run's id is taken, and then the transaction must not commit.
     pub(super) async fn submit(&mut self, new: &NewRun, limits: &Limits) -> Result<Option<StoredRun>, Failure> {
-        let (session_id, position) = self.enter_queue(new).await?;
+        let place = self.enter_queue(new).await?;
         let mut prompt = new.submission.prompt.clone();
         let summary = v1::Run {
             name: format!("runs/{}", new.name),
@@ -153,54 +155,32 @@ impl Tx {
             create_time: Some(time::now()),
             ..v1::Run::default()
         };
-        let insert = "INSERT INTO runs (id, owner, name, session_id, position, state, created_at, summary)
-                      VALUES ($1, $2, $3, $4, $5, 'queued', {now}, $6) ON CONFLICT DO NOTHING RETURNING *";
-        let values = sql!(insert, new_id(), &new.owner, &new.name, session_id, position, summary.encode_to_vec());
+        let insert = format!(
+            "INSERT INTO runs (id, owner, name, session_id, position, state, created_at, summary)
+             VALUES ($1, $2, $3, $4, $5, 'queued', {{now}}, $6) ON CONFLICT DO NOTHING RETURNING {COLUMNS}"
+        );
+        let values =
+            sql!(insert, new_id(), &new.owner, &new.name, place.session_id, place.position, summary.encode_to_vec());
         let Some(run) = self.run(values).await?.first().map(run).transpose()? else { return Ok(None) };
-        self.require_room(session_id, limits).await?;
+        self.require_room(&place, limits).await?;
 
         let agent = serde_json::to_string(&new.agent).map_err(Failure::internal)?;
-        let insert = "INSERT INTO submissions (run_id, digest, agent, body) VALUES ($1, $2, $3, $4)";
-        self.run(sql!(insert, run.id, &*new.digest, agent, new.submission.encode_to_vec())).await?;
+        let insert =
+            "INSERT INTO submissions (run_id, digest, agent, body, previous_agent) VALUES ($1, $2, $3, $4, $5)";
+        self.run(sql!(insert, run.id, &*new.digest, agent, new.submission.encode_to_vec(), place.previous_agent))
+            .await?;
         self.signal(Signal::Queue);
         Ok(Some(run))
     }
 
-    /// Locks the session, creating it if need be, and takes the next place in its queue.
-    async fn enter_queue(&mut self, new: &NewRun) -> Result<(i64, i64), Failure> {
-        loop {
-            let update = "UPDATE sessions SET last_position = last_position + 1, agent = $3, updated_at = {now},
-                          due_at = COALESCE(due_at, {now}) WHERE owner = $1 AND name = $2 RETURNING id, last_position";
-            if let Some(row) = self.run(sql!(update, &new.owner, &new.session, &new.agent_name)).await?.pop() {
-                return Ok((row.get("id")?, row.get("last_position")?));
-            }
-            let lineage = self.create_lineage().await?;
-            let insert = "INSERT INTO sessions (id, owner, name, agent, lineage_id, created_at, updated_at)
-                          VALUES ($1, $2, $3, $4, $5, {now}, {now}) ON CONFLICT DO NOTHING";
-            self.run(sql!(insert, new_id(), &new.owner, &new.session, &new.agent_name, lineage)).await?;
-        }
-    }
-
-    async fn require_room(&mut self, session_id: i64, limits: &Limits) -> Result<(), Failure> {
-        let count = "SELECT COUNT(*) AS queued, COUNT(CASE WHEN session_id = $1 THEN 1 END) AS here FROM runs
-                     WHERE state IN ('queued', 'running') AND state = 'queued'";
-        let row = one(self.run(sql!(count, session_id)).await?)?;
-        for (column, key, limit) in [
-            ("here", "limits.queued_per_session", limits.queued_per_session),
-            ("queued", "limits.queued", limits.queued),
-        ] {
-            if row.count(column)? > limit.into() {
-                return Err(Reason::QueueFull
-                    .because(format!("{key} is {limit} and that many runs are waiting; try again later")));
-            }
-        }
-        Ok(())
-    }
-
     pub(super) async fn stored_run(&mut self, known: &StoredRun) -> Result<StoredRun, Failure> {
-        let rows = self.run(sql!("SELECT * FROM runs WHERE id = $1", known.id)).await?;
+        let rows = self.run(select_again(known)).await?;
         run(rows.first().ok_or_else(|| not_found(&known.name))?)
     }
+}
+
+fn select_again(known: &StoredRun) -> Query {
+    sql!(format!("SELECT {COLUMNS} FROM runs WHERE id = $1 AND {IS_NOT_REMOVED}"), known.id)
 }
 
 fn not_found(name: &Name) -> Failure {

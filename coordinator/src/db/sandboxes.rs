@@ -20,7 +20,8 @@ use crate::time;
 
 const RETIRE: &str =
     "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
-const COLUMNS: &str = "*, ends_at - {now} AS life_left";
+const COLUMNS: &str = "address, generation, place, fingerprint, client_certificate, client_key, server_certificate,
+                       ends_at - {now} AS life_left";
 const LEFT_TO_LAST_USER: Duration = Duration::from_secs(2);
 
 pub struct NewSandbox<'a> {

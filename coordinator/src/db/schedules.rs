@@ -3,6 +3,9 @@
 //! A firing, its run and the schedule's next time are written in one transaction under the schedule's lock, which is
 //! why an occurrence fires exactly once.
 
+use std::collections::HashSet;
+use std::time::Duration;
+
 use cairn_shared::proto::v1;
 use cairn_shared::{Failure, Reason};
 use prost::Message;
@@ -11,10 +14,10 @@ use super::runs::state_named;
 use super::{Database, NewRun, Row, Signal, Tx, each, new_id, sql};
 use crate::config::Limits;
 use crate::name::Name;
-use crate::time::Millis;
+use crate::time::{self, Millis};
 
 const FIRINGS_KEPT: i64 = 1000;
-const COLUMNS: &str = "*, {now} AS now";
+const COLUMNS: &str = "id, owner, name, next_at, body, {now} AS now";
 
 #[derive(Clone, Debug)]
 pub struct StoredSchedule {
@@ -26,6 +29,15 @@ pub struct StoredSchedule {
     /// When it was read.
     pub now: Millis,
     pub definition: v1::Schedule,
+}
+
+/// Which schedule is next. It has none of the definition, so it can be read even if that cannot.
+pub struct Due {
+    pub id: i64,
+    pub owner: Name,
+    pub name: Name,
+    /// Zero if it is due now.
+    pub wait: Duration,
 }
 
 /// A schedule that nobody else can change or fire until this is used or dropped.
@@ -84,10 +96,15 @@ impl Database {
         self.write(sql!(delete, owner, name)).await?.first().map(drop).ok_or_else(|| not_found(name))
     }
 
-    /// The armed schedule that is due first.
-    pub async fn next_schedule(&self) -> Result<Option<StoredSchedule>, Failure> {
-        let select = format!("SELECT {COLUMNS} FROM schedules WHERE next_at IS NOT NULL ORDER BY next_at LIMIT 1");
-        self.read(sql!(select)).await?.first().map(schedule).transpose()
+    /// The armed schedule that is due first, leaving out those in `skipped`.
+    pub async fn next_schedule(&self, skipped: &HashSet<i64>) -> Result<Option<Due>, Failure> {
+        let select = "SELECT id, owner, name, next_at - {now} AS wait FROM schedules WHERE next_at IS NOT NULL
+                      ORDER BY next_at LIMIT $1";
+        let due = each(&self.read(sql!(select, skipped.len() + 1)).await?, |row| {
+            let wait = time::duration(row.get("wait")?);
+            Ok(Due { id: row.get("id")?, owner: row.name("owner")?, name: row.name("name")?, wait })
+        })?;
+        Ok(due.into_iter().find(|due| !skipped.contains(&due.id)))
     }
 
     pub async fn lock_schedule(&self, owner: &Name, name: &Name) -> Result<LockedSchedule, Failure> {

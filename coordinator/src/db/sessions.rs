@@ -4,15 +4,15 @@ use cairn_shared::proto::v1;
 use cairn_shared::{Failure, Reason};
 
 use super::checkpoints::checkpoint;
-use super::{Database, NewCheckpoint, Row, Signal, StoredCheckpoint, Tx, each, new_id, one, sql};
+use super::{Database, NewCheckpoint, Row, StoredCheckpoint, Tx, each, new_id, one, sql};
 use crate::name::Name;
 use crate::time::timestamp;
 
 const SELECT_SESSIONS: &str = "
-    SELECT s.*, c.session_id, c.turn, c.parent_turn, c.expired, c.digest, c.manifest, c.summary,
+    SELECT s.id, s.owner, s.name, s.agent, s.lineage_id, s.generation, s.created_at, s.updated_at,
+        c.session_id, c.turn, c.parent_turn, c.expired, c.digest, c.manifest, c.summary,
         (SELECT state FROM sandboxes WHERE session_id = s.id) AS sandbox,
-        (SELECT id FROM sandboxes WHERE session_id = s.id AND state = 'warm') AS warm_sandbox,
-        (SELECT COUNT(*) FROM runs WHERE session_id = s.id AND state IN ('queued', 'running')) AS unfinished
+        (SELECT id FROM sandboxes WHERE session_id = s.id AND state = 'warm') AS warm_sandbox
     FROM sessions s LEFT JOIN checkpoints c ON c.session_id = s.id AND c.turn = s.head";
 
 #[derive(Clone, Debug)]
@@ -23,6 +23,7 @@ pub struct StoredSession {
     pub lineage: i64,
     pub head: Option<StoredCheckpoint>,
     pub warm_sandbox: Option<String>,
+    /// Without the count of unfinished runs, which only [`Database::count_unfinished`] pays for.
     pub summary: v1::Session,
 }
 
@@ -49,6 +50,26 @@ impl Database {
         each(&self.read(sql!(select, owner, after, limit)).await?, session)
     }
 
+    /// Fills in how many unfinished runs each session has.
+    pub async fn count_unfinished(&self, sessions: &mut [StoredSession]) -> Result<(), Failure> {
+        let ids: Vec<_> = sessions.iter().map(|session| session.id).collect();
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let mut query = sql!(
+            "SELECT session_id, COUNT(*) AS runs FROM runs WHERE state IN ('queued', 'running') AND session_id IN "
+        );
+        query.push_list(&ids);
+        query.text += " GROUP BY session_id";
+        for row in self.read(query).await? {
+            let id: i64 = row.get("session_id")?;
+            if let Some(session) = sessions.iter_mut().find(|session| session.id == id) {
+                session.summary.unfinished_runs = i32::try_from(row.count("runs")?).unwrap_or(i32::MAX);
+            }
+        }
+        Ok(())
+    }
+
     /// Fails early, before an import's data is sent. `create_session` decides.
     pub async fn require_new_session(&self, owner: &Name, name: &Name) -> Result<(), Failure> {
         self.find_session(owner, name).await?.map_or(Ok(()), |_| Err(exists(name)))
@@ -58,7 +79,7 @@ impl Database {
         let (id, name) = (new_id(), Name::parse("sessions", &new.checkpoint.manifest.session)?);
         let mut tx = self.begin().await?;
         if tx.hold_packs(new.checkpoint.pin).await?.is_none() {
-            return Err(Reason::DatabaseUnavailable.because("this replica lost touch with the database; try again"));
+            return Err(Reason::DatabaseUnavailable.because("this replica lost its hold on the data; try again"));
         }
         let insert = "INSERT INTO sessions (id, owner, name, agent, lineage_id, head, created_at, updated_at)
                       VALUES ($1, $2, $3, $4, $5, 0, {now}, {now}) ON CONFLICT DO NOTHING RETURNING id";
@@ -87,17 +108,6 @@ impl Database {
         tx.retire_sandbox_of(id).await?;
         tx.commit_and_show(id).await
     }
-
-    /// A turn in progress finds its lease gone. Returns the id that the session had.
-    pub async fn delete_session(&self, owner: &Name, name: &Name) -> Result<i64, Failure> {
-        let mut tx = self.begin().await?;
-        let id = tx.lock_session(owner, name).await?;
-        let deleted = one(tx.run(sql!("DELETE FROM sessions WHERE id = $1 RETURNING lineage_id", id)).await?)?;
-        tx.touch_lineage(deleted.get("lineage_id")?).await?;
-        tx.retire_sandbox_of(id).await?;
-        tx.signal(Signal::Fenced(id));
-        tx.commit().await.map(|()| id)
-    }
 }
 
 impl Tx {
@@ -105,7 +115,7 @@ impl Tx {
         session(&one(self.run(sql!(format!("{SELECT_SESSIONS} WHERE s.id = $1"), id)).await?)?)
     }
 
-    async fn lock_session(&mut self, owner: &Name, name: &Name) -> Result<i64, Failure> {
+    pub(super) async fn lock_session(&mut self, owner: &Name, name: &Name) -> Result<i64, Failure> {
         let rows = self.run(sql!("SELECT id FROM sessions WHERE owner = $1 AND name = $2 {lock}", owner, name)).await?;
         rows.first().ok_or_else(|| not_found(name))?.get("id")
     }
@@ -150,7 +160,7 @@ fn session(row: &Row) -> Result<StoredSession, Failure> {
         head: shown.name,
         generation: row.get("generation")?,
         sandbox_state: sandbox_state.into(),
-        unfinished_runs: i32::try_from(row.count("unfinished")?).unwrap_or(i32::MAX),
+        unfinished_runs: 0,
         repository: shown.repository,
         create_time: Some(timestamp(row.get("created_at")?)),
         update_time: Some(timestamp(row.get("updated_at")?)),

@@ -1,17 +1,26 @@
-//! Wake-ups. They only shorten waits: whoever waits for one also polls, so a lost one does no harm.
+//! Wake-ups. They only shorten waits: one can be lost, so everything that waits for one is also polled.
+//!
+//! A replica has a few loops, which poll for themselves. It may have thousands of clients that watch runs, so one poll
+//! serves them all.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
 use std::time::Duration;
 
+use cairn_shared::Failure;
+use cairn_shared::sync::lock;
 use serde::{Deserialize, Serialize};
-use sqlx::PgPool;
 use sqlx::postgres::PgListener;
-use tokio::sync::broadcast;
+use tokio::sync::watch;
 
+use super::sql::classify;
 use super::{Database, Pools, sql};
 
 const CHANNEL: &str = "cairn";
+/// Stands for the last event of a run that has ended or is gone.
+const ENDED: i64 = i64::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Signal {
     /// A session is due.
     Queue,
@@ -25,27 +34,68 @@ pub enum Signal {
     Schedules,
 }
 
+/// Those who wait, by signal, so that sending one costs nothing for those who want another.
+#[derive(Default)]
+pub(super) struct Subscribers(Mutex<HashMap<Signal, Topic>>);
+
+#[derive(Default)]
+struct Topic {
+    sent: watch::Sender<()>,
+    /// For a run: its last event, as of the last poll.
+    polled: watch::Sender<i64>,
+}
+
 pub struct Subscription {
-    pub(super) wanted: Signal,
-    pub(super) signals: broadcast::Receiver<Signal>,
+    db: Database,
+    wanted: Signal,
+    sent: watch::Receiver<()>,
+    polled: watch::Receiver<i64>,
 }
 
 impl Subscription {
-    /// Returns when the signal may have been sent since the last call, or else after `poll`.
+    /// Returns when the signal has been sent since the last call, or else after `poll`.
     pub async fn wait(&mut self, poll: Duration) {
-        let signalled = async { while self.signals.recv().await.is_ok_and(|signal| signal != self.wanted) {} };
-        let _ = tokio::time::timeout(poll, signalled).await;
-        // The caller is about to look, which answers every signal so far.
-        self.signals = self.signals.resubscribe();
+        let _ = tokio::time::timeout(poll, self.sent.changed()).await;
+    }
+
+    /// For [`Signal::Run`]: returns when the run may have an event after `cursor`, or may have ended.
+    pub async fn wait_for_events(&mut self, cursor: i64) {
+        tokio::select! {
+            _ = self.sent.changed() => {}
+            _ = self.polled.wait_for(|last| *last > cursor || *last == ENDED) => {}
+        }
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut topics = lock(&self.db.local.subscribers.0);
+        // Given up under the lock, or two that left together could each count the other.
+        self.sent = watch::channel(()).1;
+        if topics.get(&self.wanted).is_some_and(|topic| topic.sent.is_closed()) {
+            topics.remove(&self.wanted);
+        }
+    }
+}
+
+impl Subscribers {
+    fn wake(&self, signal: Signal) {
+        if let Some(topic) = lock(&self.0).get(&signal) {
+            topic.sent.send_replace(());
+        }
     }
 }
 
 impl Database {
+    pub fn subscribe(&self, wanted: Signal) -> Subscription {
+        let mut topics = lock(&self.local.subscribers.0);
+        let topic = topics.entry(wanted).or_default();
+        Subscription { db: self.clone(), wanted, sent: topic.sent.subscribe(), polled: topic.polled.subscribe() }
+    }
+
     /// After the commit and not in it: Postgres makes all transactions that notify commit one at a time.
     pub(super) async fn announce(&self, signals: Vec<Signal>) {
-        for signal in &signals {
-            let _ = self.signals.send(*signal);
-        }
+        signals.iter().for_each(|signal| self.local.subscribers.wake(*signal));
         if matches!(self.pools, Pools::Postgres(_))
             && !signals.is_empty()
             && let Ok(payload) = serde_json::to_string(&(self.replica, signals))
@@ -53,25 +103,42 @@ impl Database {
             let _ = self.write(sql!("SELECT pg_notify($1, $2)", CHANNEL, payload)).await;
         }
     }
-}
 
-/// Passes on what other replicas send, for ever.
-pub(super) async fn relay(pool: PgPool, replica: i64, local: broadcast::Sender<Signal>) {
-    loop {
-        let listen = async {
-            let mut listener = PgListener::connect_with(&pool).await?;
-            listener.listen(CHANNEL).await?;
-            while let Some(notification) = listener.try_recv().await? {
-                let sent = serde_json::from_str::<(i64, Vec<Signal>)>(notification.payload()).ok();
-                for signal in sent.into_iter().filter(|(sender, _)| *sender != replica).flat_map(|(_, sent)| sent) {
-                    let _ = local.send(signal);
+    /// Passes on what other replicas send, until the connection is lost.
+    pub async fn relay_signals(&self) -> Result<(), Failure> {
+        let Pools::Postgres(pool) = &self.pools else { return std::future::pending().await };
+        let mut listener = PgListener::connect_with(pool).await.map_err(classify)?;
+        listener.listen(CHANNEL).await.map_err(classify)?;
+        while let Some(notification) = listener.try_recv().await.map_err(classify)? {
+            let (sender, sent): (i64, Vec<serde_json::Value>) =
+                serde_json::from_str(notification.payload()).unwrap_or_default();
+            // One by one, since a later release may send signals that this one does not know.
+            let known = sent.into_iter().filter_map(|signal| serde_json::from_value(signal).ok());
+            known.filter(|_| sender != self.replica).for_each(|signal| self.local.subscribers.wake(signal));
+        }
+        Ok(())
+    }
+
+    /// Wakes those who watch a run and have missed its signal.
+    pub async fn poll_watched_runs(&self) -> Result<(), Failure> {
+        let topics = || lock(&self.local.subscribers.0);
+        let run_id = |signal: &Signal| if let Signal::Run(id) = signal { Some(*id) } else { None };
+        let watched: Vec<i64> = topics().keys().filter_map(run_id).collect();
+        for runs in watched.chunks(4096) {
+            let mut query = sql!("SELECT id, last_event, state FROM runs WHERE id IN ");
+            query.push_list(runs);
+            let mut unfinished = HashMap::<i64, i64>::new();
+            for row in self.read(query).await? {
+                if matches!(&*row.get::<String>("state")?, "queued" | "running") {
+                    unfinished.insert(row.get("id")?, row.get("last_event")?);
                 }
             }
-            Ok::<(), sqlx::Error>(())
-        };
-        if let Err(error) = listen.await {
-            tracing::debug!(%error, "not listening for other replicas");
+            let topics = topics();
+            for (id, topic) in runs.iter().filter_map(|id| Some((id, topics.get(&Signal::Run(*id))?))) {
+                let last = unfinished.get(id).copied().unwrap_or(ENDED);
+                topic.polled.send_if_modified(|polled| std::mem::replace(polled, last) != last);
+            }
         }
-        tokio::time::sleep(Duration::from_millis(500)).await;
+        Ok(())
     }
 }

@@ -144,6 +144,16 @@ impl Row {
         M::decode(&*self.get::<Option<Vec<u8>>>(column)?.unwrap_or_default()).map_err(Failure::internal)
     }
 
+    /// Like [`Self::message`], but fails if a later release wrote fields that this one would ignore.
+    pub fn whole_message<M: prost::Message + Default>(&self, column: &str) -> Result<M, Failure> {
+        let stored = self.get::<Vec<u8>>(column)?;
+        let message = M::decode(&*stored).map_err(Failure::internal)?;
+        if message.encoded_len() < stored.len() {
+            return Err(Reason::UpgradeUnfinished.because("it has a field that this release does not know"));
+        }
+        Ok(message)
+    }
+
     pub fn json<T: serde::de::DeserializeOwned>(&self, column: &str) -> Result<T, Failure> {
         serde_json::from_str(&self.get::<String>(column)?).map_err(Failure::internal)
     }

@@ -16,6 +16,8 @@ use crate::config::Size;
 /// For one run, and so also for one request. The model APIs take less than this.
 pub const RUN_BYTES: usize = 64 * MIB;
 const COORDINATOR_BYTES: usize = 8 * RUN_BYTES;
+/// What each run may hold without the shared pool, so that others which fill the pool cannot stop its usual requests.
+const GUARANTEED_BYTES: usize = 8 * MIB;
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(300);
 const WAIT_FOR_BODY: Duration = Duration::from_secs(120);
 
@@ -25,6 +27,7 @@ pub struct Pool(Arc<Semaphore>);
 /// One run's share of it.
 pub struct Budget {
     own: Arc<Semaphore>,
+    guaranteed: Arc<Semaphore>,
     shared: Arc<Semaphore>,
 }
 
@@ -42,7 +45,8 @@ impl Pool {
 
 impl Budget {
     pub fn new(pool: &Pool) -> Self {
-        Self { own: Arc::new(Semaphore::new(RUN_BYTES)), shared: pool.0.clone() }
+        let [own, guaranteed] = [RUN_BYTES, GUARANTEED_BYTES].map(|bytes| Arc::new(Semaphore::new(bytes)));
+        Self { own, guaranteed, shared: pool.0.clone() }
     }
 
     /// Room for all of the body is taken first, so that half-read bodies never wait for each other.
@@ -52,7 +56,12 @@ impl Budget {
         let permits = u32::try_from(room).ok().filter(|_| room <= limit).ok_or_else(|| too_large(limit))?;
         let reserved = tokio::time::timeout(WAIT_FOR_ROOM, async {
             let own = self.own.clone().acquire_many_owned(permits).await.ok()?;
-            Some([own, self.shared.clone().acquire_many_owned(permits).await.ok()?])
+            let memory = tokio::select! {
+                biased;
+                memory = self.guaranteed.clone().acquire_many_owned(permits), if room <= GUARANTEED_BYTES => memory,
+                memory = self.shared.clone().acquire_many_owned(permits) => memory,
+            };
+            Some([own, memory.ok()?])
         });
         let busy = || Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "too many large requests are under way");
         let reserved = reserved.await.ok().flatten().ok_or_else(busy)?;

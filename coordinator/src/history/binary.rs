@@ -14,6 +14,7 @@ use prost::encoding::encode_varint;
 
 use super::patch::Blob;
 use super::{FileBytes, Leaves};
+use crate::lane::DIFFS;
 use crate::outlet::Pieces;
 
 /// A delta's offsets have 32 bits.
@@ -156,7 +157,7 @@ impl<'a, M> Hunk<'a, M> {
             let text = base85_lines(deflated.drain(..whole).as_slice());
             std::io::Result::Ok((deflater, text))
         };
-        let (deflater, text) = tokio::task::spawn_blocking(deflate).await?.map_err(Failure::internal)?;
+        let (deflater, text) = DIFFS.run(|_| deflate()).await?.map_err(Failure::internal)?;
         self.deflater = Some(deflater);
         self.output.write(&text).await
     }

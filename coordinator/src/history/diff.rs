@@ -55,7 +55,6 @@ impl Diff {
                 self.write_window(std::mem::take(&mut window), output).await?;
                 bytes = 0;
             }
-            tokio::task::consume_budget().await;
         }
         self.write_window(window, output).await
     }

@@ -11,6 +11,7 @@ use similar::{Algorithm, DiffTag, capture_diff_slices_deadline};
 
 use super::{Fetched, FileBytes, binary};
 use crate::checkpoint::Reader;
+use crate::lane::DIFFS;
 use crate::outlet::Pieces;
 
 const CONTEXT_LINES: usize = 3;
@@ -71,7 +72,7 @@ impl<'a> Blob<'a> {
         }
         let mut file = FileBytes::new(self.reader, self.content, 0, u64::MAX);
         while let Some(bytes) = file.next().await? {
-            hasher = tokio::task::spawn_blocking(move || hasher.chain_update(bytes)).await?;
+            hasher = DIFFS.run(move |_| hasher.chain_update(bytes)).await?;
         }
         Ok(hex::encode(hasher.finalize()))
     }
@@ -141,7 +142,7 @@ async fn write_section<M>(
     // The tab tells where a name with spaces ends.
     let end = |name: &str| if name.contains(' ') && !name.ends_with('"') { "\t" } else { "" };
     output.write(format!("--- {a}{}\n+++ {b}{}\n", end(&a), end(&b)).as_bytes()).await?;
-    output.write(&tokio::task::spawn_blocking(move || hunks(&old, &new)).await?).await
+    output.write(&DIFFS.run(move |_| hunks(&old, &new)).await?).await
 }
 
 /// An absent side is empty text.

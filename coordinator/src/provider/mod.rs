@@ -7,8 +7,8 @@ pub mod greeting;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use cairn_shared::Failure;
 use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
+use cairn_shared::{Failure, Reason};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
@@ -88,4 +88,10 @@ pub trait Provider: Send + Sync {
 
     /// This deployment's sandboxes, and those that left only volumes behind, where the provider can tell.
     async fn list(&self) -> Result<Vec<Address>, Failure>;
+}
+
+/// For a sandbox that was killed for using more than its memory.
+pub fn out_of_memory() -> Failure {
+    Reason::OutOfMemory
+        .because("the sandbox ran out of memory, which counts files on tmpfs; raise the agent's `memory`")
 }

@@ -104,3 +104,23 @@ fn is_plain_segment(segment: &str) -> bool {
         !name.trim_matches(['.', ' ']).is_empty() && !name.contains(|c: char| c.is_control() || "/\\%;?#".contains(c))
     })
 }
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_url_that_is_accepted_has_one_spelling_and_cannot_leave_its_path(
+            text in "(https://|http://)?(u@)?(example.org|localhost)(:8)?(/(a|\\.|\\.\\.|%2[efEF5]|\\.git|[;?#\\\\ ]|\\PC){0,3}){0,4}",
+        ) {
+            if let Ok(location) = Location::parse(&text) {
+                let path = percent_decode_str(&location.path).decode_utf8_lossy();
+                prop_assert!(path.split(['/', '\\']).all(|step| !["", ".", ".."].contains(&step)));
+                prop_assert!(Location::parse(&location.to_string()).unwrap().is_same_repository(&location));
+            }
+        }
+    }
+}

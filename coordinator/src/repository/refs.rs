@@ -68,3 +68,26 @@ async fn read_packet(input: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<
     input.read_exact(&mut line).await?;
     Ok(Some(String::from_utf8_lossy(&line).trim_end_matches('\n').to_owned()))
 }
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_advertisement_yields_a_real_commit_or_none(
+            lines in prop::collection::vec("([0-9a-f]{40}|\\PC{0,4}) (HEAD|refs/heads/[ab]|\\PC{0,4})(\0symref=HEAD:refs/heads/a)?", 0..20),
+            tail: Vec<u8>,
+            wanted in "[ab]?",
+        ) {
+            let packets: String = lines.iter().map(|line| format!("{:04x}{line}", line.len() + 4)).collect();
+            let bytes = [b"001d# service=git-upload-pack0000", packets.as_bytes(), &tail].concat();
+            let search = futures::executor::block_on(find_branch(&mut &bytes[..], &wanted));
+            if let Ok(Search::Found { branch, commit }) = search {
+                prop_assert!(is_object_id(&commit) && (wanted.is_empty() || branch == wanted));
+            }
+        }
+    }
+}

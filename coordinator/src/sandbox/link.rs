@@ -4,17 +4,20 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_shared::failure::chain;
+use cairn_shared::handshake::Capability;
 use cairn_shared::identity::Identity;
 use cairn_shared::limits::{SUPERVISOR_MESSAGE_BYTES, SUPERVISOR_WINDOW_BYTES, truncate};
+use cairn_shared::proto::supervisor::v1::PingRequest;
 use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorServiceClient;
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use hyper_util::rt::TokioIo;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
 
-use crate::provider::{Address, Condition, Pipe, Provider};
+use crate::provider::{Address, Condition, Pipe, Provider, out_of_memory};
 use crate::time::backoff;
 
 pub type Client = SupervisorServiceClient<Channel>;
@@ -39,6 +42,7 @@ pub struct Link {
     identity: Identity,
     server_certificate: Vec<u8>,
     client: tokio::sync::Mutex<Option<Arc<Client>>>,
+    capabilities: OnceCell<Vec<&'static str>>,
 }
 
 impl Link {
@@ -50,7 +54,19 @@ impl Link {
             server_certificate,
             resumed_at: Default::default(),
             client: Default::default(),
+            capabilities: OnceCell::new(),
         }
+    }
+
+    /// The supervisor is asked once.
+    pub async fn has(&self, capability: Capability, epoch: i64) -> Result<bool, Failure> {
+        let ask = async || {
+            let announced =
+                self.call(QUICK, |mut client| async move { client.ping(PingRequest { epoch }).await }).await?;
+            let known = Capability::ALL.map(Capability::name).into_iter();
+            Ok::<_, Failure>(known.filter(|name| announced.capabilities.iter().any(|other| other == name)).collect())
+        };
+        Ok(self.capabilities.get_or_try_init(ask).await?.contains(&capability.name()))
     }
 
     /// Makes a call that can be repeated, on a new pipe if need be, until it is answered or the sandbox is given up.
@@ -176,8 +192,7 @@ impl Link {
     /// Fails if the sandbox is gone. A former owner may have paused it, which no fence can prevent, so this resumes it.
     async fn look(&self) -> Result<(), Failure> {
         match self.provider.condition(&self.address).await {
-            Ok(Condition::Gone { out_of_memory: true }) => Err(Reason::OutOfMemory
-                .because("the sandbox ran out of memory, which counts files on tmpfs; raise the agent's `memory`")),
+            Ok(Condition::Gone { out_of_memory: true }) => Err(out_of_memory()),
             Ok(Condition::Gone { out_of_memory: false }) => Err(lost("it was stopped or removed")),
             Ok(Condition::Paused) => self.provider.resume(&self.address).await.or(Ok(())),
             Ok(Condition::Running) | Err(_) => Ok(()),

@@ -1,9 +1,11 @@
 //! Makes the providers agree with the database. This is the only place where a sandbox is destroyed.
 
 use std::collections::HashSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use cairn_shared::Failure;
+use cairn_shared::sync::lock;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
@@ -11,6 +13,7 @@ use tokio::time::Instant;
 use super::Sandboxes;
 use crate::db::Signal;
 use crate::failpoint;
+use crate::metrics::BackgroundTask;
 use crate::provider::Address;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -18,7 +21,8 @@ const PARALLEL_DESTROYS: usize = 32;
 
 impl Sandboxes {
     /// Runs for ever. Leaks are looked for every `list_every`, since listing is slow.
-    pub async fn reconcile(&self, list_every: Duration) {
+    pub async fn reconcile(&self, list_every: Duration, task: BackgroundTask) {
+        let task = Mutex::new(task);
         let mut retired = self.db.subscribe(Signal::Retired);
         let (mut next_listing, mut begun, mut destroys) = (Instant::now(), HashSet::new(), FuturesUnordered::new());
         loop {
@@ -27,22 +31,15 @@ impl Sandboxes {
                 if is_listing {
                     next_listing = Instant::now() + list_every;
                 }
-                self.unwanted(is_listing).await.inspect_err(|failure| tracing::debug!(%failure, "cannot reconcile"))
+                let unwanted = self.unwanted(is_listing).await;
+                lock(&task).report(unwanted)
             };
             for address in beside(look, &mut destroys, &mut begun).await.unwrap_or_default() {
                 if begun.len() < PARALLEL_DESTROYS && begun.insert(address.id.clone()) {
-                    destroys.push(self.destroy(address));
+                    destroys.push(self.destroy_or_wait(address, &task));
                 }
             }
             beside(retired.wait(LOOK_EVERY), &mut destroys, &mut begun).await;
-        }
-    }
-
-    /// Waits a little for a session's retired sandbox to be gone, so that whoever asked for that finds it so.
-    pub async fn await_destruction(&self, session_id: i64) {
-        let give_up = Instant::now() + 3 * LOOK_EVERY;
-        while Instant::now() < give_up && self.db.has_retired_sandbox(session_id).await == Ok(true) {
-            tokio::time::sleep(Duration::from_millis(25)).await;
         }
     }
 
@@ -50,7 +47,7 @@ impl Sandboxes {
     pub async fn destroy_unwanted(&self) -> Result<(), Failure> {
         let unwanted = self.unwanted(false).await?;
         futures::stream::iter(unwanted)
-            .map(|address| self.destroy(address))
+            .map(async |address| self.destroy(&address).await)
             .buffer_unordered(PARALLEL_DESTROYS)
             .count()
             .await;
@@ -78,23 +75,24 @@ impl Sandboxes {
     }
 
     /// Returns the sandbox's id. If it fails, the next look finds the sandbox again.
-    async fn destroy(&self, address: Address) -> String {
-        let destroy = async {
-            let link = self.links().remove(&address.id);
-            if let Some(link) = link {
-                // Docker can deadlock on a pause that lands during a removal. No pause begins once it is retired.
-                drop(link.resumed_at.lock().await);
-            }
-            failpoint::hit("before_destroy").await?;
-            self.provider(address.provider).destroy(&address).await?;
-            failpoint::hit("after_destroy").await?;
-            self.db.forget_sandbox(&address.id).await
-        };
-        if let Err(failure) = destroy.await {
-            tracing::warn!(sandbox = address.id, %failure, "cannot destroy a sandbox yet");
+    async fn destroy_or_wait(&self, address: Address, task: &Mutex<BackgroundTask>) -> String {
+        let destroyed = self.destroy(&address).await;
+        if lock(task).report(destroyed).is_none() {
             tokio::time::sleep(5 * LOOK_EVERY).await;
         }
         address.id
+    }
+
+    async fn destroy(&self, address: &Address) -> Result<(), Failure> {
+        let link = self.links().remove(&address.id);
+        if let Some(link) = link {
+            // Docker can deadlock on a pause that lands during a removal. No pause begins once it is retired.
+            drop(link.resumed_at.lock().await);
+        }
+        failpoint::hit("before_destroy").await?;
+        self.provider(address.provider).destroy(address).await?;
+        failpoint::hit("after_destroy").await?;
+        self.db.forget_sandbox(&address.id).await
     }
 }
 

@@ -6,6 +6,7 @@ use cairn_shared::Failure;
 
 use super::{Birth, Sandboxes, rest};
 use crate::config::{Agent, Config};
+use crate::metrics::BackgroundTask;
 use crate::name::Name;
 
 /// A spare is replaced after this long, which is before AgentCore reaps an idle microVM by default.
@@ -14,19 +15,14 @@ const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 impl Sandboxes {
     /// Runs for ever.
-    pub async fn keep_spares(&self, config: &Config) {
-        let mut was_failing = false;
+    pub async fn keep_spares(&self, config: &Config, mut task: BackgroundTask) {
         loop {
-            let mut is_failing = false;
             for (name, agent) in config.agents.iter().filter(|(_, agent)| agent.spare > 0) {
-                if let Err(failure) = self.top_up(&Name::trusted(name.clone()), agent).await {
-                    if !was_failing {
-                        tracing::warn!(agent = name, %failure, "cannot start a spare sandbox");
-                    }
-                    is_failing = true;
-                }
+                let topped_up = self.top_up(&Name::trusted(name.clone()), agent).await;
+                task.report(topped_up.map_err(|Failure { reason, message }| {
+                    reason.because(format!("cannot start a spare sandbox for {name}: {message}"))
+                }));
             }
-            was_failing = is_failing;
             let _ = tokio::time::timeout(LOOK_EVERY, self.spare_taken.notified()).await;
         }
     }

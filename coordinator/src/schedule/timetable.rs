@@ -7,12 +7,18 @@ use croner::parser::{CronParser, FixedTimeRule, Seconds, Year};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
+use super::spelling;
 use crate::time::Millis;
+
+/// 1 January 4950. A search ends with the year 5000, so one that starts here is short, and still meets every kind of year.
+const FIFTY_YEARS_BEFORE_THE_END: Millis = 94_039_747_200_000;
 
 pub struct Timetable {
     /// `None` for a schedule that is on demand.
     cron: Option<Cron>,
     zone: TimeZone,
+    /// Whether the expression had to be rewritten, which the first release cannot do.
+    pub is_respelled: bool,
 }
 
 impl Timetable {
@@ -27,13 +33,20 @@ impl Timetable {
         // As in Vixie cron, a time of day happens once on the days that clocks change, while `*/5` follows elapsed time.
         let parser = CronParser::builder().seconds(Seconds::Optional).year(Year::Disallowed);
         let parser = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build();
-        let cron = (!expression.is_empty()).then(|| parser.parse(expression)).transpose().map_err(|error| {
+        let mut is_respelled = false;
+        let parse = || {
+            parser.parse(expression).or_else(|_| {
+                is_respelled = true;
+                parser.parse(&spelling::to_classic(expression))
+            })
+        };
+        let cron = (!expression.is_empty()).then(parse).transpose().map_err(|error| {
             let cause = error.to_string();
             let cause = cause.trim_start_matches("Component error: ").trim_end_matches('.');
             invalid(format!("{expression:?} is not a cron expression: {cause}; write one like \"30 9 * * MON-FRI\""))
         })?;
-        let timetable = Self { cron, zone };
-        if timetable.cron.is_some() && timetable.after(0).is_none() {
+        let timetable = Self { cron, zone, is_respelled };
+        if timetable.cron.is_some() && timetable.after(FIFTY_YEARS_BEFORE_THE_END).is_none() {
             return Err(invalid(format!("{expression:?} names a date that never comes; check its day and month")));
         }
         Ok(timetable)
@@ -86,6 +99,39 @@ mod tests {
         assert_eq!(timetable(" \t", "").unwrap().after(0), None);
         for (cron, zone) in [("61 * * * *", ""), ("* * *", ""), ("0 0 30 2 *", ""), ("* * * * *", "Mars/Olympus")] {
             assert_eq!(timetable(cron, zone).err().unwrap().reason, Reason::ScheduleInvalid, "{cron} {zone}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn timetable(cron: &str) -> Result<Timetable, Failure> {
+        Timetable::of(&Schedule { cron: cron.to_owned(), ..Schedule::default() })
+    }
+
+    proptest! {
+        #[test]
+        fn any_line_is_refused_or_moves_forward(
+            fields in prop::collection::vec("\\*|\\?|[0-7]|[0-9]{0,2}([-/,#][0-9]{1,2}){0,2}|L[0-9]?|MON(DAY)?|FEB|\\PC{1,2}", 4..8),
+            now in 0..4_000_000_000_000_i64,
+        ) {
+            match timetable(&fields.join(" ")) {
+                Ok(timetable) => prop_assert!(timetable.cron.is_none() || timetable.after(now) > Some(now)),
+                Err(failure) => prop_assert_eq!(failure.reason, Reason::ScheduleInvalid),
+            }
+        }
+
+        #[test]
+        fn a_range_of_hours_has_the_hours_from_its_first_to_its_last(first in 0..24_i64, last in 0..24_i64, step in 1..9_usize) {
+            let timetable = timetable(&format!("0 {first}-{last}/{step} * * *")).unwrap();
+            let mut wanted: Vec<_> = (first..=first + (last - first).rem_euclid(24)).step_by(step).map(|hour| hour % 24).collect();
+            wanted.sort_unstable();
+            let times = std::iter::successors(timetable.after(-1), |time| timetable.after(*time));
+            prop_assert_eq!(times.map(|time| time / 3_600_000).take_while(|hour| *hour < 24).collect::<Vec<_>>(), wanted);
         }
     }
 }

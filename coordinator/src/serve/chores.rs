@@ -1,15 +1,23 @@
-//! The loops that run for as long as the replica does.
+//! The loops that run for as long as the replica does. Each reports its failures and goes on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cairn_shared::Failure;
+use cairn_shared::proto::v1::CollectGarbageResponse as Report;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
-use tracing::{info, warn};
+use tokio::time::{Instant, sleep};
+use tracing::info;
 
 use crate::config::{Config, ProviderKind};
 use crate::coordinator::Coordinator;
 use crate::schedule;
+
+/// The longest that a client waits for an event whose wake-up was lost.
+const POLL_WATCHED_RUNS: Duration = Duration::from_secs(2);
+const RECONNECT_DELAY: Duration = Duration::from_millis(500);
+/// Only a listing of the whole store finds orphans, so it is done once in this many collections.
+const COLLECTIONS_PER_LISTING: u32 = 12;
 
 pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     let mut chores = JoinSet::new();
@@ -17,6 +25,9 @@ pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     chores.spawn(keep_spares(coordinator.clone()));
     chores.spawn(fire_schedules(coordinator.clone()));
     chores.spawn(stay_alive(coordinator.clone()));
+    chores.spawn(relay_signals(coordinator.clone()));
+    chores.spawn(poll_watched_runs(coordinator.clone()));
+    chores.spawn(finish_removals(coordinator.clone()));
     chores.spawn(collect_garbage(coordinator.clone()));
     chores
 }
@@ -26,11 +37,11 @@ pub async fn heartbeat(coordinator: &Coordinator) -> Result<(), Failure> {
 }
 
 async fn reconcile(coordinator: Arc<Coordinator>) {
-    coordinator.sandboxes.reconcile(2 * coordinator.config.lease.0).await;
+    coordinator.sandboxes.reconcile(2 * coordinator.config.lease.0, coordinator.metrics.task("sandboxes")).await;
 }
 
 async fn keep_spares(coordinator: Arc<Coordinator>) {
-    coordinator.sandboxes.keep_spares(&coordinator.config).await;
+    coordinator.sandboxes.keep_spares(&coordinator.config, coordinator.metrics.task("spares")).await;
 }
 
 async fn fire_schedules(coordinator: Arc<Coordinator>) {
@@ -38,29 +49,56 @@ async fn fire_schedules(coordinator: Arc<Coordinator>) {
 }
 
 async fn stay_alive(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("heartbeat");
     loop {
         sleep(coordinator.config.lease.0 / 4).await;
-        if let Err(failure) = heartbeat(&coordinator).await {
-            tracing::debug!(%failure, "no heartbeat");
-        }
+        task.report(heartbeat(&coordinator).await);
+    }
+}
+
+async fn relay_signals(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("signals");
+    loop {
+        task.report(coordinator.db.relay_signals().await);
+        sleep(RECONNECT_DELAY).await;
+    }
+}
+
+async fn poll_watched_runs(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("watchers");
+    loop {
+        sleep(POLL_WATCHED_RUNS).await;
+        task.report(coordinator.db.poll_watched_runs().await);
+    }
+}
+
+async fn finish_removals(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("removals");
+    loop {
+        task.report(coordinator.db.purge_removed_sessions().await);
+        sleep(coordinator.config.gc_interval.0).await;
     }
 }
 
 async fn collect_garbage(coordinator: Arc<Coordinator>) {
-    let Config { gc_interval, gc_delay, .. } = coordinator.config;
+    let Config { gc_interval, gc_delay, .. } = *coordinator.config;
+    let (mut task, mut next_listing) = (coordinator.metrics.task("collection"), Instant::now());
     loop {
         // Jitter keeps replicas that started together from always meeting.
         sleep(gc_interval.0.mul_f64(rand::random_range(0.8..1.2))).await;
-        let collect = async {
-            coordinator.db.forget_dead_replicas().await?;
-            coordinator.storage.collect(gc_delay.0, false).await
-        };
-        match collect.await {
-            Ok(report) if report.dropped_packs + report.deleted_packs > 0 => {
-                info!(report.dropped_packs, report.deleted_packs, report.deleted_bytes, "collected garbage");
-            }
-            Ok(_) => {}
-            Err(failure) => warn!(%failure, "cannot collect garbage"),
+        let mut report = Report::default();
+        task.report(coordinator.db.forget_dead_replicas().await);
+        task.report(coordinator.storage.collect(gc_delay.0, false, &mut report).await);
+        if Instant::now() >= next_listing {
+            next_listing = Instant::now() + gc_interval.0 * COLLECTIONS_PER_LISTING;
+            task.report(coordinator.storage.delete_orphans(gc_delay.0, false, &mut report).await);
+        }
+        coordinator.metrics.busy_lineages.inc_by(report.busy_lineages.unsigned_abs());
+        if report.dropped_packs + report.deleted_packs + report.busy_lineages > 0 {
+            info!(
+                report.dropped_packs,
+                report.deleted_packs, report.deleted_bytes, report.busy_lineages, "collected garbage"
+            );
         }
     }
 }

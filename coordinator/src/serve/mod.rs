@@ -1,6 +1,7 @@
 //! `cairn serve`: starts a replica, and stops it without failing a turn.
 
 mod chores;
+mod descriptors;
 mod listener;
 mod local;
 mod logging;
@@ -14,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tracing::info;
 
+use crate::api::Entrance;
 use crate::config::Config;
 use crate::coordinator::Coordinator;
 use crate::queue;
@@ -27,6 +29,7 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::internal)?;
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
+    let most_connections = descriptors::raise_limit(config.limits.connections);
     let listener = listener::Listener::bind(&config).await?;
     let sole_use = local::take_sqlite(&config).await?;
     let admin_token = local::admin_token(&config).await?;
@@ -43,7 +46,8 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     let mut chores = chores::start(&coordinator);
     let health = monitor::start(&coordinator, &mut chores).await?;
     let ready = format!("listening on {}", listener.address);
-    let api = tokio::spawn(listener.serve(coordinator.clone(), &admin_token, health)?);
+    let entrance = Entrance::new(&coordinator, &admin_token, health)?;
+    let api = tokio::spawn(listener.serve(coordinator.clone(), entrance, most_connections));
     let turns = tokio::spawn(queue::work(coordinator.clone()));
     let _ = writeln!(std::io::stdout(), "{ready}");
 

@@ -1,5 +1,6 @@
 //! What operators watch: gRPC health, and Prometheus metrics.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +12,12 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::coordinator::Coordinator;
-use crate::db::signed;
+use crate::db::{Database, signed};
 
 const PROBE_EVERY: Duration = Duration::from_secs(2);
 const PROBE_TIME: Duration = Duration::from_secs(5);
@@ -57,32 +59,37 @@ async fn report_health(coordinator: Arc<Coordinator>, reporter: HealthReporter) 
 }
 
 async fn serve_metrics(coordinator: Arc<Coordinator>, socket: TcpListener) {
-    let mut scrapers = JoinSet::new();
+    let (mut scrapers, db) = (VecDeque::<AbortOnDropHandle<_>>::new(), coordinator.db.with_one_connection());
     loop {
-        while scrapers.try_join_next().is_some() {}
-        if scrapers.len() >= SCRAPERS {
-            scrapers.join_next().await;
-        }
         let Ok((stream, _)) = socket.accept().await else {
             sleep(PROBE_EVERY).await;
             continue;
         };
-        let coordinator = coordinator.clone();
-        let service = hyper::service::service_fn(move |request| scrape(coordinator.clone(), request));
+        // The oldest gives way, so that silent connections cannot keep a real scraper out.
+        scrapers.retain(|scraper| !scraper.is_finished());
+        if scrapers.len() >= SCRAPERS {
+            scrapers.pop_front();
+        }
+        let (coordinator, db) = (coordinator.clone(), db.clone());
+        let service = hyper::service::service_fn(move |request| scrape(coordinator.clone(), db.clone(), request));
         let connection = hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
-        scrapers.spawn(timeout(3 * PROBE_TIME, connection));
+        scrapers.push_back(AbortOnDropHandle::new(tokio::spawn(timeout(3 * PROBE_TIME, connection))));
     }
 }
 
-async fn scrape(coordinator: Arc<Coordinator>, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+async fn scrape(
+    coordinator: Arc<Coordinator>,
+    db: Database,
+    request: Request<Incoming>,
+) -> Result<Response<String>, Infallible> {
     if request.uri().path() != "/metrics" {
         let mut response = Response::new("metrics are at /metrics\n".to_owned());
         *response.status_mut() = StatusCode::NOT_FOUND;
         return Ok(response);
     }
-    let (db, metrics) = (&coordinator.db, &coordinator.metrics);
+    let metrics = &coordinator.metrics;
     // While the database is down these keep their last values, and the rest are still served.
     if let Ok(Ok(((depth, age), bytes))) =
         timeout(PROBE_TIME, async { tokio::try_join!(db.queue_depth(), db.held_bytes()) }).await

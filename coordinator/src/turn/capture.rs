@@ -7,10 +7,12 @@ use cairn_shared::limits::{LISTED_ITEM_BYTES, LISTED_ITEMS};
 use cairn_shared::proto::supervisor::v1::{self as wire, ReadCaptureRequest};
 use cairn_shared::{Failure, Reason};
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
 
-use super::Turn;
 use super::execute::Executed;
-use crate::checkpoint::{Reader, Upload, Walk, verify_transcript};
+use super::{EMPTY_READ_INTERVAL, Turn};
+use crate::checkpoint::{Reader, Upload, Walk, require_restorable, verify_transcript};
+use crate::db::PinScope;
 use crate::failpoint;
 use crate::name::Name;
 use crate::sandbox::{Link, QUICK, Sandbox};
@@ -28,16 +30,21 @@ pub struct Captured {
 }
 
 impl Turn {
-    pub(super) async fn capture(&mut self, sandbox: &Sandbox, executed: &Executed) -> Result<Captured, Failure> {
+    pub(super) async fn capture(
+        &mut self,
+        sandbox: &Sandbox,
+        executed: &Executed,
+        scope: PinScope<'_>,
+    ) -> Result<Captured, Failure> {
         failpoint::hit("before_capture").await?;
         let capture = async {
             // Sending everything stores a sound copy of whatever was found damaged.
-            match self.capture_once(sandbox, executed, self.claimed.has_new_damage).await {
-                // What it relied on may be damaged, or collected while this replica's pin had lapsed.
+            match self.capture_once(sandbox, executed, scope, self.claimed.has_new_damage).await {
+                // What it relied on may be damaged, or may have been collected meanwhile.
                 Err(Failure {
                     reason: Reason::CheckpointInvalid | Reason::ObjectMissing | Reason::ObjectDamaged,
                     ..
-                }) => self.capture_once(sandbox, executed, true).await,
+                }) => self.capture_once(sandbox, executed, PinScope::Lineage, true).await,
                 captured => captured,
             }
         };
@@ -45,10 +52,17 @@ impl Turn {
         tokio::time::timeout(CAPTURE_TIME, capture).await.map_err(too_long)?
     }
 
-    async fn capture_once(&mut self, sandbox: &Sandbox, executed: &Executed, full: bool) -> Result<Captured, Failure> {
+    async fn capture_once(
+        &mut self,
+        sandbox: &Sandbox,
+        executed: &Executed,
+        scope: PinScope<'_>,
+        full: bool,
+    ) -> Result<Captured, Failure> {
         let (sender, mut batches) = mpsc::channel(2);
         let store = async {
-            let mut upload = Upload::new(self.coordinator.storage.read_lineage(self.claimed.session.lineage).await?);
+            let reader = self.coordinator.storage.read_lineage(self.claimed.session.lineage, scope).await?;
+            let mut upload = Upload::new(reader);
             while let Some(batch) = batches.recv().await {
                 upload.add(batch).await?;
                 failpoint::hit("during_capture").await?;
@@ -78,6 +92,7 @@ impl Turn {
         let reader = upload.reader().cached();
         let stored_bytes = upload.finish(&manifest).await?;
         let parent = parent.map(|parent| &parent.manifest);
+        require_restorable(&reader, &manifest, parent, &self.claimed.agent).await?;
         verify_transcript(&reader, &manifest, parent).await?;
         let before = parent.map(|parent| &parent.roots.workspace);
         let changed_files =
@@ -100,8 +115,11 @@ impl Turn {
             full,
         };
         loop {
-            let asked = &request;
+            let (asked, asked_at) = (&request, Instant::now());
             let read = link.call(QUICK, |mut client| async move { client.read_capture(asked.clone()).await }).await?;
+            if read.objects.is_empty() && read.captured.is_none() {
+                sleep_until(asked_at + EMPTY_READ_INTERVAL).await;
+            }
             request.after += read.objects.len() as u64;
             let objects = read.objects.into_iter().map(Object::try_from).collect::<Result<_, _>>()?;
             batches.send(objects).await.map_err(Failure::internal)?;

@@ -8,12 +8,13 @@ use cairn_shared::proto::supervisor::v1::{Outcome, ReadEventsRequest, StartReque
 use cairn_shared::proto::v1::event::Kind;
 use cairn_shared::proto::v1::{Event, Phase, Status, StopReason};
 use cairn_shared::{Failure, Reason};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::Turn;
 use super::tunnel::Serving;
+use super::{EMPTY_READ_INTERVAL, Turn};
+use crate::failpoint;
 use crate::name::Name;
 use crate::sandbox::{Link, QUICK, Sandbox, from_sandbox};
-use crate::{failpoint, schema};
 
 /// The supervisor keeps the deadline. This is for one that does not, and for reading what it has journalled.
 const GRACE: Duration = Duration::from_secs(120);
@@ -27,13 +28,16 @@ pub struct Executed {
 impl Turn {
     pub(super) async fn execute(&mut self, sandbox: &Sandbox, serving: Serving) -> Result<Conversation, Failure> {
         let timeout = self.claimed.agent.timeout;
-        let limit = self.claimed.time_left.unwrap_or(timeout.0) + GRACE;
-        let followed = tokio::time::timeout(limit, self.follow(&sandbox.link)).await;
+        let deadline = Instant::now() + self.claimed.time_left.unwrap_or(timeout.0);
+        let followed = tokio::select! {
+            followed = timeout_at(deadline + GRACE, self.follow(&sandbox.link)) => followed,
+            never = self.end_trial_in_time() => match never {},
+        };
         drop(serving);
         let too_long =
             |_| Reason::TurnTimeout.because(format!("the turn took more than {timeout}; raise the agent's `timeout`"));
         let outcome = followed.map_err(too_long)??;
-        self.accept(outcome).await
+        self.accept(outcome, deadline).await
     }
 
     async fn follow(&self, link: &Link) -> Result<Outcome, Failure> {
@@ -41,9 +45,10 @@ impl Turn {
         link.call(QUICK, |mut client| async move { client.start(StartRequest { epoch, run: run.to_owned() }).await })
             .await?;
         failpoint::hit("after_start").await?;
+        failpoint::hit(&format!("after_start_of_{run}")).await?;
         let mut after = self.claimed.progress.journal_offset;
         loop {
-            let request = &ReadEventsRequest { epoch, run: run.to_owned(), after };
+            let (request, asked_at) = (&ReadEventsRequest { epoch, run: run.to_owned(), after }, Instant::now());
             let read = link.call(QUICK, |mut client| async move { client.read_events(request.clone()).await }).await?;
             let consumed = read.events.len() as u64;
             let mut events = read.events.into_iter().filter_map(admit).collect::<Result<Vec<_>, _>>()?;
@@ -55,12 +60,16 @@ impl Turn {
                 self.log.append_last(events, consumed).await;
                 return Ok(outcome);
             }
+            // Stored events count against `output_size`, which ends a flood of them. Nothing counts an empty read.
+            if events.is_empty() {
+                sleep_until(asked_at + EMPTY_READ_INTERVAL).await;
+            }
             self.log.append(events, consumed).await?;
             after += consumed;
         }
     }
 
-    async fn accept(&mut self, mut outcome: Outcome) -> Result<Conversation, Failure> {
+    async fn accept(&mut self, mut outcome: Outcome, deadline: Instant) -> Result<Conversation, Failure> {
         let summary = &mut self.claimed.run.summary;
         summary.usage = outcome.usage;
         if let Some(error) = outcome.error {
@@ -79,11 +88,11 @@ impl Turn {
         summary.left_processes = outcome.left_processes;
 
         // A turn that was stopped at a limit had no chance to answer.
-        let schema = self.claimed.submission.output_schema.clone();
+        let schema = &self.claimed.submission.output_schema;
         if !schema.is_empty() && summary.stop_reason() == StopReason::EndTurn {
-            let output = outcome.structured_output;
+            let time_left = deadline.saturating_duration_since(Instant::now());
             summary.structured_output =
-                tokio::task::spawn_blocking(move || schema::validate(&schema, &output)).await??;
+                self.coordinator.schemas.validate(schema, &outcome.structured_output, time_left).await?;
         }
 
         let harness = self.claimed.agent.harness();

@@ -9,14 +9,15 @@ mod log;
 mod prepare;
 mod restore;
 mod settings;
+mod trial;
 mod tunnel;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_shared::proto::v1::{self, Phase, RunState};
 use cairn_shared::{Failure, Reason};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
@@ -24,16 +25,18 @@ use self::capture::Captured;
 use self::log::Log;
 use self::tunnel::Tunnels;
 use crate::coordinator::Coordinator;
-use crate::db::{Claimed, Commit, Completion, Lease, NewCheckpoint, Signal, persist};
+use crate::db::{Claimed, Commit, Completion, Lease, NewCheckpoint, PinScope, Signal, persist};
 use crate::failpoint;
 use crate::gateway::Notice;
 use crate::sandbox::{Sandbox, lost};
 use crate::submission::repository_for;
 
-/// How often a run is begun before it fails.
+/// How often a run is begun before a fault that might pass fails it.
 const ATTEMPTS: i32 = 4;
 /// A cancellation is noticed within this even if its signal is lost.
 const RENEW_EVERY: Duration = Duration::from_millis(750);
+/// A supervisor holds a read for seconds when it has nothing to say. One that does not is asked no faster than this.
+const EMPTY_READ_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Turn {
     coordinator: Arc<Coordinator>,
@@ -42,6 +45,8 @@ struct Turn {
     tunnels: Tunnels,
     /// The phase in progress, and when it began.
     phase: (Phase, Instant),
+    /// The replica's trial slot, while this run has it.
+    trial: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
 /// A sandbox to pause, once the turn has given up its worker slot.
@@ -68,8 +73,8 @@ impl From<Failure> for Halt {
 pub async fn take(coordinator: Arc<Coordinator>, claimed: Claimed) -> Option<Parked> {
     let log =
         Log::start(coordinator.db.clone(), claimed.lease, claimed.progress, coordinator.config.limits.output_size);
-    let mut turn =
-        Turn { coordinator, claimed, log, tunnels: Tunnels::default(), phase: (Phase::Queued, Instant::now()) };
+    let phase = (Phase::Queued, Instant::now());
+    let mut turn = Turn { coordinator, claimed, log, tunnels: Tunnels::default(), phase, trial: Mutex::default() };
     match turn.run().await {
         Ok(sandbox) => {
             let is_warm = !turn.claimed.agent.warm.0.is_zero();
@@ -97,9 +102,10 @@ impl Turn {
             executed = self.run_harness() => executed?,
             halt = interrupted() => return Err(halt),
         };
+        let mut scope = PinScope::Upload;
         loop {
             let captured = tokio::select! {
-                captured = self.capture(&sandbox, &executed) => captured?,
+                captured = self.capture(&sandbox, &executed, scope) => captured?,
                 halt = interrupted() => return Err(halt),
             };
             // Nothing interrupts a commit: the lease also ends when it succeeds, and only its result tells which it was.
@@ -110,7 +116,8 @@ impl Turn {
             let commit = tokio::select! { commit = self.commit(&captured) => commit?, never = renew => never };
             match commit {
                 Commit::Done => return Ok(sandbox),
-                Commit::PinLapsed => {}
+                // The second capture keeps the collector out, so that it cannot lose the same race.
+                Commit::Collected => scope = PinScope::Lineage,
                 Commit::NewDamage(damage) => (self.claimed.damage, self.claimed.has_new_damage) = (damage, true),
             }
         }
@@ -118,6 +125,7 @@ impl Turn {
 
     /// Gets a sandbox, gives its harness the prompt and follows it to the end, with the gateway open meanwhile.
     async fn run_harness(&mut self) -> Result<(Sandbox, execute::Executed), Failure> {
+        self.begin_trial().await?;
         failpoint::hit("after_claim").await?;
         let Claimed { agent, submission, session, run, .. } = &self.claimed;
         let head = session.head.as_ref().map(|head| &head.manifest);

@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use cairn_shared::Failure;
 use cairn_shared::format::RepositoryPin;
+use cairn_shared::handshake::Capability;
+use cairn_shared::harness::HarnessKind;
 use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest};
 use cairn_shared::proto::v1::Phase;
 
+use super::Turn;
 use super::restore::Restoring;
 use super::settings::settings;
 use super::tunnel::Serving;
-use super::{ATTEMPTS, Turn};
 use crate::db::{Claimed, persist};
 use crate::gateway::Route;
 use crate::name::Name;
-use crate::sandbox::{SLOW, Sandbox, lost};
+use crate::sandbox::{SLOW, Sandbox};
 use crate::{failpoint, submission, time};
 
 impl Turn {
@@ -25,9 +27,7 @@ impl Turn {
         repository: Option<RepositoryPin>,
     ) -> Result<(Sandbox, Serving, Option<RepositoryPin>), Failure> {
         self.enter(Phase::Starting).await;
-        if self.claimed.run.summary.attempts > ATTEMPTS {
-            return Err(lost("every coordinator that began the run stopped before it had started"));
-        }
+        self.warn_of_crlf().await;
         let request = self.request(repository.as_ref()).await?;
         let repository = request.checkout.clone().and_then(|checkout| checkout.pin).or(repository);
         let (sandbox, serving) = self.ready_sandbox(route, &request).await?;
@@ -43,6 +43,16 @@ impl Turn {
         .await?;
         run.prompted = true;
         Ok((sandbox, serving, repository))
+    }
+
+    /// The script still runs as it was sent: a carriage return may be meant, as in a here-document.
+    async fn warn_of_crlf(&self) {
+        let Claimed { agent, submission, run, .. } = &self.claimed;
+        if agent.harness() == HarnessKind::Shell && submission.prompt.contains("\r\n") && run.summary.attempts <= 1 {
+            let notice = "the script has CRLF line ends, and bash takes each carriage return as part of a command or \
+                          a file's name; save it with LF line ends, or pipe it through `tr -d '\\r'`";
+            self.log.status(Phase::Starting, notice).await;
+        }
     }
 
     async fn ready_sandbox(
@@ -77,6 +87,11 @@ impl Turn {
             None => (sandboxes.create(&lease, &plan).await?, "new"),
         };
         metrics.count_sandbox(source);
+        if !sandbox.link.has(Capability::TracksHiddenWrites, lease.epoch).await? {
+            let notice = "the sandbox's image is from an older release, which can miss rare kinds of write; \
+                          rebuild it with `cairn image build`";
+            self.log.status(Phase::Starting, notice).await;
+        }
         if let Some(restore) = restore {
             self.enter(Phase::Restoring).await;
             restore.finish(&sandbox.link, lease.epoch, &agent).await?;

@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::checkpoint::{Restore, Storage};
 use crate::config::Agent;
-use crate::db::StoredCheckpoint;
+use crate::db::{PinScope, StoredCheckpoint};
 use crate::sandbox::{Link, SLOW, lost};
 
 /// The head, being read from the store a few batches ahead of the sandbox.
@@ -23,7 +23,8 @@ impl Restoring {
         let (sender, batches) = mpsc::channel(8);
         let (storage, checkpoint) = (storage.clone(), head.clone());
         let reading = tokio::spawn(async move {
-            let mut restore = Restore::new(storage.read_lineage(checkpoint.lineage).await?, &checkpoint);
+            let reader = storage.read_lineage(checkpoint.lineage, PinScope::Upload).await?;
+            let mut restore = Restore::new(reader, &checkpoint);
             restore.send(sender).await.map(|()| restore)
         });
         Self { head, batches, reading: AbortOnDropHandle::new(reading) }

@@ -19,9 +19,11 @@ use crate::gateway::Route;
 use crate::sandbox::Link;
 use crate::time::backoff;
 
-/// More than this wait in the sandbox.
+/// The most gateway connections that one sandbox may have open. Further ones queue in the supervisor.
 const CONNECTIONS: usize = 64;
 const BUFFER_BYTES: usize = 64 * 1024;
+/// Far more than a supervisor sends at once.
+const MESSAGE_BYTES: usize = 1024 * 1024;
 /// How long the agent has to read the rest of a finished response and hang up.
 const LINGER: Duration = Duration::from_secs(60);
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -64,8 +66,9 @@ impl Tunnels {
             }
             let (to_agent, requests) = mpsc::channel(2);
             let _ = to_agent.try_send(TunnelRequest { epoch, ..TunnelRequest::default() });
-            let call = link
-                .call_once(FOR_EVER, |mut client| async move { client.tunnel(ReceiverStream::new(requests)).await });
+            let call = link.call_once(FOR_EVER, |client| async move {
+                client.max_decoding_message_size(MESSAGE_BYTES).tunnel(ReceiverStream::new(requests)).await
+            });
             // Whether the sandbox is lost is for the turn's own calls to say.
             if let Ok(mut from_agent) = call.await
                 && let Ok(Some(_)) = from_agent.message().await

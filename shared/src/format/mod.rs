@@ -8,6 +8,8 @@ mod link;
 mod manifest;
 mod node;
 mod object;
+#[cfg(test)]
+mod properties;
 
 pub use build::{Chunking, ContentBuilder, Sink, build_directory};
 pub use link::{Digest, Kind, Link};

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use cairn_shared::format::{ContentBuilder, Link};
+use cairn_shared::format::{ContentBuilder, Link, Sink};
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, SeekFrom, chmodat, fchmod, openat, seek, statat};
 use rustix::io::Errno;
 
@@ -75,7 +75,11 @@ impl Opened {
     }
 
     /// A file's content, and how many bytes had to be read for it.
-    pub fn content(&self, stamp: &Stamp, mut builder: ContentBuilder<'_>) -> io::Result<(Option<Link>, u64)> {
+    pub fn content(
+        &self,
+        stamp: &Stamp,
+        mut builder: ContentBuilder<'_, impl Sink>,
+    ) -> io::Result<(Option<Link>, u64)> {
         let (mut offset, mut read_bytes) = (0, 0);
         while offset < stamp.size {
             let is_dense = stamp.size <= SMALLEST_BLOCK && stamp.has_blocks;

@@ -1,6 +1,6 @@
 //! One of the three roots: what is remembered of it, and how little of it a capture may look at.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,9 +9,7 @@ use std::sync::Mutex;
 use cairn_shared::Failure;
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{Entry, Roots, build_directory};
-use rustix::fs::{
-    AtFlags, CWD, FileType, OFlags, StatVfsMountFlags, StatxAttributes, StatxFlags, statfs, statvfs, statx,
-};
+use rustix::fs::{AtFlags, CWD, FileType, OFlags, StatxAttributes, StatxFlags, statfs, statx};
 
 use super::Place;
 use super::access;
@@ -21,9 +19,8 @@ use super::walk::{Findings, Proof, Strategy, Walk};
 use super::watch::{Changes, Watcher};
 use super::writers::Writers;
 
-const TMPFS_MAGIC: u32 = 0x0102_1994;
-/// As `statvfs` reports it, which is not the number that `mount` takes.
-const RELATIME: StatVfsMountFlags = StatVfsMountFlags::from_bits_retain(0x1000);
+/// ext4, XFS and Btrfs, which are known to move a file's times at a write through `mmap`. tmpfs moves none.
+const SYSTEMS_THAT_STAMP_MAPPED_WRITES: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
 
 /// Why a root is looked at.
 #[derive(Clone, Copy)]
@@ -79,7 +76,6 @@ impl Root {
         watcher: Option<&Watcher>,
         outbox: &Outbox<'_>,
     ) -> Result<Refreshed, Failure> {
-        let watcher = watcher.filter(|_| self.place != Place::Native);
         let (path, clock) = (self.path.as_os_str().as_bytes(), Time::coarse());
         let cannot = |error| Failure::internal(format!("cannot capture {}: {error}", self.path.display()));
         let stamp = access::stamp(CWD, path, clock).map_err(cannot)?;
@@ -125,31 +121,40 @@ impl Root {
         let lacks_events = changes.are_incomplete || !self.is_watched;
         // Hard links cannot cross mounts, but a root that is a plain folder shares its files with all around it.
         let has_unwatched_names = is_turn && (self.has_excluded_alias || !is_mount(&self.path));
-        let without_events = if is_turn { proof_without_events(&self.path) } else { least_proof };
-        let proof = match writers.iter().any(|writers| writers.are_unknown) {
-            true => Proof::Content,
-            false if lacks_events => without_events,
-            false => least_proof,
-        };
+        let needs_events = is_turn && !stamps_mapped_writes(&self.path);
+        let has_unknown_writers = writers.iter().any(|writers| writers.are_unknown);
+        let proof = if has_unknown_writers || (needs_events && lacks_events) { Proof::Content } else { least_proof };
+        if let Some(folder) = self.folder().filter(|_| needs_events && has_unwatched_names) {
+            let mut elsewhere = HashMap::new();
+            count_names_elsewhere(folder, &mut elsewhere);
+            doubted.extend(elsewhere.into_iter().filter(|(_, names)| *names > 0).map(|(inode, _)| inode));
+        }
         let path = self.path.as_os_str().as_bytes();
         let scans = lacks_events
             || has_unwatched_names
             || proof == Proof::Content
             || changes.may_hide_alias()
             || !self.folder().is_some_and(|folder| are_changes_lone_files(CWD, path, folder, &changes));
-        let proof_for_hard_links = if has_unwatched_names { proof.max(without_events) } else { proof };
-        Strategy { scans, changes, doubted, proof, proof_for_hard_links }
+        Strategy { scans, changes, doubted, proof }
     }
 }
 
-/// On tmpfs a write through `mmap` moves no time but that of access, and that only with `strictatime`.
-fn proof_without_events(root: &Path) -> Proof {
-    if statfs(root).is_ok_and(|system| u32::try_from(system.f_type) != Ok(TMPFS_MAGIC)) {
-        Proof::SettledStamp
-    } else if statvfs(root).is_ok_and(|mount| !mount.f_flag.intersects(RELATIME | StatVfsMountFlags::NOATIME)) {
-        Proof::SettledStampAndAtime
-    } else {
-        Proof::Content
+fn stamps_mapped_writes(root: &Path) -> bool {
+    let system = statfs(root).ok().and_then(|system| u32::try_from(system.f_type).ok());
+    system.is_some_and(|system| SYSTEMS_THAT_STAMP_MAPPED_WRITES.contains(&system))
+}
+
+/// For each hard link: how many of its names are not in `folder`.
+fn count_names_elsewhere(folder: &Folder, elsewhere: &mut HashMap<u64, u32>) {
+    for Item { stamp, folder, .. } in &folder.children {
+        match folder {
+            Some(folder) => count_names_elsewhere(folder, elsewhere),
+            None if stamp.is_hard_link() => {
+                let names = elsewhere.entry(stamp.inode.1).or_insert(stamp.links);
+                *names = names.saturating_sub(1);
+            }
+            None => {}
+        }
     }
 }
 

@@ -82,19 +82,16 @@ pub struct Stamp {
     pub size: u64,
     pub has_blocks: bool,
     mode: u32,
-    links: u32,
+    pub links: u32,
     mtime: Time,
     ctime: Time,
-    pub atime: Time,
-    /// Whether the clock had left these times behind, so that any later change must move one of them.
+    /// Whether the clock had left the change time behind, so that any later change must move it.
     pub is_settled: bool,
 }
 
 impl Stamp {
     /// `clock` must have been read before the content that this vouches for.
     pub fn new(stat: &Stat, clock: Time) -> Self {
-        let (ctime, atime) =
-            (Time::new(stat.st_ctime, stat.st_ctime_nsec), Time::new(stat.st_atime, stat.st_atime_nsec));
         let mut stamp = Self {
             inode: (stat.st_dev, stat.st_ino),
             size: stat.st_size.cast_unsigned(),
@@ -102,8 +99,7 @@ impl Stamp {
             mode: stat.st_mode,
             links: u32::try_from(stat.st_nlink).unwrap_or(u32::MAX),
             mtime: Time::new(stat.st_mtime, stat.st_mtime_nsec),
-            ctime,
-            atime,
+            ctime: Time::new(stat.st_ctime, stat.st_ctime_nsec),
             is_settled: false,
         };
         stamp.settle(clock);
@@ -111,7 +107,7 @@ impl Stamp {
     }
 
     pub fn settle(&mut self, clock: Time) {
-        self.is_settled = self.ctime.is_before(clock) && self.atime.is_before(clock);
+        self.is_settled = self.ctime.is_before(clock);
     }
 
     pub fn file_type(&self) -> FileType {
@@ -130,7 +126,6 @@ impl Stamp {
         self.links > 1 && self.file_type() != FileType::Directory
     }
 
-    /// Compares all but the access time, which mere reading moves.
     pub fn matches(&self, other: &Self) -> bool {
         let key = |stamp: &Self| (stamp.inode, stamp.size, stamp.mode, stamp.links, stamp.mtime, stamp.ctime);
         key(self) == key(other)

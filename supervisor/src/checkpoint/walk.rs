@@ -20,12 +20,14 @@ use super::known::Outbox;
 use super::tree::{Folder, Inode, Item, LinkGroups, Stamp, Time};
 use super::watch::{Changes, WatchId, Watcher};
 
+/// A visit in progress takes several times the memory of its result, so a huge folder is visited in parts.
+const VISITS_AT_ONCE: usize = 2048;
+
 /// What must be the same before a file for which there is no event counts as unchanged.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Proof {
     Stamp,
     SettledStamp,
-    SettledStampAndAtime,
     Content,
 }
 
@@ -36,7 +38,6 @@ pub struct Strategy {
     /// The numbers of inodes to read whatever their stamps say.
     pub doubted: HashSet<u64>,
     pub proof: Proof,
-    pub proof_for_hard_links: Proof,
 }
 
 #[derive(Default)]
@@ -160,11 +161,10 @@ impl Walk<'_> {
     }
 
     fn is_unchanged(&self, trail: &Trail<'_>, cached: &Item, stamp: &Stamp) -> bool {
-        let Strategy { changes, doubted, proof, proof_for_hard_links, .. } = self.strategy;
-        let is_proven = match if stamp.is_hard_link() { proof_for_hard_links } else { proof } {
+        let Strategy { changes, doubted, proof, .. } = self.strategy;
+        let is_proven = match proof {
             Proof::Stamp => true,
             Proof::SettledStamp => cached.stamp.is_settled,
-            Proof::SettledStampAndAtime => cached.stamp.is_settled && cached.stamp.atime == stamp.atime,
             Proof::Content => false,
         };
         is_proven
@@ -188,12 +188,12 @@ impl Walk<'_> {
         let Folder { children, watch, mut skipped } = *old.unwrap_or_default();
         let old_count = children.len();
 
-        let (watch, mut children, visits) = if self.strategy.scans {
+        let (watch, mut children, mut visits): (_, _, Visits) = if self.strategy.scans {
             let watch = self.watch(trail, &opened, watch.filter(|_| is_same_folder));
             (watch, Vec::new(), pair(opened.names().map_err(|error| trail.failure(error))?, children))
         } else {
             let (kept, visits) = self.select(watch, children, known_listing.is_some());
-            (watch, kept, visits)
+            (watch, kept, Box::new(visits.into_iter()))
         };
         skipped.retain(|path| {
             !self.strategy.scans && !path.contains(&b'/') && !self.strategy.changes.has_name(watch, path)
@@ -208,21 +208,25 @@ impl Walk<'_> {
         };
         let mut is_changed = false;
         children.reserve_exact(visits.len());
-        for (name, before, found) in visits.into_par_iter().map(visit).collect::<Result<Vec<_>, Failure>>()? {
-            match found {
-                Found::Item(item) => {
-                    is_changed |= before.as_ref() != Some(&item.entry);
-                    children.push(item);
+        while visits.len() > 0 {
+            let batch: Vec<Visit> = visits.by_ref().take(VISITS_AT_ONCE).collect();
+            for (name, before, found) in batch.into_par_iter().map(visit).collect::<Result<Vec<_>, Failure>>()? {
+                match found {
+                    Found::Item(item) => {
+                        is_changed |= before.as_ref() != Some(&item.entry);
+                        children.push(item);
+                    }
+                    Found::Skipped => skipped.push(name),
+                    Found::Nothing => {}
                 }
-                Found::Skipped => skipped.push(name),
-                Found::Nothing => {}
             }
         }
+        drop(visits);
         children.sort_by(|a, b| a.entry.name.cmp(&b.entry.name));
 
         let listing = match known_listing {
             Some(listing) if !is_changed && children.len() == old_count => listing,
-            _ => build_directory(self.outbox, children.iter().map(|child| child.entry.clone()).collect())
+            _ => build_directory(self.outbox, children.iter().map(|child| child.entry.clone()))
                 .map_err(|error| trail.failure(error))?,
         };
         let mut folder = Box::new(Folder { children, watch, skipped: Vec::new() });
@@ -258,16 +262,17 @@ impl Walk<'_> {
 
 /// A name, and what it was before.
 type Visit = (Vec<u8>, Option<Item>);
+type Visits = Box<dyn ExactSizeIterator<Item = Visit>>;
 
 /// Both lists are in rising order of name.
-fn pair(names: Vec<Vec<u8>>, cached: Vec<Item>) -> Vec<Visit> {
+fn pair(names: Vec<Vec<u8>>, cached: Vec<Item>) -> Visits {
     let mut cached = cached.into_iter().peekable();
-    let with_cached = |name: Vec<u8>| {
+    let with_cached = move |name: Vec<u8>| {
         while cached.next_if(|item| item.entry.name < name).is_some() {}
         let item = cached.next_if(|item| item.entry.name == name);
         (name, item)
     };
-    names.into_iter().map(with_cached).collect()
+    Box::new(names.into_iter().map(with_cached))
 }
 
 /// A mode or time that has not moved since a restore keeps the checkpoint's value, even where the disk got another:

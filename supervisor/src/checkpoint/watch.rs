@@ -119,7 +119,7 @@ impl State {
     }
 
     fn lose_events(&mut self) {
-        for place in [Place::Workspace, Place::Home] {
+        for place in [Place::Workspace, Place::Home, Place::Native] {
             self.changes.entry(place).or_default().are_incomplete = true;
         }
     }

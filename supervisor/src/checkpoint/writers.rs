@@ -1,4 +1,7 @@
-//! The files that frozen processes can write without opening them again. Such writes may leave no event and no time.
+//! The files that frozen processes can write without going through a name. Such writes may leave no event and no time.
+//!
+//! A process can do that with a descriptor that is open for writing, or with a shared mapping. It can also open any of
+//! its descriptors again through `/proc`, and if that one's name has been removed, the event names nothing.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -15,8 +18,10 @@ use crate::procfs;
 #[derive(Default)]
 pub struct Writers {
     files: Vec<OpenFile>,
-    /// A process would not be inspected, so it could be writing anything.
+    /// A process would not be inspected, or holds files where they cannot be seen, so it could be writing anything.
     pub are_unknown: bool,
+    /// The sockets that have been looked at. Threads mostly share theirs.
+    sockets: HashSet<PathBuf>,
 }
 
 struct OpenFile {
@@ -43,14 +48,11 @@ impl Writers {
     }
 
     fn add_process(&mut self, process: &Path) -> io::Result<()> {
-        // The first thread may have exited while others live on.
+        let mut has_mappings = false;
+        // The first thread may have exited while others live on, and each may have descriptors of its own.
         for thread in fs::read_dir(process.join("task"))? {
             let thread = thread?.path();
-            match fs::read(thread.join("maps")) {
-                Ok(maps) if !maps.is_empty() => {
-                    self.files.extend(maps.split(|byte| *byte == b'\n').filter_map(shared_mapping));
-                    return self.add_descriptors(&thread.join("fd"));
-                }
+            match self.add_thread(&thread, &mut has_mappings) {
                 Err(error) if !is_gone(&error) && !has_exited(&thread) => return Err(error),
                 _ => {}
             }
@@ -58,26 +60,53 @@ impl Writers {
         Ok(())
     }
 
-    fn add_descriptors(&mut self, folder: &Path) -> io::Result<()> {
-        for descriptor in fs::read_dir(folder)? {
-            match writable_file(&descriptor?.path()) {
-                Ok(file) => self.files.extend(file),
-                Err(error) if is_gone(&error) => {}
-                Err(error) => return Err(error),
+    fn add_thread(&mut self, thread: &Path, has_mappings: &mut bool) -> io::Result<()> {
+        if !*has_mappings {
+            let maps = fs::read(thread.join("maps"))?;
+            *has_mappings = !maps.is_empty();
+            self.files.extend(maps.split(|byte| *byte == b'\n').filter_map(shared_mapping));
+            self.add_descriptor(thread, &thread.join("exe"))?;
+        }
+        fs::read_dir(thread.join("fd"))?.try_for_each(|descriptor| self.add_descriptor(thread, &descriptor?.path()))
+    }
+
+    fn add_descriptor(&mut self, thread: &Path, link: &Path) -> io::Result<()> {
+        let added = match link.read_link() {
+            Ok(target) if target.is_absolute() => self.add_file(link, target),
+            Ok(target) => self.look_inside(&thread.join("fdinfo").join(link.file_name().unwrap_or_default()), target),
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::NAMETOOLONG) => {
+                self.add_file(link, PathBuf::new())
+            }
+            Err(error) => Err(error),
+        };
+        added.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
+    }
+
+    /// `path` is empty if it is too long to be read.
+    fn add_file(&mut self, link: &Path, path: PathBuf) -> io::Result<()> {
+        let may_be_nameless = path.as_os_str().is_empty() || path.as_os_str().as_bytes().ends_with(b" (deleted)");
+        // A descriptor's link has the mode that the file was opened with. A running program cannot be open for writing.
+        if may_be_nameless || (!link.ends_with("exe") && link.symlink_metadata()?.mode() & 0o200 != 0) {
+            let file = link.metadata()?;
+            if file.is_file() && file.nlink() > 0 {
+                self.files.push(OpenFile { device: file.dev(), inode: file.ino(), path });
             }
         }
         Ok(())
     }
-}
 
-fn writable_file(descriptor: &Path) -> io::Result<Option<OpenFile>> {
-    // The link's own mode says how the file was opened.
-    if descriptor.symlink_metadata()?.mode() & 0o200 == 0 {
-        return Ok(None);
+    /// A socket can hold descriptors that were sent to it, and an io_uring can hold files and pages. Neither says which.
+    fn look_inside(&mut self, info: &Path, target: PathBuf) -> io::Result<()> {
+        let counters: &[&str] = match target.as_os_str().as_bytes() {
+            b"anon_inode:[io_uring]" => &["UserFiles:", "UserBufs:"],
+            name if name.starts_with(b"socket:") && self.sockets.insert(target.clone()) => &["scm_fds:"],
+            _ => return Ok(()),
+        };
+        let holds_any =
+            |line: &str| counters.iter().filter_map(|name| line.strip_prefix(name)).any(|it| it.trim() != "0");
+        self.are_unknown |= String::from_utf8_lossy(&fs::read(info)?).lines().any(holds_any);
+        Ok(())
     }
-    let file = descriptor.metadata()?;
-    // The link cannot be read if the path is very long.
-    Ok(Some(OpenFile { device: file.dev(), inode: file.ino(), path: descriptor.read_link().unwrap_or_default() }))
 }
 
 /// Reads `address perms offset major:minor inode path`. A read-only mapping counts, since `mprotect` can change that.

@@ -105,3 +105,28 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn clipping_keeps_the_start_of_each_string(strings in prop::collection::vec("[a\"\\\\é\\x01😀]{0,20}", 0..4), limit in 6..40_usize) {
+            let mut line = serde_json::to_vec(&strings).unwrap();
+            clip_strings(&mut line, limit);
+            let clipped: Vec<String> = serde_json::from_value(parse(line).unwrap()).unwrap();
+            prop_assert_eq!(clipped.len(), strings.len());
+            prop_assert!(strings.iter().zip(&clipped).all(|(whole, start)| whole.starts_with(start.trim_end_matches('?'))));
+        }
+
+        #[test]
+        fn a_string_with_any_escapes_and_bytes_is_read(
+            text in prop::string::bytes_regex(r"(?-u)(\\u(d[8c]00|0041)|\\\\|[a\x80-\xff]){0,12}").unwrap(),
+        ) {
+            prop_assert!(parse([b"\"", &text[..], b"\""].concat()).is_some_and(|value| value.is_string()));
+        }
+    }
+}

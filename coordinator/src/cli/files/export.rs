@@ -98,8 +98,7 @@ async fn next_piece(replies: &mut Streaming<ExportCheckpointResponse>) -> Result
 async fn unpack(mut next: impl AsyncFnMut() -> Result<Option<Bytes>>, target: PathBuf) -> Result {
     let (sender, pieces) = mpsc::channel(4);
     let source = SyncIoBridge::new(StreamReader::new(ReceiverStream::new(pieces).map(io::Result::<Bytes>::Ok)));
-    let unpacking =
-        tokio::task::spawn_blocking(move || archive::unpack(io::BufReader::with_capacity(1 << 18, source), &target));
+    let unpacking = tokio::task::spawn_blocking(move || archive::unpack(source, &target));
     while let Some(piece) = next().await? {
         if sender.send(piece).await.is_err() {
             break;

@@ -1,12 +1,13 @@
 //! `cairn import`, and the first half of `cairn run --from`.
 
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::fs::{File, Metadata};
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
-use cairn_shared::exclusion::Exclusions;
+use cairn_shared::exclusion::{self, Exclusions};
 use cairn_shared::limits::{KIB, LISTED_ITEMS};
 use cairn_shared::proto::v1::import_session_request::Part;
-use cairn_shared::proto::v1::{ImportHeader, ImportSessionRequest, Session};
+use cairn_shared::proto::v1::{ImportHeader, ImportSessionRequest, ImportSessionResponse, Session};
 use cairn_shared::{Failure, Reason};
 use indicatif::ProgressBar;
 use tokio::sync::mpsc;
@@ -29,8 +30,8 @@ pub struct Import {
     agent: Option<String>,
     /// The session to create
     session: String,
-    /// The folder, or - for an uncompressed tar archive on stdin
-    #[arg(value_name = "DIR")]
+    /// A folder, a tar archive (plain, gzip, zstd, xz or bzip2), or - for an archive on stdin
+    #[arg(value_name = "DIR|ARCHIVE")]
     source: PathBuf,
     /// Leave out paths that match, as in .gitignore. May be repeated
     #[arg(long, value_name = "PATTERN")]
@@ -44,38 +45,60 @@ impl Import {
         let session = if self.source == Path::new("-") {
             import_stdin(client, output, header).await?
         } else {
-            import_folder(client, output, &self.source, header).await?
+            import_path(client, output, &self.source, header).await?
         };
         output.done(&session, format_args!("imported as {}", text::reference(&session.head)))
     }
 }
 
-/// Creates the session that `header` describes.
-pub async fn import_folder(client: &Client, output: Output, folder: &Path, header: ImportHeader) -> Result<Session> {
-    if folder.is_file() {
-        let remedy = "name one, or pipe an uncompressed tar archive to `cairn import SESSION -`";
-        return Err(Reason::FileError.because(format!("{} is not a folder; {remedy}", folder.display())).into());
+/// Creates the session that `header` describes, from a folder or an archive.
+pub async fn import_path(client: &Client, output: Output, path: &Path, header: ImportHeader) -> Result<Session> {
+    exclusion::check_size(&header.exclude)?;
+    let exclusions = Exclusions::for_workspace(&header.exclude)?;
+    if path.metadata().is_ok_and(|found| !found.is_dir()) {
+        let file = File::open(path).map_err(Error::file("read", path))?;
+        let length = file.metadata().ok().filter(Metadata::is_file).map(|found| found.len());
+        return import_archive(client, output, header, file, length, path.display().to_string()).await;
     }
-    let packer = Packer { folder: folder.to_owned(), exclusions: Exclusions::for_workspace(&header.exclude)? };
+    let packer = Packer { folder: path.to_owned(), exclusions };
     let bar = output.progress("importing", packer.measure()?);
-    let (session, skipped) = upload(client, header, bar, move |archive| packer.pack(archive)).await?;
-    for path in skipped.iter().take(LISTED_ITEMS) {
-        output.note(format_args!("skipped {}: a checkpoint holds no sockets or devices", shown(path)));
-    }
-    Ok(session)
+    let (imported, skipped) = upload(client, header, bar, move |archive| packer.pack(archive)).await?;
+    note_skipped(output, &skipped);
+    required(imported.session)
 }
 
 async fn import_stdin(client: &Client, output: Output, header: ImportHeader) -> Result<Session> {
     if io::stdin().is_terminal() {
         return Err(Error::Misuse("- reads a tar archive from stdin; pipe one in, or name a folder".into()));
     }
-    let bar = output.progress("importing", 0);
-    bar.unset_length();
-    let copy = |mut archive: BufWriter<Uploader>| {
-        let copied = io::copy(&mut io::stdin().lock(), &mut archive).and_then(|_| archive.flush());
-        copied.map_err(|error| Reason::FileError.because(format!("cannot read stdin: {error}")))
+    import_archive(client, output, header, io::stdin(), None, "stdin".to_owned()).await
+}
+
+async fn import_archive(
+    client: &Client,
+    output: Output,
+    header: ImportHeader,
+    mut source: impl Read + Send + 'static,
+    length: Option<u64>,
+    name: String,
+) -> Result<Session> {
+    let bar = output.progress("importing", length.unwrap_or(0));
+    if length.is_none() {
+        bar.unset_length();
+    }
+    let copy = move |mut archive: BufWriter<Uploader>| {
+        let copied = io::copy(&mut source, &mut archive).and_then(|_| archive.flush());
+        copied.map_err(|error| Reason::FileError.because(format!("cannot read {name}: {error}")))
     };
-    Ok(upload(client, header, bar, copy).await?.0)
+    let (imported, ()) = upload(client, header, bar, copy).await?;
+    note_skipped(output, &imported.skipped_paths);
+    required(imported.session)
+}
+
+fn note_skipped(output: Output, paths: &[Vec<u8>]) {
+    for path in paths.iter().take(LISTED_ITEMS) {
+        output.note(format_args!("skipped {}: a checkpoint holds no sockets or devices", shown(path)));
+    }
 }
 
 /// Sends what `write` writes. If that fails, the archive lacks its end, and the server makes no session of it.
@@ -84,7 +107,7 @@ async fn upload<T: Send + 'static>(
     header: ImportHeader,
     bar: ProgressBar,
     write: impl FnOnce(BufWriter<Uploader>) -> Result<T, Failure> + Send + 'static,
-) -> Result<(Session, T)> {
+) -> Result<(ImportSessionResponse, T)> {
     let (sender, pieces) = mpsc::channel(4);
     let uploader = Uploader { sender: sender.clone(), bar };
     let writing = tokio::task::spawn_blocking(move || write(BufWriter::with_capacity(PIECE_BYTES, uploader)));
@@ -103,7 +126,7 @@ async fn upload<T: Send + 'static>(
             written => (call.await?, written?),
         },
     };
-    Ok((required(reply.into_inner().session)?, written))
+    Ok((reply.into_inner(), written))
 }
 
 struct Uploader {

@@ -8,7 +8,7 @@ mod import;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-pub use import::import_folder;
+pub use import::import_path;
 
 use super::client::Client;
 use super::error::Result;

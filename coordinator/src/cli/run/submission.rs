@@ -34,7 +34,7 @@ pub struct Turn {
     /// Give the agent a file or an image (repeatable)
     #[arg(long, value_name = "FILE")]
     attach: Vec<PathBuf>,
-    /// Start a new session from a copy of this folder
+    /// Start a new session from a copy of this folder, or from a tar archive
     #[arg(long, value_name = "DIR", conflicts_with_all = ["repository", "branch", "commit"])]
     from: Option<PathBuf>,
     /// With --from: leave out the paths that match (repeatable)
@@ -101,7 +101,7 @@ async fn start_session(
         }
     }
     let header = ImportHeader { session: submission.session.clone(), agent: submission.agent.clone(), exclude };
-    match files::import_folder(client, output, folder, header).await {
+    match files::import_path(client, output, folder, header).await {
         Err(error) if error.is(Reason::SessionExists) => {
             let remedy = "leave out --from to continue it, or choose another name";
             Err(Reason::SessionExists
@@ -147,7 +147,7 @@ fn read_attachment(path: &Path) -> Result<Attachment> {
 }
 
 fn read_schema(argument: String) -> Result<String> {
-    if argument.trim_start().starts_with('{') {
+    if argument.trim_start().starts_with('{') || matches!(argument.trim(), "true" | "false") {
         return Ok(argument);
     }
     let bytes = read_bounded(File::open(&argument), Path::new(&argument), Reason::SchemaInvalid)?;

@@ -24,6 +24,7 @@ use hyper::body::Body;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use url::Host;
@@ -38,6 +39,8 @@ const WAIT_FOR_ADDRESSES: Duration = Duration::from_secs(10);
 const WAIT_FOR_CONNECTION: Duration = Duration::from_secs(15);
 /// How long one address has to itself before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(250);
+/// For one run. The system's resolver takes a thread for each, and cannot be cancelled.
+const LOOKUPS_AT_ONCE: usize = 4;
 const ADDRESSES_TRIED: u32 = 8;
 const HEAD_BYTES: usize = 128 * KIB;
 
@@ -67,11 +70,12 @@ pub struct Egress {
     policy: Policy,
     network: Arc<dyn Network>,
     notices: Arc<Notices>,
+    lookups: Arc<Semaphore>,
 }
 
 impl Egress {
     pub fn new(policy: Policy, network: Arc<dyn Network>, notices: Arc<Notices>) -> Self {
-        Self { policy, network, notices }
+        Self { policy, network, notices, lookups: Arc::new(Semaphore::new(LOOKUPS_AT_ONCE)) }
     }
 
     /// A refusal is also reported to the run.
@@ -95,11 +99,20 @@ impl Egress {
             Host::Ipv6(address) => vec![IpAddr::V6(*address)],
             Host::Domain(name) => {
                 self.policy.check_name(destination)?;
-                let found = timeout(WAIT_FOR_ADDRESSES, self.network.resolve(name)).await;
-                found.ok().and_then(Result::ok).unwrap_or_default()
+                timeout(WAIT_FOR_ADDRESSES, self.look_up(name)).await.ok().flatten().unwrap_or_default()
             }
         };
         self.policy.check_addresses(destination, &addresses).map(|()| addresses)
+    }
+
+    async fn look_up(&self, name: &str) -> Option<Vec<IpAddr>> {
+        let (slot, network, name) = (self.lookups.clone().acquire_owned().await, self.network.clone(), name.to_owned());
+        // A task, so that the slot stays taken for as long as the resolver's thread does.
+        let lookup = tokio::spawn(async move {
+            let _slot = slot;
+            network.resolve(&name).await
+        });
+        lookup.await.ok()?.ok()
     }
 
     async fn dial(&self, addresses: &[IpAddr], destination: &Destination) -> Result<Box<dyn Pipe>, Rejection> {

@@ -10,6 +10,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use http_body_util::Empty;
 use rustls::pki_types::ServerName;
 use tokio_rustls::TlsConnector;
+use tokio_util::sync::CancellationToken;
 use url::{Host, Position, Url};
 
 use super::html;
@@ -93,7 +94,7 @@ async fn encrypt(plain: Box<dyn Pipe>, to: &Destination, tls: &TlsConnector) -> 
 
 impl Page {
     /// May block for seconds.
-    pub fn text(&self) -> Result<String, String> {
+    pub fn text(&self, abandoned: &CancellationToken) -> Result<String, String> {
         let content_type = self.header(CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
         let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
         let is_compressed = self.header(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity");
@@ -110,7 +111,7 @@ impl Page {
             return Err(refusal());
         }
         let is_html = kind.contains("html") || kind.is_empty() && text.trim_start().starts_with('<');
-        if is_html { html::to_text(&text, &self.url) } else { Ok(text.into_owned()) }
+        if is_html { html::to_text(&text, &self.url, abandoned) } else { Ok(text.into_owned()) }
     }
 
     fn meta_charset(&self) -> Option<&'static Encoding> {

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use cairn_shared::limits::{KIB, MIB};
 use html5ever::tokenizer::states::RawKind;
 use html5ever::tokenizer::{BufferQueue, Tag, TagKind, Token, TokenSink, TokenSinkResult, Tokenizer, TokenizerOpts};
+use tokio_util::sync::CancellationToken;
 use url::Url;
 
 /// One tag with very many attributes takes quadratic time.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIME_LIMIT: Duration = Duration::from_secs(10);
 /// Short links grow when they are made absolute.
 const TEXT_BYTES: usize = 8 * MIB;
 const STEP_BYTES: usize = KIB;
@@ -27,12 +28,13 @@ struct Writer<'a> {
     is_preformatted: bool,
 }
 
-pub fn to_text(mut html: &str, base: &Url) -> Result<String, String> {
+pub fn to_text(mut html: &str, base: &Url, abandoned: &CancellationToken) -> Result<String, String> {
     let writer = Writer { base, text: String::new(), hidden: None, link: None, is_preformatted: false };
     let tokenizer = Tokenizer::new(Sink(RefCell::new(writer)), TokenizerOpts::default());
     let (input, started) = (BufferQueue::default(), Instant::now());
     while !html.is_empty() {
-        if started.elapsed() > PATIENCE || tokenizer.sink.0.borrow().text.len() > TEXT_BYTES {
+        let is_too_long = tokenizer.sink.0.borrow().text.len() > TEXT_BYTES;
+        if is_too_long || started.elapsed() > TIME_LIMIT || abandoned.is_cancelled() {
             return Err("the page is too intricate to turn into text".to_owned());
         }
         let step;
@@ -139,6 +141,24 @@ impl Writer<'_> {
         self.text.truncate(self.text.trim_end_matches(' ').len());
         while !self.text.ends_with(ending) {
             self.text.push('\n');
+        }
+    }
+}
+
+#[cfg(test)]
+mod properties {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn any_markup_becomes_text_and_keeps_the_words_before_it(
+            html in "(</?(a|p|li|td|pre|h1|svg|script|style|img)( href=['/#x]{0,3}| alt=y)?/?>|<!--|-->|&[a-z#0-9]{1,5};?|\\PC|\\s){0,40}",
+        ) {
+            let base = Url::parse("https://example.org/").unwrap();
+            let text = to_text(&format!("first {html}"), &base, &CancellationToken::new()).unwrap();
+            prop_assert!(text.starts_with("first"));
         }
     }
 }

@@ -12,11 +12,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsConnector;
+use tokio_util::sync::CancellationToken;
 
 use self::download::{DOWNLOAD_BYTES, Page};
 use super::budget::Budget;
 use super::egress::Egress;
 use super::message::{self, Rejection, Request, Response};
+use crate::lane::WEB_PAGES;
 
 const TOOL: &str = "web_fetch";
 /// Newest first. Nothing that is used here differs between them.
@@ -32,7 +34,7 @@ const INVALID_PARAMETERS: i32 = -32602;
 
 pub struct WebFetch {
     tls: TlsConnector,
-    slots: Arc<Semaphore>,
+    slots: Semaphore,
 }
 
 #[derive(Deserialize)]
@@ -52,7 +54,7 @@ struct Arguments {
 
 impl WebFetch {
     pub fn new(tls: Arc<ClientConfig>) -> Self {
-        Self { tls: tls.into(), slots: Arc::new(Semaphore::new(AT_ONCE)) }
+        Self { tls: tls.into(), slots: Semaphore::new(AT_ONCE) }
     }
 
     pub async fn serve(&self, request: Request, egress: &Egress, budget: &Budget) -> Result<Response, Rejection> {
@@ -99,12 +101,9 @@ impl WebFetch {
     /// Either outcome is text for the model.
     async fn fetch(&self, arguments: &Value, egress: &Egress) -> Result<String, String> {
         let Arguments { url, offset } = Arguments::deserialize(arguments).map_err(|error| error.to_string())?;
-        let slot = self.slots.clone().acquire_owned().await.map_err(|error| error.to_string())?;
+        let _slot = self.slots.acquire().await;
         let page = download::get(&url, egress, &self.tls).await?;
-        let presenting = tokio::task::spawn_blocking(move || {
-            let _slot = slot;
-            present(&page, offset.unwrap_or_default())
-        });
+        let presenting = WEB_PAGES.run(move |abandoned| present(&page, offset.unwrap_or_default(), abandoned));
         presenting.await.map_err(|error| error.to_string())?
     }
 }
@@ -126,8 +125,8 @@ fn description() -> Value {
     })
 }
 
-fn present(page: &Page, offset: usize) -> Result<String, String> {
-    let text = page.text()?;
+fn present(page: &Page, offset: usize, abandoned: &CancellationToken) -> Result<String, String> {
+    let text = page.text(abandoned)?;
     let mut rest = text.chars().skip(offset);
     let part: String = rest.by_ref().take(ANSWER_CHARACTERS).collect();
     let note = match rest.next() {

@@ -111,9 +111,13 @@ fn writable(agent: &Agent) -> [Writable; 5] {
 }
 
 impl Writable {
-    /// On tmpfs a write through `mmap` leaves no trace but the access time, and only `strictatime` always records it.
+    /// The memory limit bounds the number of files, so the default `nr_inodes`, which depends on the host, is lifted.
+    /// The supervisors of older images need `strictatime` to notice writes through `mmap`.
     fn tmpfs_options(&self) -> String {
-        format!("rw,exec,nosuid,nodev,strictatime,size={},uid=1000,gid=1000,mode={}", self.size.0, self.mode)
+        format!(
+            "rw,exec,nosuid,nodev,strictatime,size={},nr_inodes=0,uid=1000,gid=1000,mode={}",
+            self.size.0, self.mode
+        )
     }
 }
 

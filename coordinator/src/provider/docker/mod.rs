@@ -105,14 +105,14 @@ impl Docker {
             Some(ContainerState { exit_code: Some(code), .. }) if code != KILLED => {
                 greeting::no_supervisor(format!("it exited at once, with status {code}"))
             }
-            _ => lost(),
+            _ => gone(false),
         })
     }
 
     /// Docker's status codes do not tell "it already is" from "it has stopped", so a refusal is settled by looking.
     async fn settle(&self, address: &Address, wanted: Condition, refusal: Failure) -> Result<(), Failure> {
         match self.condition(address).await? {
-            Condition::Gone { .. } => Err(lost()),
+            Condition::Gone { out_of_memory } => Err(gone(out_of_memory)),
             condition if condition == wanted => Ok(()),
             _ => Err(Reason::SandboxUnreachable.because(refusal.message)),
         }
@@ -182,9 +182,13 @@ impl Provider for Docker {
             let mut pipe = relay::open(self.daemon().await?, &container::name(address)).await?;
             greeting::rejoin(&mut pipe).await.map(|()| pipe)
         };
-        match joined.await {
-            Err(_) if matches!(self.condition(address).await?, Condition::Gone { .. }) => Err(lost()),
-            joined => joined,
+        let failure = match joined.await {
+            Ok(pipe) => return Ok(pipe),
+            Err(failure) => failure,
+        };
+        match self.condition(address).await? {
+            Condition::Gone { out_of_memory } => Err(gone(out_of_memory)),
+            _ => Err(failure),
         }
     }
 
@@ -248,6 +252,9 @@ fn labelled(label: &str, value: &str) -> Option<HashMap<String, Vec<String>>> {
     Some(HashMap::from([("label".to_owned(), vec![format!("{label}={value}")])]))
 }
 
-fn lost() -> Failure {
+fn gone(out_of_memory: bool) -> Failure {
+    if out_of_memory {
+        return super::out_of_memory();
+    }
     Reason::SandboxLost.because("the sandbox's container has stopped or been removed")
 }

@@ -47,7 +47,8 @@ pub fn restore(
             watcher.take(root.place);
         }
     }
-    let graph = nodes.iter().map(|(digest, node)| (*digest, children_of(node))).collect();
+    drop(plan);
+    let graph = nodes.into_iter().map(|(digest, node)| (digest, children_of(&node))).collect();
     tick.wait();
     Ok(graph)
 }

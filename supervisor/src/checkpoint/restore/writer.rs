@@ -104,10 +104,11 @@ impl<'a> Writer<'a> {
         }
         let opened = access::open(parent, path, OFlags::DIRECTORY).map_err(failure)?;
         let finish = |&id: &NameId| self.finish_item(opened.as_fd(), &self.plan.names[id].entry.name, id);
-        let mut children: Vec<Item> = name.children.par_iter().map(finish).collect::<Result<_, _>>()?;
+        // In two steps, because collecting a parallel iterator into a `Result` holds every item twice.
+        let finished: Vec<Result<Item, Failure>> = name.children.par_iter().map(finish).collect();
+        let mut children: Vec<Item> = finished.into_iter().collect::<Result<_, _>>()?;
         children.shrink_to_fit();
-        let watcher = self.watcher.filter(|_| root.place != Place::Native);
-        let watch = watcher.and_then(|watcher| watcher.add(opened.as_fd()));
+        let watch = self.watcher.and_then(|watcher| watcher.add(opened.as_fd()));
         let stamp = self.set_metadata(parent, path, id).map_err(failure)?;
         Ok(Item { entry, stamp, folder: Some(Box::new(Folder { children, watch, skipped: Vec::new() })) })
     }

@@ -1,0 +1,169 @@
+//! Holds the two bodies of every call to their deadlines and to the caller's quotas, whatever the RPC.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use cairn_shared::sync::lock;
+use cairn_shared::{Failure, Reason};
+use hyper::body::{Body, Frame, Incoming};
+use tokio::time::{Instant, Sleep, sleep};
+use tonic::Status;
+
+use super::REQUEST_BYTES;
+use super::connections::CallGuard;
+use super::quotas::Quotas;
+use crate::outlet::SMALL_MESSAGE_BYTES;
+use crate::quota::Share;
+
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
+const GAP_TIMEOUT: Duration = Duration::from_secs(300);
+/// A message that has begun gets one more second for each so many of its bytes.
+const SLOWEST_BYTES_PER_SECOND: u32 = 16 << 10;
+/// gRPC puts a flag and a 32-bit length before each message.
+const PREFIX_BYTES: usize = 5;
+
+/// What one call holds. It is given back once both bodies and the handler have ended.
+pub struct Call {
+    /// The owner. All calls that need no token share the empty name.
+    pub caller: String,
+    pub quotas: Arc<Quotas>,
+    /// The call's place among its connection's, and among its owner's if it has one.
+    pub _places: (CallGuard, Option<Share>),
+    /// For the largest message so far, since the buffer that held it stays.
+    pub request_bytes: Mutex<Option<Share>>,
+}
+
+pub struct RequestBody {
+    inner: Incoming,
+    call: Arc<Call>,
+    /// What has arrived of the next message's prefix.
+    prefix: Vec<u8>,
+    /// What has yet to arrive of the current message.
+    missing: usize,
+    /// How much longer the client may keep the server waiting. Time in which the server is not reading is free.
+    time_left: Duration,
+    /// Set while the server is waiting.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+pub struct ResponseBody {
+    /// `None` once the call has been ended for being over its quota.
+    inner: Option<tonic::body::Body>,
+    call: Arc<Call>,
+}
+
+/// Counts against a quota until the connection has sent it.
+struct Unread {
+    bytes: Bytes,
+    _share: Share,
+}
+
+impl RequestBody {
+    pub fn new(inner: Incoming, call: Arc<Call>) -> Self {
+        Self { inner, call, prefix: Vec::new(), missing: 0, time_left: FIRST_MESSAGE_TIMEOUT, timer: None }
+    }
+
+    /// Finds where messages begin and end.
+    fn follow(&mut self, mut data: &[u8]) -> Result<(), Failure> {
+        while let Some(first) = data.first() {
+            let step = self.missing.clamp(1, data.len());
+            if self.missing > 0 {
+                self.missing -= step;
+            } else {
+                self.prefix.push(*first);
+            }
+            if let Ok([_, length @ ..]) = <[u8; PREFIX_BYTES]>::try_from(&*self.prefix) {
+                self.prefix.clear();
+                self.begin_message(u32::from_be_bytes(length))?;
+            }
+            if self.missing == 0 && self.prefix.is_empty() {
+                self.time_left = GAP_TIMEOUT;
+            }
+            data = &data[step..];
+        }
+        Ok(())
+    }
+
+    fn begin_message(&mut self, length: u32) -> Result<(), Failure> {
+        self.missing = length as usize;
+        self.time_left += Duration::from_secs((length / SLOWEST_BYTES_PER_SECOND).into());
+        let mut share = lock(&self.call.request_bytes);
+        // A larger message is refused by the service, before it is buffered.
+        if self.missing > share.as_ref().map_or(SMALL_MESSAGE_BYTES, Share::amount) && self.missing <= REQUEST_BYTES {
+            *share = None;
+            *share = Some(self.call.quotas.request_bytes.try_take(&self.call.caller, self.missing)?);
+        }
+        Ok(())
+    }
+}
+
+impl Body for RequestBody {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let this = &mut *self;
+        let Poll::Ready(frame) = Pin::new(&mut this.inner).poll_frame(context) else {
+            ready!(this.timer.get_or_insert_with(|| Box::pin(sleep(this.time_left))).as_mut().poll(context));
+            let advice = "send the first message within 10 seconds, and each further one within 5 minutes";
+            let failure = Reason::RequestTooSlow.because(format!("the request did not arrive in time; {advice}"));
+            return Poll::Ready(Some(Err(failure.into())));
+        };
+        if let Some(timer) = this.timer.take() {
+            this.time_left = timer.deadline().saturating_duration_since(Instant::now());
+        }
+        Poll::Ready(frame.map(|frame| {
+            let frame = frame.map_err(|error| Status::from_error(error.into()))?;
+            this.follow(frame.data_ref().map_or(&[], |data| data))?;
+            Ok(frame)
+        }))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.is_end_stream()
+    }
+}
+
+impl ResponseBody {
+    pub fn new(inner: tonic::body::Body, call: Arc<Call>) -> Self {
+        Self { inner: Some(inner), call }
+    }
+
+    fn count(&mut self, bytes: Bytes) -> Result<Frame<Bytes>, Status> {
+        if bytes.len() <= SMALL_MESSAGE_BYTES {
+            return Ok(Frame::data(bytes));
+        }
+        match self.call.quotas.unread_bytes.try_take(&self.call.caller, bytes.len()) {
+            Ok(share) => Ok(Frame::data(Bytes::from_owner(Unread { bytes, _share: share }))),
+            Err(failure) => {
+                self.inner = None;
+                let mut trailers = http::HeaderMap::new();
+                Status::from(failure).add_header(&mut trailers).map(|()| Frame::trailers(trailers))
+            }
+        }
+    }
+}
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let Some(inner) = &mut self.inner else { return Poll::Ready(None) };
+        let frame = ready!(Pin::new(inner).poll_frame(context));
+        Poll::Ready(frame.map(|frame| frame?.into_data().map_or_else(Ok, |bytes| self.count(bytes))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.as_ref().is_none_or(Body::is_end_stream)
+    }
+}
+
+impl AsRef<[u8]> for Unread {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}

@@ -1,0 +1,35 @@
+//! What clients may hold of a replica at once. docs/limits.md lists the figures.
+
+use std::sync::Arc;
+
+use cairn_shared::limits::MIB;
+
+use crate::config::Limits;
+use crate::quota::Quota;
+
+/// A caller is an owner, or an address while its token is being looked up. Each may have half of every figure.
+pub struct Quotas {
+    pub token_lookups: Arc<Quota>,
+    pub calls: Arc<Quota>,
+    pub request_bytes: Arc<Quota>,
+    pub unread_bytes: Arc<Quota>,
+    pub downloads: Arc<Quota>,
+    /// Imports that are being unpacked.
+    pub imports: Arc<Quota>,
+    /// Those, and the imports that have sent data and wait for their turn.
+    pub open_imports: Arc<Quota>,
+}
+
+impl Quotas {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            token_lookups: Quota::new("calls that wait to be authenticated", limits.calls),
+            calls: Quota::new("calls (see limits.calls)", limits.calls),
+            request_bytes: Quota::new("bytes of requests", 512 * MIB),
+            unread_bytes: Quota::new("bytes of unread replies", 768 * MIB),
+            downloads: Quota::new("downloads", 128),
+            imports: Quota::new("imports", 16),
+            open_imports: Quota::new("running or waiting imports", 128),
+        }
+    }
+}

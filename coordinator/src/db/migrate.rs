@@ -1,0 +1,94 @@
+//! Brings the schema up to date, while replicas of the last release go on serving.
+//!
+//! docs/upgrades.md has the rules that a migration must follow.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use cairn_shared::{Failure, Reason};
+use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
+use sqlx::postgres::PgConnectOptions;
+use sqlx::{ConnectOptions, Connection, SqlSafeStr, SqlitePool};
+use tokio::time::{Instant, sleep};
+
+use super::sql::{bounded, classify};
+use super::{Database, sql};
+
+/// Append only: the database records a checksum of each.
+const MIGRATIONS: [(&str, &str); 7] = [
+    ("initial", include_str!("../../migrations/0001_initial.sql")),
+    ("additive: capabilities", include_str!("../../migrations/0002_capabilities.sql")),
+    ("additive: narrow pins", include_str!("../../migrations/0003_narrow_pins.sql")),
+    ("additive: reuses", include_str!("../../migrations/0004_reuses.sql")),
+    ("additive: takeovers", include_str!("../../migrations/0005_takeovers.sql")),
+    ("additive: previous agent", include_str!("../../migrations/0006_previous_agent.sql")),
+    ("additive: retired sandboxes", include_str!("../../migrations/0007_retired_sandboxes.sql")),
+];
+/// A migration that waits for a table makes all other queries of that table wait behind it, so it soon steps back.
+/// This is less than Postgres's usual `deadlock_timeout`, so that a serving replica is never a deadlock's victim.
+const LOCK_TIMEOUT: &str = "SET lock_timeout = '500ms'";
+const LOCK_NOT_AVAILABLE: &str = "55P03";
+const RETRY_FOR: Duration = Duration::from_secs(600);
+
+/// The migrator holds an advisory lock, so replicas that start together take turns.
+pub(super) async fn postgres(options: &PgConnectOptions) -> Result<(), Failure> {
+    let (started, mut failures) = (Instant::now(), 0);
+    loop {
+        let mut connection = bounded(options.connect()).await?;
+        bounded(sqlx::raw_sql(LOCK_TIMEOUT).execute(&mut connection)).await?;
+        let migrated = migrator().run(&mut connection).await;
+        let closed = bounded(connection.close()).await;
+        if !migrated.as_ref().is_err_and(is_blocked) {
+            return migrated.map_err(failure).and(closed);
+        }
+        if started.elapsed() > RETRY_FOR {
+            return Err(Reason::DatabaseUnavailable.because(
+                "the schema cannot be migrated, because another connection has held a lock for 10 minutes; \
+                 end it, or wait for it if it is a backup",
+            ));
+        }
+        if failures == 0 {
+            tracing::info!("waiting for a lock, to migrate the database");
+        }
+        failures += 1;
+        sleep(crate::time::backoff(failures)).await;
+    }
+}
+
+pub(super) async fn sqlite(writer: &SqlitePool) -> Result<(), Failure> {
+    migrator().run(writer).await.map_err(failure)
+}
+
+impl Database {
+    /// A later release's schema is usable as long as each of its migrations says that it only adds.
+    pub(super) async fn require_usable_schema(&self) -> Result<(), Failure> {
+        let select = "SELECT version FROM _sqlx_migrations WHERE version > $1 AND description NOT LIKE 'additive:%'";
+        let Some(unusable) = self.read(sql!(select, MIGRATIONS.len())).await?.pop() else { return Ok(()) };
+        Err(Reason::DatabaseTooNew.because(format!(
+            "the database has schema version {} and this binary knows only up to {}; upgrade cairn",
+            unusable.get::<i64>("version")?,
+            MIGRATIONS.len()
+        )))
+    }
+}
+
+fn migrator() -> Migrator {
+    let migration = |(version, (name, text)): (i64, (&'static str, &'static str))| {
+        Migration::new(version, Cow::Borrowed(name), MigrationType::Simple, text.into_sql_str(), false)
+    };
+    let mut migrator = Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect());
+    migrator.set_ignore_missing(true);
+    migrator
+}
+
+fn is_blocked(error: &MigrateError) -> bool {
+    let (MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) = error else { return false };
+    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == LOCK_NOT_AVAILABLE)
+}
+
+fn failure(error: MigrateError) -> Failure {
+    match error {
+        MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => classify(error),
+        error => Failure::internal(format!("cannot migrate the database: {error}")),
+    }
+}

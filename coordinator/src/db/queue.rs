@@ -1,0 +1,118 @@
+//! Each session's queue of runs, and the limits on how many may wait.
+
+use std::time::Duration;
+
+use cairn_shared::{Failure, Reason};
+
+use super::runs::{COLUMNS, run};
+use super::{Database, NewRun, StoredRun, Tx, new_id, one, sql};
+use crate::config::Limits;
+use crate::time;
+
+/// The first condition is that of the index `runs_unfinished`, which SQLite uses only if a query repeats it.
+const IS_QUEUED: &str = "state IN ('queued', 'running') AND state = 'queued'";
+
+/// A new run's place in its session's queue.
+pub(super) struct Place {
+    pub session_id: i64,
+    pub position: i64,
+    /// The session's agent until now.
+    pub previous_agent: String,
+}
+
+impl Database {
+    /// How many runs are queued, and how long the oldest has waited.
+    pub async fn queue_depth(&self) -> Result<(u64, Duration), Failure> {
+        let select = format!(
+            "SELECT COUNT(*) AS depth, COALESCE({{now}} - MIN(created_at), 0) AS age FROM runs WHERE {IS_QUEUED}"
+        );
+        let row = one(self.read(sql!(select)).await?)?;
+        Ok((row.count("depth")?, time::duration(row.get("age")?)))
+    }
+}
+
+impl Tx {
+    /// Locks the session, creating it if need be, takes the next place in its queue, and gives it the run's agent.
+    pub(super) async fn enter_queue(&mut self, new: &NewRun) -> Result<Place, Failure> {
+        let update = "UPDATE sessions SET last_position = last_position + 1, updated_at = {now},
+                      due_at = COALESCE(due_at, {now}) WHERE owner = $1 AND name = $2 RETURNING id, last_position, agent";
+        let row = loop {
+            if let Some(row) = self.run(sql!(update, &new.owner, &new.session)).await?.pop() {
+                break row;
+            }
+            let lineage = self.create_lineage().await?;
+            let insert = "INSERT INTO sessions (id, owner, name, agent, lineage_id, created_at, updated_at)
+                          VALUES ($1, $2, $3, $4, $5, {now}, {now}) ON CONFLICT DO NOTHING";
+            self.run(sql!(insert, new_id(), &new.owner, &new.session, &new.agent_name, lineage)).await?;
+        };
+        let place = Place {
+            session_id: row.get("id")?,
+            position: row.get("last_position")?,
+            previous_agent: row.get("agent")?,
+        };
+        if place.previous_agent != new.agent_name.as_str() {
+            self.set_agent(place.session_id, new.agent_name.as_str()).await?;
+        }
+        Ok(place)
+    }
+
+    /// Gives the session the agent that it would have if `withdrawn` had never been submitted.
+    pub(super) async fn withdraw_agent_of(&mut self, withdrawn: &StoredRun) -> Result<(), Failure> {
+        // Runs end in order, so an unfinished one is the newest. Asking for that first skips no cancelled runs.
+        for counts in ["state IN ('queued', 'running')", "state <> 'cancelled'"] {
+            let select = format!(
+                "SELECT {COLUMNS} FROM runs WHERE session_id = $1 AND id <> $2 AND {counts} ORDER BY position DESC LIMIT 1"
+            );
+            if let Some(newest) = self.run(sql!(select, withdrawn.session_id, withdrawn.id)).await?.first() {
+                return self
+                    .set_agent(withdrawn.session_id, run(newest)?.summary.agent.trim_start_matches("agents/"))
+                    .await;
+            }
+        }
+        let original = "UPDATE sessions SET agent = COALESCE((
+                            SELECT previous_agent FROM submissions WHERE run_id = (
+                                SELECT id FROM runs WHERE session_id = $1 AND position = 1)), agent) WHERE id = $1";
+        self.run(sql!(original, withdrawn.session_id)).await.map(drop)
+    }
+
+    async fn set_agent(&mut self, session_id: i64, agent: &str) -> Result<(), Failure> {
+        self.run(sql!("UPDATE sessions SET agent = $2 WHERE id = $1", session_id, agent)).await.map(drop)
+    }
+
+    /// Fails if the run that was just inserted at `place` is one too many.
+    pub(super) async fn require_room(&mut self, place: &Place, limits: &Limits) -> Result<(), Failure> {
+        let full = |key: &str, limit: u32| {
+            Err(Reason::QueueFull.because(format!("{key} is {limit} and that many runs are waiting; try again later")))
+        };
+        if self.is_session_over(place, limits.queued_per_session.into()).await? {
+            return full("limits.queued_per_session", limits.queued_per_session);
+        }
+        let local = self.db.local.clone();
+        let others = match local.queued.add(0) {
+            Some(remembered) => remembered,
+            None => {
+                let count = format!("SELECT COUNT(*) AS queued FROM runs WHERE {IS_QUEUED}");
+                let others = one(self.run(sql!(count)).await?)?.count("queued")?.saturating_sub(1);
+                local.queued.remember(others, others)
+            }
+        };
+        if others >= limits.queued.into() {
+            return full("limits.queued", limits.queued);
+        }
+        local.queued.add(1);
+        Ok(())
+    }
+
+    /// Counts only when the positions alone leave room for doubt.
+    async fn is_session_over(&mut self, place: &Place, limit: i64) -> Result<bool, Failure> {
+        if place.position <= limit {
+            return Ok(false);
+        }
+        let waiting = format!("FROM runs WHERE session_id = $1 AND {IS_QUEUED}");
+        let select = format!(
+            "SELECT CASE WHEN $2 - (SELECT position {waiting} ORDER BY position LIMIT 1) < $3 THEN 0
+                         ELSE (SELECT COUNT(*) {waiting}) END AS queued"
+        );
+        Ok(one(self.run(sql!(select, place.session_id, place.position, limit)).await?)?.get::<i64>("queued")? > limit)
+    }
+}

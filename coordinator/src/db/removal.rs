@@ -1,0 +1,89 @@
+//! Removes a session in small transactions, so that one with a long history holds up no other work.
+//!
+//! The first transaction gives the session to an owner that no token can have. From then on nobody sees it, its name is
+//! free and its lease is void. Its rows are then deleted by whoever asked, or after a crash by any replica.
+
+use cairn_shared::Failure;
+use cairn_shared::limits::MIB;
+
+use super::{Database, Signal, each, one, sql};
+use crate::failpoint;
+use crate::name::Name;
+
+/// For a query of `runs`.
+pub(super) const IS_NOT_REMOVED: &str = "(SELECT owner FROM sessions WHERE id = runs.session_id) <> '-removed'";
+const REMOVED: &str = "-removed";
+/// One transaction deletes at most about this many rows, or this many bytes of events.
+const ROWS: u64 = 4096;
+const BYTES: u64 = 8 * MIB as u64;
+/// Runs that are deleted together, each with a submission of up to 6 MiB.
+const RUNS: u64 = 32;
+
+impl Database {
+    /// A turn in progress finds its lease gone. Returns the session's id, for [`Self::purge_session`].
+    pub async fn remove_session(&self, owner: &Name, name: &Name) -> Result<i64, Failure> {
+        let mut tx = self.begin().await?;
+        let id = tx.lock_session(owner, name).await?;
+        let hide = "UPDATE sessions SET owner = $2, name = $3, epoch = epoch + 1, due_at = NULL WHERE id = $1
+                    RETURNING lineage_id";
+        let hidden = one(tx.run(sql!(hide, id, REMOVED, id.to_string())).await?)?;
+        tx.run(sql!("UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
+        tx.touch_lineage(hidden.get("lineage_id")?).await?;
+        tx.retire_sandbox_of(id).await?;
+        tx.signal(Signal::Fenced(id));
+        tx.commit().await.map(|()| id)
+    }
+
+    /// Finishes the removals that a crash interrupted.
+    pub async fn purge_removed_sessions(&self) -> Result<(), Failure> {
+        for session in self.read(sql!("SELECT id FROM sessions WHERE owner = $1 LIMIT 1000", REMOVED)).await? {
+            self.purge_session(session.get("id")?).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the rows of a session that has been removed. Several replicas may do so at once.
+    pub async fn purge_session(&self, id: i64) -> Result<(), Failure> {
+        while self.purge_newest_runs(id).await? {}
+        let checkpoints = "DELETE FROM checkpoints WHERE session_id = $1 AND turn IN (
+                               SELECT turn FROM checkpoints WHERE session_id = $1 ORDER BY turn LIMIT $2) RETURNING turn";
+        while self.write(sql!(checkpoints, id, ROWS)).await?.len() as u64 == ROWS {}
+
+        let mut tx = self.begin().await?;
+        for deleted in tx.run(sql!("DELETE FROM sessions WHERE id = $1 RETURNING lineage_id", id)).await? {
+            // So that the collector looks again, and removes the lineage if this was its last session.
+            tx.touch_lineage(deleted.get("lineage_id")?).await?;
+        }
+        tx.commit().await
+    }
+
+    /// Says whether there may be more.
+    async fn purge_newest_runs(&self, session_id: i64) -> Result<bool, Failure> {
+        let select =
+            "SELECT id, last_event, event_bytes FROM runs WHERE session_id = $1 ORDER BY position DESC LIMIT $2";
+        let runs = self.read(sql!(select, session_id, RUNS)).await?;
+        for run in &runs {
+            let (events, bytes) = (run.count("last_event")?, run.count("event_bytes")?);
+            if events > ROWS / RUNS || bytes > BYTES / RUNS {
+                self.purge_events(run.get("id")?, events, bytes).await?;
+            }
+        }
+        if !runs.is_empty() {
+            let mut delete = sql!("DELETE FROM runs WHERE id IN ");
+            delete.push_list(&each(&runs, |run| run.get::<i64>("id"))?);
+            self.write(delete).await?;
+        }
+        Ok(runs.len() as u64 == RUNS)
+    }
+
+    /// Last first, so that a client which is still reading them sees no gap.
+    async fn purge_events(&self, run_id: i64, mut events: u64, bytes: u64) -> Result<(), Failure> {
+        let step = (BYTES.saturating_mul(events) / bytes.max(1)).clamp(1, ROWS);
+        while events > 0 {
+            events = events.saturating_sub(step);
+            self.write(sql!("DELETE FROM events WHERE run_id = $1 AND sequence > $2", run_id, events)).await?;
+            failpoint::hit("during_purge").await?;
+        }
+        Ok(())
+    }
+}

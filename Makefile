@@ -1,9 +1,11 @@
 CARGO ?= cargo
+# The last release.
+RELEASE = fad5eef
 SUITE = $(CARGO) test --locked --workspace --test suite --
 # A test's containers and servers keep about one core busy.
 export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
 
-.PHONY: build image demo test lint chaos bench dist test-agentcore tools debug
+.PHONY: build image demo test test-upgrade properties lint chaos bench dist test-agentcore tools debug
 
 build: ## target/release/cairn and its supervisor
 	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
@@ -17,6 +19,16 @@ demo: image ## Real Claude Code and Codex turns against a scripted model
 
 test: tools debug ## Every test
 	$(CARGO) test --locked --workspace --no-fail-fast
+
+test-upgrade: tools debug ## The last release's binaries and image beside today's
+	release=$$(scripts/build-release.sh $(RELEASE)) && \
+	CAIRN_TEST_RELEASE=$$release $(CARGO) test --locked --workspace --features upgrade --test upgrade
+
+properties: CASES ?= 200000
+properties: SEED ?= $(shell date +%s)
+properties: ## The property tests, long, with 2 GiB and an hour for each crate. SEED repeats a run.
+	PROPTEST_CASES=$(CASES) PROPTEST_RNG_SEED=$(SEED) $(CARGO) test --locked --workspace --lib \
+	--config "target.'cfg(unix)'.runner = 'timeout 3600 prlimit --data=2147483648'" properties::
 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy and buf
 	scripts/lint.sh

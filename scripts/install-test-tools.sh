@@ -15,6 +15,10 @@ has() {
 
 install_debian_packages() {
     local missing=()
+    has bsdtar || missing+=(libarchive-tools)
+    has bzip2 || missing+=(bzip2)
+    has xz || missing+=(xz-utils)
+    has pzstd || missing+=(zstd)
     has git || missing+=(git)
     has jq || missing+=(jq)
     has script || missing+=(bsdutils)

@@ -89,6 +89,12 @@ impl Client {
         Self { channel: self.channel.clone(), token: Bearer(token.to_owned()) }
     }
 
+    /// A new user token's secret.
+    pub async fn token_for(&self, owner: &str) -> String {
+        let token = Some(Token { owner: owner.to_owned(), role: Role::User.into(), ..Token::default() });
+        self.tokens().create_token(CreateTokenRequest { token }).await.unwrap().into_inner().secret
+    }
+
     pub fn transport(&self) -> Transport {
         InterceptedService::new(self.channel.clone(), self.token.clone())
     }
@@ -153,6 +159,25 @@ impl Client {
     /// Drops a session's sandbox, so that its next turn is cold.
     pub async fn stop(&self, session: &str) {
         self.sessions().stop_session(StopSessionRequest { name: session.to_owned() }).await.unwrap();
+    }
+
+    pub async fn fork(&self, checkpoint: &str, session: &str) -> Result<Session, Status> {
+        let request =
+            ForkSessionRequest { checkpoint: checkpoint.into(), session: session.into(), ..Default::default() };
+        Ok(self.sessions().fork_session(request).await?.into_inner().session.unwrap())
+    }
+
+    /// A schedule of the `shell` agent, in a session of its own name.
+    pub async fn add_schedule(&self, name: &str, cron: &str, prompt: &str) -> Result<Schedule, Status> {
+        let [name, session, cron, prompt, agent] = [name, name, cron, prompt, "shell"].map(str::to_owned);
+        let schedule = Some(Schedule { name, session, cron, prompt, agent, ..Schedule::default() });
+        Ok(self.schedules().create_schedule(CreateScheduleRequest { schedule }).await?.into_inner().schedule.unwrap())
+    }
+
+    /// Newest first.
+    pub async fn firings(&self, schedule: &str) -> Vec<Firing> {
+        let request = ListFiringsRequest { parent: schedule.into(), page_size: 1000, ..Default::default() };
+        self.schedules().list_firings(request).await.unwrap().into_inner().firings
     }
 
     /// A file of a checkpoint.

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use cairn_shared::proto::v1;
 pub use client::{Client, Turn, Watch, reason, submission};
 pub use postgres::Postgres;
-pub use programs::{binary, image, tool};
+pub use programs::{binary, build_image, image, tool};
 pub use replica::Replica;
 use tempfile::TempDir;
 use toml::{Table, Value};
@@ -37,6 +37,12 @@ pub struct Setup {
     every_agent: Table,
     env: Vec<(String, String)>,
     wants_postgres: bool,
+    /// Another `cairn` than the one under test.
+    program: Option<PathBuf>,
+    /// As `prlimit --nofile` takes it.
+    descriptors: Option<&'static str>,
+    /// Failpoints and their actions.
+    armed: Vec<(String, &'static str)>,
 }
 
 pub struct Rig {
@@ -54,7 +60,8 @@ pub struct Rig {
 impl Default for Setup {
     /// SQLite, a local store, the three default agents, and dummy keys.
     fn default() -> Self {
-        Self { config: Table::new(), every_agent: Table::new(), env: Vec::new(), wants_postgres: false }
+        let (config, every_agent, env, program, descriptors, armed) = Default::default();
+        Self { config, every_agent, env, wants_postgres: false, program, descriptors, armed }
             .config("listen = '127.0.0.1:0'\n[agents.claude]\n[agents.codex]\n[agents.shell]")
             .envs([("CAIRN_TOKEN", TOKEN), ("ANTHROPIC_API_KEY", ANTHROPIC_KEY), ("OPENAI_API_KEY", OPENAI_KEY)])
     }
@@ -98,6 +105,25 @@ impl Setup {
         self
     }
 
+    pub fn program(self, cairn: PathBuf) -> Self {
+        Self { program: Some(cairn), ..self }
+    }
+
+    /// The soft and the hard limit on open files, as in `1024:4096`.
+    pub fn descriptors(self, limits: &'static str) -> Self {
+        Self { descriptors: Some(limits), ..self }
+    }
+
+    /// Arms a failpoint before the replica starts.
+    pub fn armed(mut self, failpoint: &str, action: &'static str) -> Self {
+        self.armed.push((failpoint.to_owned(), action));
+        self
+    }
+
+    pub fn with_metrics(self) -> Self {
+        self.config("metrics_listen = '127.0.0.1:0'")
+    }
+
     pub async fn start(self) -> Rig {
         let folder = TempDir::with_prefix("cairn-rig-").unwrap();
         let model = ScriptedModel::start().await;
@@ -112,7 +138,7 @@ impl Setup {
         }
         merge(&mut setup.config, self.config);
         merge(&mut setup.every_agent, self.every_agent);
-        setup.env = self.env;
+        let setup = Self { config: setup.config, every_agent: setup.every_agent, ..self };
         let first = Replica::start(folder.path(), &setup).await.unwrap_or_else(|log| panic!("no start: {log}"));
         let deployment = first.logged("deployment").expect("the log names the deployment");
         Rig { first, setup, model, postgres, deployment, folder, is_finished: false }
@@ -192,6 +218,13 @@ impl Rig {
         docker::run(&["exec", &self.container().await, "touch", "/tmp/gate"]).await;
     }
 
+    /// Likewise, in every container that is not paused.
+    pub async fn open_gates(&self) {
+        for id in self.running_containers().await {
+            docker::run(&["exec", &id, "touch", "/tmp/gate"]).await;
+        }
+    }
+
     /// Removes every container behind the coordinator's back, so that the next turn is cold. None may be in a turn.
     pub async fn remove_containers(&self) {
         // Docker can deadlock on a pause that lands during a removal.
@@ -230,12 +263,17 @@ impl Rig {
     }
 
     /// For a test that damaged the store or made it unreachable on purpose.
-    pub fn finish_unchecked(mut self) {
+    pub fn finish_unchecked(self) {
         let logs = self.logs();
         let is_fault = |line: &&str| {
             line.contains("panicked at") || line.contains(r#""reason":"internal""#) || line.contains("(internal)")
         };
         assert_eq!(logs.lines().find(is_fault), None, "a replica met a fault of its own");
+        self.finish_despite_faults();
+    }
+
+    /// For a test that damaged the database on purpose.
+    pub fn finish_despite_faults(mut self) {
         self.is_finished = true;
     }
 }

@@ -1,7 +1,7 @@
 //! The binaries under test, their image, and the tools beside them.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 use tokio::process::Command;
@@ -30,12 +30,14 @@ pub fn tool(name: &str) -> PathBuf {
 /// The sandbox image with the supervisor under test, built on first use.
 pub async fn image() -> &'static str {
     static IMAGE: OnceCell<String> = OnceCell::const_new();
-    let build = async || {
-        let supervisor = Sha256::digest(std::fs::read(binary("cairn-supervisor")).unwrap());
-        let tag = format!("cairn-test:{}", hex::encode(&supervisor[..8]));
-        let built = Command::new(binary("cairn")).args(["image", "build", "--tag", &tag]).output().await.unwrap();
-        assert!(built.status.success(), "cannot build the image: {}", String::from_utf8_lossy(&built.stderr));
-        tag
-    };
-    IMAGE.get_or_init(build).await
+    IMAGE.get_or_init(async || build_image(&binary("cairn")).await).await
+}
+
+/// Builds the image of this `cairn` and the supervisor beside it, and returns its tag.
+pub async fn build_image(cairn: &Path) -> String {
+    let supervisor = Sha256::digest(std::fs::read(cairn.with_file_name("cairn-supervisor")).unwrap());
+    let tag = format!("cairn-test:{}", hex::encode(&supervisor[..8]));
+    let built = Command::new(cairn).args(["image", "build", "--tag", &tag]).output().await.unwrap();
+    assert!(built.status.success(), "cannot build the image: {}", String::from_utf8_lossy(&built.stderr));
+    tag
 }

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Output, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::{Client, PATIENCE, Setup, TOKEN, binary, until};
+use super::{Client, PATIENCE, Setup, TOKEN, binary, tool, until};
 
 pub struct Replica {
     pub address: SocketAddr,
@@ -37,7 +37,14 @@ impl Replica {
         }
         fs::write(&config_file, setup.render()).unwrap();
         let docker_host = std::env::var_os("DOCKER_HOST").map(|host| ("DOCKER_HOST", host));
-        let mut process = Command::new(binary("cairn"))
+        setup.armed.iter().for_each(|(failpoint, action)| fs::write(folder.join(failpoint), action).unwrap());
+        let program = setup.program.clone().unwrap_or_else(|| binary("cairn"));
+        let mut command = Command::new(&program);
+        if let Some(limits) = setup.descriptors {
+            command = Command::new(tool("prlimit"));
+            command.arg(format!("--nofile={limits}")).arg(&program);
+        }
+        let mut process = command
             .args(["serve", "--config"])
             .arg(&config_file)
             .env_clear()
@@ -80,9 +87,36 @@ impl Replica {
         self.log().lines().find_map(value)
     }
 
+    /// The whole reply of the metrics endpoint.
+    pub async fn scrape(&self) -> String {
+        let mut stream = tokio::net::TcpStream::connect(self.logged("address").unwrap()).await.unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: cairn\r\n\r\n").await.unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).await.unwrap();
+        response
+    }
+
+    /// A counter or a gauge, named with its labels.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let metrics = self.scrape().await;
+        let value = metrics.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+        value.unwrap_or_else(|| panic!("no {name} in {metrics}"))
+    }
+
+    /// A figure of `/proc/PID/status`, such as `Threads` or `VmHWM` (in KiB).
+    pub fn status(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
+        line.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     /// The CLI, set up to talk to this replica.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(binary("cairn"));
+        self.command_of(&binary("cairn"), arguments)
+    }
+
+    pub fn command_of(&self, program: &Path, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
         command.args(arguments).env_clear().env("HOME", &self.folder).env("PATH", std::env::var_os("PATH").unwrap());
         command.env("CAIRN_SERVER", self.url()).env("CAIRN_TOKEN", TOKEN).stdin(Stdio::null()).kill_on_drop(true);
         command

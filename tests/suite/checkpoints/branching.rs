@@ -3,7 +3,7 @@
 use cairn_tests::rig::v1::*;
 use cairn_tests::rig::{Rig, Setup, reason, until};
 
-use super::{fork, remove, rewind, store_bytes};
+use super::{remove, rewind, store_bytes};
 
 #[tokio::test]
 async fn files_and_conversation_go_back_together() {
@@ -23,7 +23,7 @@ async fn files_and_conversation_go_back_together() {
             )
         };
 
-        fork(&rig, &first.run.name, &copy).await.unwrap();
+        rig.fork(&first.run.name, &copy).await.unwrap();
         assert_eq!(look(&copy).await, (1, [true, true], [false, false]));
         assert_eq!(rig.session(agent).await.head, format!("sessions/{agent}/checkpoints/2"));
 
@@ -41,7 +41,7 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
         let rig = setup.config("gc_delay = '0s'").start().await;
         let sum = rig.shell("prepared", "head -c 3M /dev/urandom > data; sha256sum data").await;
         let before = store_bytes(&rig);
-        assert_eq!(fork(&rig, "prepared", "copy").await.unwrap().head, "sessions/copy/checkpoints/0");
+        assert_eq!(rig.fork("prepared", "copy").await.unwrap().head, "sessions/copy/checkpoints/0");
         let to_claude = ForkSessionRequest {
             checkpoint: "prepared".into(),
             session: "c".into(),
@@ -51,8 +51,8 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
         assert_eq!(reason(rig.sessions().fork_session(to_claude.clone()).await), "harness_mismatch");
         rig.sessions().fork_session(ForkSessionRequest { files_only: true, ..to_claude }).await.unwrap();
         assert!(store_bytes(&rig) - before < 2048);
-        assert_eq!(reason(fork(&rig, "prepared", "copy").await), "session_exists");
-        assert_eq!(reason(fork(&rig, "prepared@9", "other").await), "checkpoint_not_found");
+        assert_eq!(reason(rig.fork("prepared", "copy").await), "session_exists");
+        assert_eq!(reason(rig.fork("prepared@9", "other").await), "checkpoint_not_found");
 
         remove(&rig, "prepared").await;
         assert_eq!(rig.containers().await, [""; 0]);
@@ -79,7 +79,7 @@ async fn old_turns_expire_and_their_bytes_wait_for_the_delay() {
     }
     assert_eq!(reason(rig.read("s@1", "data").await), "checkpoint_expired");
     assert_eq!(reason(rewind(&rig, "s@1").await), "checkpoint_expired");
-    assert_eq!(reason(fork(&rig, "s@1", "late").await), "checkpoint_expired");
+    assert_eq!(reason(rig.fork("s@1", "late").await), "checkpoint_expired");
     assert!(rig.run(&first.run).await.checkpoint.unwrap().expired);
     assert_eq!(rig.read("s@2", "data").await.unwrap(), b"small\n");
 

@@ -1,9 +1,13 @@
 //! The collector against commits, forks, readers, other collectors and crashes.
 
-use cairn_tests::rig::v1::{CollectGarbageRequest, ReadFileRequest};
-use cairn_tests::rig::{Client, Rig, Setup, TOKEN, submission, until};
+use std::cell::Cell;
 
-use super::{fork, remove, store_bytes};
+use cairn_tests::rig::v1::{CollectGarbageRequest, ExportCheckpointRequest, ReadFileRequest};
+use cairn_tests::rig::{Client, Rig, Setup, TOKEN, submission, until};
+use futures::future::join_all;
+use prost::Message;
+
+use super::{remove, store_bytes};
 
 const EAGER: &str = "gc_delay = '0s'\nagents.shell.keep_checkpoints = 1";
 
@@ -41,9 +45,9 @@ async fn a_commit_that_revives_garbage_is_safe_in_every_order() {
         rig.arm("before_commit", "hold");
         let watch = rig.begin("shell", "s", "cp /tmp/data .").await;
         rig.reached("before_commit").await;
-        assert_eq!(rig.collect(false).await.busy_lineages, 1);
+        assert!(rig.collect(false).await.deleted_bytes > 1 << 20);
         rig.release("before_commit");
-        watch.end().await.completed();
+        assert!(watch.end().await.completed().checkpoint().stored_bytes > 1 << 20, "it was not captured again");
         assert_restores(&rig, "s", &sum).await;
 
         // The collection comes first, after the sandbox has once seen the chunks held.
@@ -66,7 +70,7 @@ async fn a_fork_and_a_reader_keep_what_they_began_with() {
         assert_eq!(rig.collect(false).await.busy_lineages, 1);
         rig.release("before_fork");
     };
-    tokio::join!(fork(&rig, "s", "copy"), remove_source).0.unwrap();
+    tokio::join!(rig.fork("s", "copy"), remove_source).0.unwrap();
     rig.collect(false).await;
     assert_restores(&rig, "copy", &sum).await;
 
@@ -168,5 +172,45 @@ async fn a_repack_that_fails_holds_up_no_deletion() {
     rig.arm("before_put_pack", "error");
     assert!(rig.store().collect_garbage(CollectGarbageRequest::default()).await.is_err());
     assert!(store_bytes(&rig) < 2 << 20);
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn busy_forks_and_a_stalled_export_leave_the_store_within_twice_its_live_data() {
+    let config = "gc_delay = '0s'\ngc_interval = '1s'\nagents.shell.keep_checkpoints = 2";
+    let rig = Setup::postgres().config(config).start().await;
+    rig.shell("s", "head -c 16M /dev/urandom > data").await;
+    let request = ExportCheckpointRequest { checkpoint: "s".into(), ..Default::default() };
+    let mut export =
+        Client::new(rig.address, TOKEN).checkpoints().export_checkpoint(request).await.unwrap().into_inner();
+    export.message().await.unwrap();
+    for script in ["rm data", "true"] {
+        rig.shell("s", script).await;
+    }
+
+    let (turns, is_over) = (Cell::new(0), Cell::new(false));
+    let write = async |number: usize| {
+        let (session, mut sum) = (format!("fork-{number}"), String::new());
+        rig.fork("s", &session).await.unwrap();
+        while !is_over.get() {
+            sum = rig.shell(&session, "head -c 1M /dev/urandom > data; sha256sum data").await;
+            turns.set(turns.get() + 1);
+        }
+        (session, sum)
+    };
+    let watch = async {
+        let live = (16 + 14 * 2) << 20;
+        until("four times the live data to be written", async || turns.get() >= 176).await;
+        until("the store to shrink while they write", async || store_bytes(&rig) < 2 * live).await;
+        is_over.set(true);
+    };
+    let (forks, ()) = tokio::join!(join_all((0..14).map(write)), watch);
+
+    let mut length = 0;
+    while let Some(message) = export.message().await.unwrap() {
+        length += message.encoded_len();
+    }
+    assert!(length > 16 << 20);
+    assert_restores(&rig, &forks[0].0, &forks[0].1).await;
     rig.finish().await;
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use cairn_tests::rig::{Client, Rig, Setup, reason};
 
-use super::{fork, rewind};
+use super::rewind;
 
 async fn damaged(client: &Client, read_data: bool) -> Vec<String> {
     client
@@ -55,7 +55,7 @@ async fn damage_is_found_and_mended_from_a_warm_sandbox_or_a_backup() {
         let rig = setup.start().await;
         let sum = rig.shell("s", "mkdir deep; head -c 1M /dev/urandom > deep/data; sha256sum deep/data").await;
         let pack = rig.packs().pop().unwrap();
-        fork(&rig, "s", "copy").await.unwrap();
+        rig.fork("s", "copy").await.unwrap();
         flip_middle_byte(&pack);
         assert_eq!(damaged(&rig, false).await, [""; 0], "only reading the data can show this");
         rig.turn("shell", "copy", "true").await.failed("object_damaged");

@@ -63,7 +63,7 @@ impl Stream {
             };
             entry(&format!("{number:04}"), body)
         });
-        build_directory(self, entries.collect()).unwrap()
+        build_directory(self, entries).unwrap()
     }
 }
 

@@ -10,11 +10,6 @@ use cairn_tests::rig::v1::*;
 use cairn_tests::rig::{Client, Rig};
 use tonic::Status;
 
-async fn fork(client: &Client, checkpoint: &str, session: &str) -> Result<Session, Status> {
-    let request = ForkSessionRequest { checkpoint: checkpoint.into(), session: session.into(), ..Default::default() };
-    Ok(client.sessions().fork_session(request).await?.into_inner().session.unwrap())
-}
-
 async fn rewind(client: &Client, checkpoint: &str) -> Result<Session, Status> {
     let request = RewindSessionRequest { checkpoint: checkpoint.into() };
     Ok(client.sessions().rewind_session(request).await?.into_inner().session.unwrap())
@@ -25,5 +20,5 @@ async fn remove(client: &Client, session: &str) {
 }
 
 fn store_bytes(rig: &Rig) -> u64 {
-    rig.packs().iter().map(|pack| pack.metadata().unwrap().len()).sum()
+    rig.packs().iter().filter_map(|pack| pack.metadata().ok()).map(|pack| pack.len()).sum()
 }

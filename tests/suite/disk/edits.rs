@@ -3,15 +3,20 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, FileTimes, Permissions};
 use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use cairn_tests::files::noise;
 use rand::prelude::*;
-use rustix::fs::{CWD, FileType, Mode, RenameFlags, mknodat, renameat_with};
+use rustix::fs::{
+    AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, fallocate, linkat, mknodat, renameat_with,
+};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use super::in_flight::InFlight;
 
 const NAMES: [&[u8]; 10] = [b"a", b"b", b"c", b"d", b"e\xff", b"f\n", b"g\\ h", b"x.o", b"out", b".cache"];
 
@@ -21,7 +26,9 @@ pub struct Mapping(*mut u8);
 #[allow(unsafe_code, reason = "mmap has no safe form")]
 impl Mapping {
     pub fn new(path: &Path) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).open(path)?;
+        // So that not even the access time tells of it.
+        let file =
+            File::options().read(true).write(true).custom_flags(OFlags::NOATIME.bits().cast_signed()).open(path)?;
         if file.metadata()?.len() == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
@@ -50,6 +57,9 @@ pub struct Editor {
     pub log: Vec<String>,
     mappings: Vec<Mapping>,
     descriptors: Vec<File>,
+    /// Not open for writing, and perhaps without a name.
+    handles: Vec<OwnedFd>,
+    in_flight: Vec<InFlight>,
 }
 
 impl Editor {
@@ -59,12 +69,16 @@ impl Editor {
             log: vec![format!("seed {seed}")],
             mappings: Vec::new(),
             descriptors: Vec::new(),
+            handles: Vec::new(),
+            in_flight: Vec::new(),
         }
     }
 
     pub fn end_processes(&mut self) {
         self.mappings.clear();
         self.descriptors.clear();
+        self.handles.clear();
+        self.in_flight.clear();
     }
 
     /// Adds something new.
@@ -74,7 +88,7 @@ impl Editor {
     }
 
     pub fn edit(&mut self, root: &Path) {
-        let choice = self.random.random_range(0..33);
+        let choice = self.random.random_range(0..46);
         self.apply(root, choice);
     }
 
@@ -143,6 +157,43 @@ impl Editor {
             29 => fs::remove_file(&any).and_then(|()| fs::create_dir(&any)),
             30 => fs::set_permissions(&unlinked, Permissions::from_mode(mode)),
             31 => File::open(if size < 600 { &folder } else { &file })?.set_modified(time),
+            32 | 33 => {
+                fs::hard_link(&file, &alias)?;
+                let flags = if size < 600 { OFlags::PATH } else { OFlags::RDONLY };
+                let handle = rustix::fs::open(&alias, flags, Mode::empty());
+                fs::remove_file(&alias)?;
+                self.handles.push(handle?);
+                Ok(())
+            }
+            34 => {
+                let nameless = File::from(rustix::fs::open(&folder, OFlags::TMPFILE | OFlags::RDWR, Mode::RWXU)?);
+                nameless.write_all_at(&data, 0)?;
+                linkat(CWD, reopened(&nameless), CWD, &new, AtFlags::SYMLINK_FOLLOW)?;
+                self.handles.push(File::open(reopened(&nameless))?.into());
+                Ok(())
+            }
+            35..=38 => {
+                let write = |handle: &OwnedFd| match size % 3 {
+                    0 => open(&reopened(handle))?.write_all_at(&data, 0),
+                    _ => poke(&reopened(handle)),
+                };
+                let written = self.handles.iter().try_for_each(write);
+                self.handles.truncate(size % 3);
+                written
+            }
+            39 => self.handles.pop().map_or(Ok(()), |handle| InFlight::send(handle).map(|it| self.in_flight.push(it))),
+            40 => self.in_flight.pop().map_or(Ok(()), |it| poke(&reopened(&it.receive()?))),
+            41 => {
+                let source = File::open(&other)?;
+                Ok(rustix::fs::copy_file_range(source, None, open(&file)?, None, size).map(drop)?)
+            }
+            42 => Ok(fallocate(open(&file)?, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, size as u64)?),
+            // A name among what may be excluded, where nothing is watched.
+            43 | 44 => {
+                let hidden = root.join(if size < 600 { "out" } else { ".cache" });
+                fs::create_dir_all(&hidden)?;
+                fs::hard_link(&file, hidden.join("twin")).or_else(|_| poke(&hidden.join("twin")))
+            }
             _ => fs::read(&file).map(drop),
         };
         let outcome = attempt().map_err(|error| error.kind());
@@ -151,6 +202,11 @@ impl Editor {
             "edit {choice} in {root:?}: file {file:?}, other {other:?}, new {new:?}, any {any:?}: {outcome:?}"
         ));
     }
+}
+
+/// The path that opens a descriptor's file again, whatever has become of its name.
+pub fn reopened(descriptor: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
 }
 
 fn exchange(a: &Path, b: &Path) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 mod edits;
 mod histories;
+mod in_flight;
 mod machine;
 mod mounts;
 
@@ -19,7 +20,8 @@ use cairn_shared::{Failure, Reason};
 use cairn_tests::files::{assert_same, noise};
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
 
-use edits::Mapping;
+use edits::{Mapping, reopened};
+use in_flight::InFlight;
 use machine::{Machine, wait_for_tick};
 use mounts::{TMPFS, WITHOUT_WATCHES, with_mounts};
 
@@ -68,9 +70,44 @@ fn a_write_through_mmap_survives_an_overflow_of_events() -> Result<()> {
             }
             Mapping::new(&root.join("src/7")).map(|mapping| mapping.change())
         })?;
-        assert_eq!((captured.scanned, captured.read_bytes), (true, 100));
+        assert_eq!((captured.scanned, captured.read_bytes), (true, 200_000));
         let path = Path::new("workspace/src/7");
         assert_ne!(machine.head().flatten()[path], before[path]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_write_through_a_removed_name_is_captured_wherever_its_descriptor_waited() -> Result<()> {
+    with_mounts(TMPFS, |[here, _]| {
+        let mut machine = Machine::new(&here);
+        let (file, alias) = (machine.workspace.join("file"), machine.workspace.join("alias"));
+        for is_sent_away in [false, true] {
+            machine.turn(|_| fs::write(&file, "old").and(fs::hard_link(&file, &alias)))?;
+            machine.begin()?;
+            let handle = OwnedFd::from(File::open(&alias)?);
+            let kept = if is_sent_away { Err(InFlight::send(handle)?) } else { Ok(handle) };
+            fs::remove_file(&alias)?;
+            wait_for_tick();
+            machine.commit()?;
+            let before = machine.turn(|_| Ok(()))?.roots;
+            let after =
+                machine.turn(|_| Mapping::new(&reopened(&kept.or_else(InFlight::receive)?)).map(|it| it.change()))?;
+            assert_ne!(after.roots, before, "sent away: {is_sent_away}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn transcripts_are_read_only_when_they_change() -> Result<()> {
+    with_mounts(TMPFS, |[here, _]| {
+        let mut machine = Machine::new(&here);
+        let log = machine.native.join("log");
+        fs::create_dir_all(&machine.native)?;
+        let first = machine.turn(|_| fs::write(&log, "turn 1"))?;
+        assert_eq!(machine.turn(|_| Ok(()))?.read_bytes, 0);
+        assert_ne!(machine.turn(|_| Mapping::new(&log).map(|mapping| mapping.change()))?.roots, first.roots);
         Ok(())
     })
 }

@@ -96,10 +96,11 @@ async fn an_export_replaces_nothing_and_an_import_that_cannot_work_leaves_nothin
         // Each takes a page of tmpfs.
         (format!("mkdir tiny; for name in {{1..300}}; do echo > tiny/$name; done; {import} tiny"), &["workspace_size"]),
         (format!("mkdir many; touch many/{{1..401}}; {import} many"), &["limits.checkpoint_entries"]),
-        (format!("tar -czC in src | {import} -"), &["archive_invalid"]),
+        (format!("tar -czC in src > packed; head -c -4 packed | {import} -"), &["archive_invalid", "ends too early"]),
+        (format!("python3 -m zipfile -c in.zip in/src; {import} in.zip"), &["archive_invalid", "a zip archive"]),
         (format!("tar -cC in src > whole; head -c 1536 whole | {import} -"), &["ends too early"]),
         (format!("cat whole whole | {import} -"), &["just one archive"]),
-        (format!("{import} whole"), &["file_error", "pipe an uncompressed tar archive"]),
+        (format!("{import} in/program"), &["archive_invalid", "not a whole tar archive"]),
         (format!("{import} absent"), &["absent", "file_error"]),
         (format!("{import} in --exclude '['"), &["pattern"]),
         ("cairn import --agent small s in".to_owned(), &["session_exists"]),

@@ -118,3 +118,24 @@ for folder in range(500):
     }
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn writes_that_leave_no_event_under_their_name_are_captured() {
+    let rig = cairn_tests::rig::Rig::start().await;
+    let keep_open = "echo old > file; ln file alias; sleep 600 < alias > /dev/null 2>&1 & echo $! > /tmp/pid; \
+                     until [ -e /proc/$!/fd/0 ] && readlink /proc/$!/fd/0 | grep -q alias; do :; done; rm alias";
+    for script in [keep_open, "true", "echo new > /proc/$(cat /tmp/pid)/fd/0"] {
+        rig.shell("removed", script).await;
+    }
+    assert_eq!(rig.read("removed", "file").await.unwrap(), b"new\n");
+
+    let flood = r#"python3 -c 'import mmap, os
+for name in range(101000): os.close(os.open(str(name), os.O_CREAT)); os.remove(str(name))
+mapped = mmap.mmap(os.open("file", os.O_RDWR | os.O_NOATIME), 0)
+mapped[0:3] = mapped[0:3].upper()'"#;
+    for script in ["echo old > file", "true", flood] {
+        rig.shell("mapped", script).await;
+    }
+    assert_eq!(rig.read("mapped", "file").await.unwrap(), b"OLD\n");
+    rig.finish().await;
+}

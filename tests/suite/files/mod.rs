@@ -4,6 +4,7 @@ mod archives;
 mod browsing;
 mod conversations;
 mod fidelity;
+mod gnu_tar;
 
 use std::path::Path;
 use std::process::Output;

@@ -41,3 +41,12 @@ async fn output_streams_and_a_child_that_holds_it_neither_hangs_the_turn_nor_die
     assert_has(&rig.shell("s", "(while :; do echo noise; done) & echo done").await, "done");
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn a_script_with_crlf_line_ends_gets_a_notice() {
+    let rig = Rig::start().await;
+    let output = rig.cli(&["run", "--agent", "shell", "echo a > out.txt\r\nls\r\n"]).await;
+    assert!(String::from_utf8_lossy(&output.stderr).contains("CRLF"));
+    assert_eq!(rig.turn("shell", "s", "printf 'a\\r\\n' > out.txt\nls").await.completed().statuses(), [""; 0]);
+    rig.finish().await;
+}

@@ -1,16 +1,20 @@
 //! Three replicas and many sessions under seeded faults, held to a simple model: a session's files and transcript
 //! have exactly its completed runs, in order. The seed fixes the faults and their order, though not the timing.
+//! Hostile clients and schemas run beside them all along.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use cairn_tests::hostile::{branching_schema, deep_schema, silent_connections, stalled_import};
 use cairn_tests::rig::v1::*;
 use cairn_tests::rig::{Client, Replica, Rig, Setup, docker, eventually, submission, until};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rustix::process::Signal;
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 const SESSIONS: usize = 8;
@@ -31,6 +35,7 @@ enum Fault {
 /// What the clients and the faults share.
 struct Scene {
     replicas: RefCell<Vec<Client>>,
+    addresses: RefCell<Vec<SocketAddr>>,
     unfinished: RefCell<BTreeMap<usize, Run>>,
     completed: Cell<u64>,
     is_over: Cell<bool>,
@@ -46,10 +51,12 @@ async fn sessions_hold_exactly_their_completed_runs() {
     let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 60), setting("CAIRN_CHAOS_FAULTS", 12));
     let config = "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\nagents.shell.keep_checkpoints = 5";
     let mut rig = Setup::postgres().config(config).start().await;
+    let token = rig.token_for("hostile").await;
     rig.kill().await;
     let mut replicas = join_all((0..3).map(|_| rig.add_replica())).await;
     let scene = Scene {
         replicas: RefCell::new(replicas.iter().map(|replica| Client::clone(replica)).collect()),
+        addresses: RefCell::new(replicas.iter().map(|replica| replica.address).collect()),
         unfinished: RefCell::default(),
         completed: Cell::new(0),
         is_over: Cell::new(false),
@@ -71,7 +78,14 @@ async fn sessions_hold_exactly_their_completed_runs() {
         scene.is_over.set(true);
         done
     };
-    let (done, histories) = tokio::join!(harm, join_all((0..SESSIONS).map(|session| converse(&scene, session, seed))));
+    let conversations = join_all((0..SESSIONS).map(|session| converse(&scene, session, seed)));
+    let (done, histories, attacks) = tokio::join!(harm, conversations, harass(&scene, &token));
+    assert!(attacks > 0);
+    for replica in &mut replicas {
+        assert!(replica.is_running());
+    }
+    let hostile = replicas[0].with_token(&token);
+    hostile.sessions().delete_session(DeleteSessionRequest { name: "hostile".into() }).await.unwrap();
 
     let mut outcomes = BTreeMap::new();
     for (session, history) in histories.iter().enumerate() {
@@ -84,7 +98,7 @@ async fn sessions_hold_exactly_their_completed_runs() {
     }
     until("no container to be left", async || rig.containers().await.is_empty()).await;
     let takeovers = rig.logs().matches("taking over").count();
-    println!("seed {seed}: runs {outcomes:?}; faults {done:?}; {takeovers} turns taken over");
+    println!("seed {seed}: runs {outcomes:?}; faults {done:?}; {takeovers} turns taken over; {attacks} hostile rounds");
     rig.finish().await;
 }
 
@@ -127,6 +141,35 @@ async fn converse(scene: &Scene, session: usize, seed: u64) -> Vec<Run> {
     history
 }
 
+/// Holds silent connections and stalled imports open on one replica after another, for as long as a turn with a costly
+/// schema takes. Returns how many such rounds it made.
+async fn harass(scene: &Scene, token: &str) -> usize {
+    let mut rounds = 0;
+    while !scene.is_over.get() {
+        let address = scene.addresses.borrow()[rounds % 3];
+        let _connections = silent_connections(address, 300).await;
+        let client = Client::new(address, token);
+        let _imports: Vec<_> = (0..100).map(|number| stalled_import(&client, &b"x"[..number % 2])).collect();
+
+        let costly = match rounds % 3 {
+            0 => deep_schema("hostile", 1500),
+            1 => branching_schema("hostile", 9, json!("x")),
+            _ => branching_schema("hostile", 20, json!(1)),
+        };
+        let request = CreateRunRequest { submission: Some(Submission { run_id: format!("round-{rounds}"), ..costly }) };
+        let run = eventually("a hostile run to end", async || {
+            let client = scene.replicas.borrow()[rand::random_range(0..3)].with_token(token);
+            sleep(LEASE / 8).await;
+            let run = timeout(LEASE, client.runs().create_run(request.clone())).await.ok()?.ok()?.into_inner().run?;
+            run.end_time.is_some().then_some(run)
+        });
+        let run = run.await;
+        assert!(["output_invalid", "sandbox_lost"].contains(&super::reason_of(&run)), "{:?}", run.error);
+        rounds += 1;
+    }
+    rounds
+}
+
 async fn inject(fault: Fault, rig: &mut Rig, replicas: &mut [Replica], scene: &Scene, random: &mut StdRng) {
     let (victim, pick) = (random.random_range(0..replicas.len()), random.random_range(0..1000));
     match fault {
@@ -161,6 +204,7 @@ async fn inject(fault: Fault, rig: &mut Rig, replicas: &mut [Replica], scene: &S
     if matches!(fault, Fault::Kill | Fault::Terminate) {
         replicas[victim] = rig.add_replica().await;
         scene.replicas.borrow_mut()[victim] = Client::clone(&replicas[victim]);
+        scene.addresses.borrow_mut()[victim] = replicas[victim].address;
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod crashes;
+mod cron;
 mod queue;
 mod sandboxes;
 mod schedules;

@@ -2,18 +2,9 @@
 
 use cairn_tests::rig::{ANTHROPIC_KEY, Client, GATE, Rig, Setup, TOKEN, until};
 use futures::future::join_all;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
-
-async fn scrape(rig: &Rig) -> String {
-    let mut stream = tokio::net::TcpStream::connect(rig.logged("address").unwrap()).await.unwrap();
-    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: cairn\r\n\r\n").await.unwrap();
-    let mut response = String::new();
-    stream.read_to_string(&mut response).await.unwrap();
-    response
-}
 
 /// Asked with no token, as a load balancer would.
 async fn becomes(client: &Client, status: ServingStatus) {
@@ -23,19 +14,19 @@ async fn becomes(client: &Client, status: ServingStatus) {
 
 #[tokio::test]
 async fn metrics_count_and_logs_name_the_turn_but_not_its_words() {
-    let mut rig = Setup::default().config("metrics_listen = '127.0.0.1:0'").env("CAIRN_LOG", "trace").start().await;
+    let mut rig = Setup::default().with_metrics().env("CAIRN_LOG", "trace").start().await;
     let mut watch = rig.begin("shell", "s", &format!("echo waiting; {GATE}")).await;
     watch.until_text("waiting").await;
     let second = rig.begin("shell", "s", "echo confidential-words").await.run;
     rig.restart().await;
-    assert!(scrape(&rig).await.contains("\ncairn_queue_depth 1\n"));
+    assert!(rig.scrape().await.contains("\ncairn_queue_depth 1\n"));
     rig.open_gate().await;
     rig.watch(&second).await.end().await.completed();
     rig.turn("shell", "s", "echo confidential-words >&2; exit 3").await.failed("script_failed");
     rig.turn("claude", "c", "SAY: confidential-words").await.completed();
 
-    until("the last count", async || scrape(&rig).await.contains("cairn_runs_total{state=\"completed\"} 3")).await;
-    let metrics = scrape(&rig).await;
+    until("the last count", async || rig.scrape().await.contains("cairn_runs_total{state=\"completed\"} 3")).await;
+    let metrics = rig.scrape().await;
     for line in [
         "cairn_queue_depth 0",
         "cairn_queue_age_seconds 0.0",

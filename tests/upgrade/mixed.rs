@@ -20,7 +20,7 @@ const EVERY_COMMAND: &str = r#"
     cairn run --session s 'exit 3' 2>&1 | grep -o script_failed || true
     cairn schedule add nightly --agent shell --cron @daily true > /dev/null; cairn schedule list | grep -c nightly
     CAIRN_TOKEN=$(cairn token create --owner team) cairn --json sessions | wc -l
-    cairn stop c; cairn rm fork; cairn gc > /dev/null; cairn check --read-data > /dev/null
+    cairn stop c; cairn rm --yes fork; cairn gc > /dev/null; cairn check --read-data > /dev/null
 "#;
 
 #[tokio::test]

@@ -13,7 +13,7 @@ const MAKERS: &[&str] = &[
     "tar -cC in --format=posix --sparse --xattrs --acls .",
     "tar -cC in --format=pax --pax-option=mtime=1234.5,comment=global .",
     "tar -cC in --label=volume --blocking-factor=1 .",
-    "tar -cC in --listed-incremental=/dev/null .",
+    "tar -cC in --listed-incremental=\"$PWD/snapshot\" .",
     "tar -cC in --hard-dereference --sort=name --mtime=@0 --owner=3000000 --numeric-owner .",
     "tar -cC in src src/main.c hard src",
     "tar -cC plain --format=v7 .",
@@ -111,8 +111,10 @@ async fn archives_of_every_maker_import_as_gnu_tar_extracts_them() {
     );
     bash(&rig, &prepare).await;
     for (number, maker) in MAKERS.iter().enumerate() {
+        // GNU tar does not recognise pzstd's first frame.
+        let hint = if maker.contains("pzstd") { "--zstd" } else { "" };
         let script = format!(
-            "umask 022; ({maker}) | cat > archive; mkdir theirs-{number}; tar -xpf archive -C theirs-{number} --no-same-owner
+            "umask 022; ({maker}) | cat > archive; mkdir theirs-{number}; tar -xpf archive -C theirs-{number} --no-same-owner {hint}
              cairn import --agent shell s{number} archive; cairn export s{number} ours-{number}"
         );
         bash(&rig, &script).await;

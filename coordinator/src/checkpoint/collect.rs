@@ -13,13 +13,13 @@
 //! Only a pin on the whole lineage makes the collector give up. `cairn check`, a repeated capture and older releases
 //! take those.
 
-use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use cairn_shared::format::Digest;
 use cairn_shared::proto::v1::CollectGarbageResponse as Report;
 use cairn_shared::{Failure, Reason};
+use futures::future::try_join_all;
 use tokio::time::{Instant, sleep};
 
 use super::descent::Descent;
@@ -31,6 +31,8 @@ use crate::failpoint;
 /// A sweep that is refused is tried again at least this often, and for at least this long.
 const SWEEP_ATTEMPTS: u32 = 5;
 const RETRY_SWEEP_FOR: Duration = Duration::from_secs(3);
+/// Packs are listed and deleted in groups. One at a time, the collector would fall behind many sessions that write at once.
+const PACKS_AT_ONCE: usize = 32;
 
 /// What the held packs of a lineage contain.
 #[derive(Default)]
@@ -133,14 +135,14 @@ impl Storage {
             let packs = self.db.deletable_packs(delay, after).await?;
             let Some(last) = packs.last() else { return Ok(()) };
             after = last.id;
-            for dropped in packs {
+            for dropped in packs.chunks(PACKS_AT_ONCE) {
                 if !dry_run {
-                    self.store.delete(&pack::key(&dropped)).await?;
+                    try_join_all(dropped.iter().map(async |it| self.store.delete(&pack::key(it)).await)).await?;
                     failpoint::hit("after_delete_pack").await?;
-                    self.db.forget_pack(&dropped).await?;
+                    self.db.forget_packs(dropped).await?;
                 }
-                report.deleted_packs += 1;
-                report.deleted_bytes += signed(dropped.size);
+                report.deleted_packs += signed(dropped.len() as u64);
+                report.deleted_bytes += signed(dropped.iter().map(|pack| pack.size).sum());
             }
         }
     }
@@ -181,11 +183,14 @@ impl Inventory {
     async fn update(&mut self, reader: &Reader) -> Result<i64, Failure> {
         let (db, pin) = (&reader.storage.db, &reader.pin);
         let version = db.lineage_version(pin).await?;
-        for pack in db.held_packs(pin).await? {
-            if let Entry::Vacant(new) = self.packs.entry(pack.id) {
-                let held = |Location { digest, size, damaged, .. }| Held { digest, size, damaged };
-                let objects = db.objects_in(pack.id).await?.into_iter().map(held).collect();
-                new.insert((pack, objects));
+        let mut new_packs = db.held_packs(pin).await?;
+        new_packs.retain(|pack| !self.packs.contains_key(&pack.id));
+        reader.remember_keys(&new_packs);
+        for packs in new_packs.chunks(PACKS_AT_ONCE) {
+            self.packs.extend(packs.iter().map(|pack| (pack.id, (pack.clone(), Vec::new()))));
+            let ids: Vec<_> = packs.iter().map(|pack| pack.id).collect();
+            for Location { pack, digest, size, damaged, .. } in db.objects_in(&ids).await? {
+                self.packs.entry(pack).and_modify(|(_, objects)| objects.push(Held { digest, size, damaged }));
             }
         }
         let kept: Vec<_> = db.kept_checkpoints(pin).await?.into_iter().map(|it| (it.digest, it.manifest)).collect();

@@ -4,12 +4,15 @@ use std::collections::{HashSet, VecDeque};
 
 use cairn_shared::Failure;
 use cairn_shared::format::{Digest, Kind, Link, Manifest, Node, Object};
+use cairn_shared::limits::BATCH_BYTES;
+use futures::future::try_join_all;
 
 use super::Reader;
 use super::reader::runs;
 use crate::db::Location;
 
 const LOOKUP: usize = 2048;
+const PARALLEL_RUNS: usize = 8;
 
 #[derive(Default)]
 pub struct Descent {
@@ -35,8 +38,19 @@ impl Descent {
             let digests: Vec<_> = self.unread.drain(..self.unread.len().min(LOOKUP)).collect();
             self.located = runs(reader.locate(&digests).await?).into();
         }
-        let Some(run) = self.located.pop_front() else { return Ok(None) };
-        let objects = reader.read_verified(run, |object, _| object).await?;
+        // Each recent turn has a small pack of its own, so small runs are read together.
+        let (mut reads, mut bytes) = (Vec::new(), 0);
+        while reads.len() < PARALLEL_RUNS
+            && bytes < BATCH_BYTES as u64
+            && let Some(run) = self.located.pop_front()
+        {
+            bytes += run.iter().map(|location| location.size).sum::<u64>();
+            reads.push(reader.read_verified(run, |object, _| object));
+        }
+        if reads.is_empty() {
+            return Ok(None);
+        }
+        let objects: Vec<_> = try_join_all(reads).await?.into_iter().flatten().collect();
         for object in objects.iter().filter(|object| object.kind.is_node()) {
             // Opened again, one at a time: a run of well compressed nodes could be too large to hold.
             Node::decode(object.kind, &object.open()?)?.links().into_iter().for_each(|link| self.follow(link));

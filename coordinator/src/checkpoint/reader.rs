@@ -11,7 +11,7 @@ use cairn_shared::{Failure, Reason};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 
 use super::{Storage, compute, pack};
-use crate::db::{Location, Pin, persist};
+use crate::db::{Location, Pack, Pin, persist};
 use crate::store::{DAMAGE_REMEDY, StoreError};
 
 /// Reading over a gap this small is cheaper than another request.
@@ -203,7 +203,7 @@ impl Reader {
             Err(error @ StoreError::Missing(_)) => (Bytes::new(), error.into()),
             Err(error) => return Err(error.into()),
         };
-        let objects = db.objects_in(id).await?;
+        let objects = db.objects_in(&[id]).await?;
         let marked: Vec<_> = objects.iter().filter(|object| object.damaged).map(|object| object.digest).collect();
         let is_damaged = move |at: &Location| pack::object_at(&bytes, 0, at).and_then(|object| object.open()).is_err();
         let damaged: Vec<_> =
@@ -213,6 +213,11 @@ impl Reader {
             db.record_damage(&self.pin, id, &damaged).await?;
         }
         Ok(Audit { damaged: damaged.into_iter().collect(), failure })
+    }
+
+    /// Saves a query for each of these packs when it is first read.
+    pub(super) fn remember_keys(&self, packs: &[Pack]) {
+        lock(&self.keys).extend(packs.iter().map(|it| (it.id, pack::key(it))));
     }
 
     /// `None` for a pack that is found to have been dropped.

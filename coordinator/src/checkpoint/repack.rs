@@ -38,7 +38,7 @@ impl Storage {
         }
         let (mut upload, mut copied) = (Upload::new(reader.clone()), HashSet::new());
         for pack in packs {
-            let mut objects = self.db.objects_in(*pack).await?;
+            let mut objects = self.db.objects_in(&[*pack]).await?;
             objects.retain(|object| copied.insert(object.digest));
             for run in runs(objects) {
                 for (object, location) in reader.read_verified(run.clone(), |object, _| object).await?.iter().zip(run) {

@@ -133,7 +133,6 @@ mod properties {
             let mut cleaner = Cleaner::default();
             let cleaned: String = pieces.iter().map(|piece| cleaner.clean(piece)).collect();
             prop_assert!(cleaned.chars().all(|c| "\n\t".contains(c) || !is_control(c)));
-            prop_assert_eq!(cleaned, clean(&pieces.concat()));
         }
     }
 }

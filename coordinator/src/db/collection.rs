@@ -177,8 +177,10 @@ impl Database {
         each(&self.read(sql!(select, delay, after, PAGE)).await?, pack)
     }
 
-    pub async fn forget_pack(&self, pack: &Pack) -> Result<(), Failure> {
-        self.write(sql!("DELETE FROM packs WHERE id = $1", pack.id)).await.map(drop)
+    pub async fn forget_packs(&self, packs: &[Pack]) -> Result<(), Failure> {
+        let mut delete = sql!("DELETE FROM packs WHERE id IN ");
+        delete.push_list(&packs.iter().map(|pack| pack.id).collect::<Vec<_>>());
+        self.write(delete).await.map(drop)
     }
 
     /// Those of `names` that have a row.

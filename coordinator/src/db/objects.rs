@@ -76,8 +76,12 @@ impl Database {
         each(&self.read(sql!(select, pin.lineage)).await?, pack)
     }
 
-    pub async fn objects_in(&self, pack: i64) -> Result<Vec<Location>, Failure> {
-        each(&self.read(sql!(format!("{SELECT_OBJECTS} WHERE pack_id = $1 ORDER BY start"), pack)).await?, location)
+    /// In the order of the store.
+    pub async fn objects_in(&self, packs: &[i64]) -> Result<Vec<Location>, Failure> {
+        let mut query = sql!(format!("{SELECT_OBJECTS} WHERE pack_id IN "));
+        query.push_list(packs);
+        query.text += " ORDER BY pack_id, start";
+        each(&self.read(query).await?, location)
     }
 
     /// Comes before the pack is stored, so that the collector never takes it for an orphan.

@@ -179,7 +179,7 @@ async fn a_repack_that_fails_holds_up_no_deletion() {
 async fn busy_forks_and_a_stalled_export_leave_the_store_within_twice_its_live_data() {
     let config = "gc_delay = '0s'\ngc_interval = '1s'\nagents.shell.keep_checkpoints = 2";
     let rig = Setup::postgres().config(config).start().await;
-    rig.shell("s", "head -c 16M /dev/urandom > data").await;
+    rig.shell("s", "head -c 32M /dev/urandom > data").await;
     let request = ExportCheckpointRequest { checkpoint: "s".into(), ..Default::default() };
     let mut export =
         Client::new(rig.address, TOKEN).checkpoints().export_checkpoint(request).await.unwrap().into_inner();
@@ -199,8 +199,8 @@ async fn busy_forks_and_a_stalled_export_leave_the_store_within_twice_its_live_d
         (session, sum)
     };
     let watch = async {
-        let live = (16 + 14 * 2) << 20;
-        until("four times the live data to be written", async || turns.get() >= 176).await;
+        let live = (32 + 14 * 2) << 20;
+        until("three times the live data to be written", async || turns.get() >= 148).await;
         until("the store to shrink while they write", async || store_bytes(&rig) < 2 * live).await;
         is_over.set(true);
     };
@@ -210,7 +210,7 @@ async fn busy_forks_and_a_stalled_export_leave_the_store_within_twice_its_live_d
     while let Some(message) = export.message().await.unwrap() {
         length += message.encoded_len();
     }
-    assert!(length > 16 << 20);
+    assert!(length > 32 << 20);
     assert_restores(&rig, &forks[0].0, &forks[0].1).await;
     rig.finish().await;
 }

@@ -115,7 +115,7 @@ async fn archives_of_every_maker_import_as_gnu_tar_extracts_them() {
         let hint = if maker.contains("pzstd") { "--zstd" } else { "" };
         let script = format!(
             "umask 022; ({maker}) | cat > archive; mkdir theirs-{number}; tar -xpf archive -C theirs-{number} --no-same-owner {hint}
-             cairn import --agent shell s{number} archive; cairn export s{number} ours-{number}"
+             cairn import --agent shell s{number} - < archive; cairn export s{number} ours-{number}"
         );
         bash(&rig, &script).await;
         let [ours, theirs] =

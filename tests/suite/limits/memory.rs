@@ -67,8 +67,11 @@ async fn an_import_that_could_not_be_restored_is_refused() {
     let rig = Setup::default().config("agents.shell.memory = '64MiB'").start().await;
     let path = rig.folder().join("many.tar");
     let mut archive = tar::Builder::new(std::fs::File::create(&path).unwrap());
+    let mut header = tar::Header::new_gnu();
+    header.set_size(0);
+    header.set_mode(0o644);
     for number in 0..60_000 {
-        archive.append_data(&mut tar::Header::new_gnu(), number.to_string(), &b""[..]).unwrap();
+        archive.append_data(&mut header, number.to_string(), &b""[..]).unwrap();
     }
     archive.finish().unwrap();
     let mut import = rig.command(&["import", "--agent", "shell", "s", "-"]);

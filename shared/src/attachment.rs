@@ -3,11 +3,17 @@
 use std::collections::HashSet;
 
 use crate::limits::MIB;
-use crate::proto::v1::Attachment;
 use crate::{Failure, Reason};
 
 /// Leaves room in a 255-byte file name for the number that keeps duplicates apart.
 const NAME_BYTES: usize = 240;
+
+/// A file that is sent with a prompt.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attachment {
+    pub filename: String,
+    pub content: Vec<u8>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct AttachmentLimits {

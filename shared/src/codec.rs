@@ -99,9 +99,62 @@ fn count_elements(mut message: &[u8], fields: &[Field]) -> Result<usize, DecodeE
 
 #[cfg(test)]
 mod tests {
+    use tonic::codegen::http::uri::PathAndQuery;
+    use tonic::{Request, Response};
+
     use super::*;
     use crate::proto::supervisor::v1::ReadEventsResponse;
-    use crate::proto::v1::{CreateRunRequest, Submission};
+    use crate::proto::v1::agent_service_client::AgentServiceClient;
+    use crate::proto::v1::agent_service_server::{AgentService, AgentServiceServer};
+    use crate::proto::v1::{
+        CreateRunRequest, GetAgentRequest, GetAgentResponse, ListAgentsRequest, ListAgentsResponse, Submission,
+    };
+
+    /// A service that lists this many empty agents.
+    struct EmptyAgents(usize);
+
+    fn empty_agents(count: usize) -> ListAgentsResponse {
+        ListAgentsResponse { agents: vec![Default::default(); count], ..Default::default() }
+    }
+
+    #[tonic::async_trait]
+    impl AgentService for EmptyAgents {
+        async fn get_agent(&self, _: Request<GetAgentRequest>) -> Result<Response<GetAgentResponse>, Status> {
+            Ok(Response::new(GetAgentResponse::default()))
+        }
+
+        async fn list_agents(&self, _: Request<ListAgentsRequest>) -> Result<Response<ListAgentsResponse>, Status> {
+            Ok(Response::new(empty_agents(self.0)))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_generated_client_refuses_a_reply_with_too_many_fields() {
+        let list = async |count| {
+            let mut client = AgentServiceClient::new(AgentServiceServer::new(EmptyAgents(count)));
+            client.list_agents(ListAgentsRequest::default()).await.map(|reply| reply.get_ref().agents.len())
+        };
+        assert_eq!(list(100).await.unwrap(), 100);
+        assert!(list(MOST_FIELDS + 1).await.unwrap_err().message().contains("fields"));
+    }
+
+    #[tokio::test]
+    async fn a_generated_server_refuses_a_request_with_too_many_fields() {
+        // On the wire, a list of empty agents is also a valid `GetAgentRequest` that repeats its `name` field.
+        let get = async |count| {
+            let mut client = tonic::client::Grpc::new(AgentServiceServer::new(EmptyAgents(0)));
+            let path = PathAndQuery::from_static("/cairn.v1.AgentService/GetAgent");
+            client.unary(Request::new(empty_agents(count)), path, ProstCodec::<_, GetAgentResponse>::default()).await
+        };
+        get(100).await.unwrap();
+        assert!(get(MOST_FIELDS + 1).await.unwrap_err().message().contains("fields"));
+    }
+
+    #[test]
+    fn the_supervisors_stubs_use_the_same_codec() {
+        let stubs = include_str!(concat!(env!("OUT_DIR"), "/cairn.supervisor.v1.rs"));
+        assert!(stubs.contains("BoundedCodec") && !stubs.contains("ProstCodec"));
+    }
 
     #[test]
     fn a_flood_of_empty_events_is_refused_before_it_is_decoded() {

@@ -1,24 +1,28 @@
-//! What crosses a new byte pipe before TLS.
+//! The plaintext handshake on a new byte pipe between a coordinator and a supervisor, before TLS starts.
 //!
-//! The supervisor speaks first, with a greeting: [`MAGIC`], then one byte for its protocol version, then 1 if it is
-//! claimed and 0 if not. The coordinator answers with one [`Purpose`] byte. For a claim, a `Claim` and a `ClaimReply`
-//! follow, each behind a 32-bit big-endian length, and then another purpose byte.
+//! 1. The supervisor sends a [`Greeting`]: the magic bytes, one byte for its protocol version, and one byte that is 1
+//!    if it has been claimed and 0 if not.
+//! 2. The coordinator sends one [`Purpose`] byte, which asks either to claim the sandbox or to start TLS.
+//! 3. For a claim, the coordinator sends a `Claim` and the supervisor a `ClaimReply`, each after its length as a 32-bit
+//!    big-endian number. Then step 2 is repeated.
 
 use std::io;
 
 use prost::Message;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// It stays 1, because released coordinators refuse a higher one. What a supervisor gains is a [`Capability`].
+/// The protocol version. It must stay 1, because released coordinators refuse a higher one. Announce a new feature as a
+/// [`Capability`] instead.
 pub const VERSION: u8 = 1;
 
 const MAGIC: &[u8; 6] = b"cairn\n";
 const MESSAGE_BYTES: u32 = 16 * 1024;
 
-/// Something that the supervisors of older images lack. A supervisor names its own in `PingResponse`.
+/// A feature that the supervisors in older images lack. A supervisor lists those that it has in `PingResponse`.
 #[derive(Clone, Copy, Debug)]
 pub enum Capability {
-    /// Captures writes through removed names, and writes through `mmap` that leave no access time.
+    /// Its captures also find writes through a name that was since deleted, and writes through `mmap` that update none
+    /// of the file's timestamps.
     TracksHiddenWrites,
 }
 
@@ -39,6 +43,7 @@ pub struct Greeting {
     pub claimed: bool,
 }
 
+/// What the coordinator wants to do next on the pipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Purpose {
@@ -69,7 +74,10 @@ impl Purpose {
 
     pub async fn receive(pipe: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         let byte = pipe.read_u8().await?;
-        [Self::Claim, Self::Tls].into_iter().find(|purpose| *purpose as u8 == byte).ok_or_else(|| invalid("no purpose"))
+        [Self::Claim, Self::Tls]
+            .into_iter()
+            .find(|purpose| *purpose as u8 == byte)
+            .ok_or_else(|| invalid("expected a claim or the start of TLS"))
     }
 }
 

@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::proto::v1;
 use crate::{Failure, Reason};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -50,15 +49,5 @@ impl FromStr for HarnessKind {
         Self::ALL.into_iter().find(|kind| kind.name() == name).ok_or_else(|| {
             Reason::InvalidArgument.because(format!("there is no harness {name:?}; use claude, codex or shell"))
         })
-    }
-}
-
-impl From<HarnessKind> for v1::Harness {
-    fn from(kind: HarnessKind) -> Self {
-        match kind {
-            HarnessKind::Claude => Self::Claude,
-            HarnessKind::Codex => Self::Codex,
-            HarnessKind::Shell => Self::Shell,
-        }
     }
 }

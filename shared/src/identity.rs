@@ -41,7 +41,7 @@ impl Identity {
         Ok(Self { certificate: made.cert.der().to_vec(), key: made.signing_key.serialize_der() })
     }
 
-    /// The supervisor's side.
+    /// The supervisor's side: a TLS acceptor that trusts only `client_certificate`.
     pub fn acceptor(&self, client_certificate: &[u8]) -> Result<TlsAcceptor, IdentityError> {
         let crypto = Arc::new(crypto());
         let verifier =
@@ -53,7 +53,7 @@ impl Identity {
         Ok(TlsAcceptor::from(Arc::new(config)))
     }
 
-    /// The coordinator's side.
+    /// The coordinator's side: starts TLS on `pipe`, trusting only `server_certificate`.
     pub async fn connect<P>(&self, server_certificate: &[u8], pipe: P) -> std::io::Result<client::TlsStream<P>>
     where
         P: AsyncRead + AsyncWrite + Unpin,
@@ -79,6 +79,7 @@ impl Identity {
     }
 }
 
+/// A trust store that holds only this certificate.
 fn only(certificate: &[u8]) -> Result<Arc<RootCertStore>, rustls::Error> {
     let mut roots = RootCertStore::empty();
     roots.add(certificate.into())?;
@@ -90,14 +91,14 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn each_side_accepts_only_the_pinned_certificate() {
+    async fn each_side_accepts_only_the_trusted_certificate() {
         let [server, client, stranger] = [(); 3].map(|()| Identity::generate().unwrap());
-        for (caller, pinned, accepted) in
+        for (caller, trusted, accepted) in
             [(&client, &server, true), (&stranger, &server, false), (&client, &stranger, false)]
         {
             let (near, far) = tokio::io::duplex(1 << 16);
             let acceptor = server.acceptor(&client.certificate).unwrap();
-            let (served, called) = tokio::join!(acceptor.accept(far), caller.connect(&pinned.certificate, near));
+            let (served, called) = tokio::join!(acceptor.accept(far), caller.connect(&trusted.certificate, near));
             assert_eq!(served.is_ok() && called.is_ok(), accepted);
         }
     }

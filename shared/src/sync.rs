@@ -1,4 +1,5 @@
-//! Locks that ignore poison. A panic fails the turn or the call that it is in, and must not fail every later one.
+//! Locks a mutex even if it is poisoned. A panic fails the turn or call in which it happens, and must not fail every
+//! later one too.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

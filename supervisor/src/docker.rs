@@ -1,5 +1,5 @@
-//! How a coordinator reaches a supervisor under Docker: it executes the relay, which joins its own standard input and
-//! output to the supervisor's abstract socket.
+//! How a coordinator reaches a supervisor under Docker. It runs `cairn-supervisor relay` in the container with `docker
+//! exec`, and the relay copies bytes between its standard input and output and the supervisor's abstract Unix socket.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -13,16 +13,18 @@ use std::time::{Duration, Instant};
 
 use cairn_shared::limits::KIB;
 
-use crate::Supervisor;
+use crate::service;
+use crate::supervisor::Supervisor;
 
 const SOCKET: &str = "cairn-supervisor";
-/// Only the Docker daemon can start a process with this uid, and the agent cannot signal one.
+/// The uid that relays run as. The agent can neither start nor signal a process with it, so a peer that has it was
+/// started through the Docker daemon.
 const RELAY_UID: u32 = 1001;
-const STARTUP_PATIENCE: Duration = Duration::from_secs(10);
-const RETRY_PAUSE: Duration = Duration::from_millis(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_DELAY: Duration = Duration::from_millis(2);
 const COPY_BYTES: usize = 256 * KIB;
 
-/// Serves relays, and hangs up on anybody else. It returns only if it cannot listen.
+/// Accepts connections from relays, and closes all others. It returns only if it cannot listen.
 pub async fn serve(supervisor: Arc<Supervisor>) -> io::Result<()> {
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(SOCKET)?)?;
     listener.set_nonblocking(true)?;
@@ -30,22 +32,29 @@ pub async fn serve(supervisor: Arc<Supervisor>) -> io::Result<()> {
     loop {
         match listener.accept().await {
             Ok((pipe, _)) if pipe.peer_cred().is_ok_and(|peer| peer.uid() == RELAY_UID) => {
-                tokio::spawn(supervisor.clone().serve_pipe(pipe, true));
+                tokio::spawn(serve_relay(supervisor.clone(), pipe));
             }
             Ok(_) => {}
-            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+            Err(_) => tokio::time::sleep(RETRY_DELAY).await,
         }
     }
 }
 
-/// Runs until either side hangs up.
+/// Serves one relay until its pipe closes. If the handshake fails, the pipe is just dropped.
+async fn serve_relay(supervisor: Arc<Supervisor>, pipe: tokio::net::UnixStream) {
+    if let Ok(connection) = supervisor.authenticate(pipe, true).await {
+        service::serve(supervisor, connection).await;
+    }
+}
+
+/// The relay process. It runs until either the coordinator or the supervisor closes its end.
 pub fn relay() -> io::Result<()> {
     let socket = connect()?;
-    // Rust's own handles would buffer by line.
+    // Use the raw descriptors, because Rust's `Stdout` buffers by line.
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     for pipe in [&stdin, &stdout] {
-        // Wider pipes mean fewer wake-ups in a large transfer. The usual ones work too.
+        // A larger pipe buffer means fewer wake-ups in a large transfer. If it is refused, the default size works too.
         rustix::pipe::fcntl_setpipe_size(pipe, COPY_BYTES).ok();
     }
     let inbound = socket.try_clone()?;
@@ -56,18 +65,19 @@ pub fn relay() -> io::Result<()> {
     copy(&socket, stdout)
 }
 
-/// The relay may start before the supervisor listens.
+/// Connects with retries, because the relay may start before the supervisor is listening.
 fn connect() -> io::Result<UnixStream> {
     let (address, began) = (SocketAddr::from_abstract_name(SOCKET)?, Instant::now());
     loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if began.elapsed() < STARTUP_PATIENCE => thread::sleep(RETRY_PAUSE),
+            Err(_) if began.elapsed() < CONNECT_TIMEOUT => thread::sleep(RETRY_DELAY),
             connected => return connected,
         }
     }
 }
 
-/// Not `io::copy`, whose `splice` would hold the pipe's lock while it waits on the socket.
+/// Replaces `io::copy`, which would use `splice`. That holds the pipe's kernel lock while it waits on the socket, and
+/// so blocks the process at the pipe's other end.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     let mut buffer = vec![0; COPY_BYTES];
     loop {

@@ -1,4 +1,9 @@
-//! A turn's journal: the typed events that every harness gives, kept within their size limits.
+//! A turn's journal: the events that its harness reports, followed by the turn's outcome.
+//!
+//! Harness adapters write to the journal, and the coordinator reads it by cursor. [`Outbox`] explains why that survives
+//! a lost connection or a takeover. Events are built here as the public API's messages, because the coordinator passes
+//! them on to clients. Long text is split into several events, and other fields are truncated, to keep each event
+//! within its size limit. Events that come after the outcome are dropped.
 
 use std::sync::OnceLock;
 
@@ -6,7 +11,8 @@ use cairn_shared::Failure;
 use cairn_shared::limits::{EVENT_TEXT_BYTES, KIB};
 use cairn_shared::proto::supervisor::v1::{Outcome, ReadEventsResponse};
 use cairn_shared::proto::v1::event::Kind;
-use cairn_shared::proto::v1::{Discarded, Event, Phase, Status, Text, ToolCall, ToolResult, Usage};
+use cairn_shared::proto::v1::{Discarded, Event, Phase, Status, Text, ToolCall, ToolResult};
+use cairn_shared::turn::Usage;
 use prost::Message;
 
 use crate::outbox::Outbox;
@@ -32,6 +38,7 @@ impl Events {
         self.split(Kind::Reasoning, message_id, text).await;
     }
 
+    /// Withdraws the text already reported for a message, because the model's response was abandoned.
     pub async fn discarded(&self, message_id: &str) {
         self.push(Kind::Discarded(Discarded { message_id: name(message_id) })).await;
     }
@@ -50,17 +57,18 @@ impl Events {
         self.push(status(message)).await;
     }
 
-    /// Says what the whole turn used, whether or not it completes.
+    /// Records the tokens that the whole turn used, even if it goes on to fail. Only the first call counts.
     pub fn usage(&self, usage: Usage) {
         if self.usage.set(usage).is_ok() {
-            self.push_now(Kind::Usage(usage));
+            self.push_now(Kind::Usage(usage.into()));
         }
     }
 
-    /// Ends the journal. It never waits, so a turn can end while no coordinator is reading.
+    /// Ends the journal with `warnings` and the outcome. It does not wait for room in the outbox, so a turn can end
+    /// while no coordinator is reading.
     pub fn finish(&self, warnings: &[String], outcome: Outcome) {
         warnings.iter().for_each(|warning| self.push_now(status(warning)));
-        self.outbox.finish(Outcome { usage: self.usage.get().copied(), ..outcome });
+        self.outbox.finish(Outcome { usage: self.usage.get().copied().map(Into::into), ..outcome });
     }
 
     pub fn is_finished(&self) -> bool {
@@ -81,18 +89,18 @@ impl Events {
     }
 
     async fn push(&self, kind: Kind) {
-        let (event, bytes) = weighed(kind);
+        let (event, bytes) = with_size(kind);
         self.outbox.push(event, bytes).await.ok();
     }
 
     fn push_now(&self, kind: Kind) {
-        let (event, bytes) = weighed(kind);
+        let (event, bytes) = with_size(kind);
         self.outbox.push_now(event, bytes).ok();
     }
 }
 
-/// An event and the memory that it takes.
-fn weighed(kind: Kind) -> (Event, usize) {
+/// Builds an event, and estimates the memory that it takes in the outbox.
+fn with_size(kind: Kind) -> (Event, usize) {
     let event = Event { kind: Some(kind), ..Event::default() };
     let bytes = event.encoded_len() + size_of::<Event>();
     (event, bytes)
@@ -106,7 +114,7 @@ fn name(name: &str) -> String {
     cut(name, NAME_BYTES).0
 }
 
-/// The start of `text`, and whether there was more.
+/// Returns at most the first `limit` bytes of `text`, and whether anything was cut off.
 pub fn cut(text: &str, limit: usize) -> (String, bool) {
     (text[..text.floor_char_boundary(limit)].to_owned(), text.len() > limit)
 }

@@ -1,4 +1,5 @@
-//! Work that outlives the call that asked for it, so that a lost connection loses nothing.
+//! Background work that outlives the RPC that started it. If the connection is lost, the work goes on, and the repeated
+//! call waits for the same result.
 
 use std::panic::AssertUnwindSafe;
 
@@ -16,7 +17,7 @@ impl Job {
         job
     }
 
-    /// A job, and the function that gives it its result.
+    /// Returns a function that sets the result, and the job that waits for it.
     pub fn pending() -> (impl FnOnce(Result<(), Failure>), Self) {
         let (sender, receiver) = watch::channel(None);
         (move |result| _ = sender.send(Some(result)), Self(receiver))
@@ -24,7 +25,8 @@ impl Job {
 
     pub async fn result(&self) -> Result<(), Failure> {
         self.0.clone().wait_for(Option::is_some).await.ok();
-        self.peek().unwrap_or_else(|| Err(Failure::internal("the supervisor dropped a job")))
+        self.peek()
+            .unwrap_or_else(|| Err(Failure::internal("a background task of the supervisor ended without a result")))
     }
 
     pub fn peek(&self) -> Option<Result<(), Failure>> {
@@ -32,6 +34,7 @@ impl Job {
     }
 }
 
+/// Runs `work` on a thread that may block. A panic becomes a failure.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
@@ -39,6 +42,6 @@ pub async fn blocking<T: Send + 'static>(
 }
 
 /// Turns a panic into a failure, so that a bug ends a turn instead of hanging it.
-pub async fn surviving<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+pub async fn catch_panic<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| Err(Failure::internal("the supervisor panicked")))
 }

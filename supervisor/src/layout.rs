@@ -17,7 +17,7 @@ pub fn state_folder(harness: HarnessKind) -> PathBuf {
     Path::new(STATE).join(harness.name())
 }
 
-/// The part of the state folder that checkpoints hold.
+/// The folder with the harness's transcripts. It is the only part of the state folder that checkpoints hold.
 pub fn native_root(harness: HarnessKind) -> PathBuf {
     state_folder(harness).join(harness.transcript_folder())
 }
@@ -26,7 +26,8 @@ pub fn generated(name: &str) -> PathBuf {
     Path::new(GENERATED).join(name)
 }
 
-/// Writes a generated file anew, so that whatever the agent left under its name is neither followed nor opened.
+/// Writes a file for the agent's programs. Whatever has that name is removed first, because the agent may have left a
+/// symlink or a FIFO there.
 pub async fn generate(name: &str, content: impl Into<Vec<u8>>) -> io::Result<PathBuf> {
     let (path, content) = (generated(name), content.into());
     tokio::task::spawn_blocking(move || {

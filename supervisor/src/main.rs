@@ -27,19 +27,20 @@ fn main() -> ExitCode {
     result.inspect_err(|error| eprintln!("cairn-supervisor: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-/// Serves coordinators until none wants the sandbox any more.
+/// Serves coordinators until none has called for the idle timeout, and then kills the agent's processes.
 fn supervise(serve: impl AsyncFnOnce(Arc<Supervisor>) -> io::Result<()>) -> io::Result<()> {
-    process::shield()?;
+    process::harden()?;
     procfs::enter()?;
-    // On one thread, nothing comes between a call's epoch check and its effect. Blocking threads are kept, since the
-    // agent may use up the sandbox's processes.
+    // The runtime has one thread, so no other call can run between a call's epoch check and the work that it guards.
+    // Idle blocking threads are never stopped: once the agent has reached the sandbox's process limit, no new thread
+    // could be started.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(Duration::MAX).build()?;
     let result = runtime.block_on(async {
         let supervisor = Supervisor::new()?;
         tokio::select! {
             result = serve(supervisor.clone()) => result,
-            () = supervisor.unwanted() => Ok(()),
+            () = supervisor.idle_timeout() => Ok(()),
         }
     });
     runtime.shutdown_background();

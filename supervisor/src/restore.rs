@@ -1,4 +1,14 @@
-//! Feeds numbered batches to a restore that runs in the background, taking each exactly once.
+//! The `Restore` RPC: passes numbered batches of objects to a restore that runs in the background.
+//!
+//! One blocking task owns the [`Disk`] for the whole restore, and receives the batches through a short channel, which
+//! holds the coordinator back when the disk is slower. The calls own only the count of batches accepted so far. A
+//! coordinator that loses its connection sends a batch again, and each is still applied exactly once:
+//!
+//! - A repeat of an accepted batch is ignored. If it is the last batch, the call waits for the restore's result again.
+//! - A call that is cancelled while it waits for room in the channel has neither queued nor counted its batch.
+//! - Concurrent calls take turns on a lock, so a repeat cannot overtake its original.
+//!
+//! A gap in the numbers fails with `sandbox_stale`, and so does a turn on a sandbox whose restore has not succeeded.
 
 use std::sync::{Arc, Mutex};
 
@@ -9,9 +19,9 @@ use cairn_shared::sync::lock;
 use tokio::sync::mpsc;
 
 use crate::checkpoint::Disk;
+use crate::failure::stale;
 use crate::job::{Job, blocking};
 use crate::layout;
-use crate::sandbox::stale;
 
 const BATCHES_AHEAD: usize = 4;
 
@@ -21,14 +31,20 @@ pub struct Restore {
 }
 
 struct Intake {
+    /// The sequence number of the last batch that was accepted.
     taken: u64,
-    /// `None` after the last batch.
+    /// Dropped after the last batch, which tells the background task that no more will come.
     batches: Option<mpsc::Sender<Vec<Object>>>,
 }
 
 impl Restore {
+    /// Starts the background task from the first request's roots. The caller must still pass that request to `take`.
     pub fn begin(disk: Arc<Mutex<Disk>>, first: &mut RestoreRequest) -> Result<Self, Failure> {
-        let roots = first.roots.take().filter(|_| first.sequence == 1).ok_or_else(|| stale("missed a first batch"))?;
+        let roots = first
+            .roots
+            .take()
+            .filter(|_| first.sequence == 1)
+            .ok_or_else(|| stale("did not receive the first batch of its restore"))?;
         let (roots, native) = (Roots::try_from(roots)?, layout::native_root(first.harness.parse()?));
         let (batches, mut arrivals) = mpsc::channel(BATCHES_AHEAD);
         let job = Job::spawn(blocking(move || {
@@ -42,8 +58,9 @@ impl Restore {
         let mut intake = self.intake.lock().await;
         if request.sequence > intake.taken {
             let batches = intake.batches.as_ref().filter(|_| request.sequence == intake.taken + 1);
-            let batches = batches.ok_or_else(|| stale("got a batch out of order"))?;
+            let batches = batches.ok_or_else(|| stale("received a restore batch out of order"))?;
             let objects = request.objects.into_iter().map(Object::try_from).collect::<Result<_, _>>()?;
+            // If the task has stopped receiving, its result says why.
             if batches.send(objects).await.is_err() {
                 self.job.result().await?;
             }

@@ -1,24 +1,29 @@
-//! A sandbox's life: at most one restore, then one turn after another for as long as each is captured.
+//! The stages of a sandbox: at most one restore, and then one turn after another.
+//!
+//! A new turn is accepted only if the restore succeeded, or the previous turn was captured. Otherwise the files are in
+//! an unknown state, and the call fails with `sandbox_stale` so that the coordinator replaces the sandbox.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use cairn_shared::Failure;
 use cairn_shared::proto::supervisor::v1::{PrepareRequest, RestoreRequest};
 use cairn_shared::sync::lock;
-use cairn_shared::{Failure, Reason};
 
 use crate::checkpoint::Disk;
+use crate::failure::stale;
 use crate::gateway::Gateway;
 use crate::process::Reaper;
 use crate::restore::Restore;
-use crate::turn::{Computer, Turn};
+use crate::turn::{SandboxState, Turn};
 use crate::{layout, resources};
 
 pub struct Sandbox {
-    computer: Arc<Computer>,
+    state: Arc<SandboxState>,
     stage: Mutex<Stage>,
-    is_parked: AtomicBool,
+    /// Whether the coordinator has called `Park` since the current turn ended.
+    is_idle: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -30,24 +35,24 @@ enum Stage {
 
 impl Sandbox {
     pub fn new() -> io::Result<Self> {
-        let computer = Computer {
+        let state = SandboxState {
             disk: Arc::new(Mutex::new(Disk::new(layout::WORKSPACE.into(), layout::HOME.into()))),
             reaper: Reaper::start()?,
             gateway: Gateway::bind()?,
             idle_harness: Mutex::default(),
         };
-        Ok(Self { computer: Arc::new(computer), stage: Mutex::new(Stage::New), is_parked: AtomicBool::new(false) })
+        Ok(Self { state: Arc::new(state), stage: Mutex::new(Stage::New), is_idle: AtomicBool::new(false) })
     }
 
     pub fn gateway(&self) -> &Gateway {
-        &self.computer.gateway
+        &self.state.gateway
     }
 
     pub async fn restore(&self, mut request: RestoreRequest) -> Result<(), Failure> {
         let restore = {
             let mut stage = lock(&self.stage);
             let restore = match &*stage {
-                Stage::New => Arc::new(Restore::begin(self.computer.disk.clone(), &mut request)?),
+                Stage::New => Arc::new(Restore::begin(self.state.disk.clone(), &mut request)?),
                 Stage::Restore(restore) => restore.clone(),
                 Stage::Turn(_) => return Err(stale("has had a turn, so nothing can be restored into it")),
             };
@@ -57,6 +62,7 @@ impl Sandbox {
         restore.take(request).await
     }
 
+    /// Begins a turn and waits until it is ready for `Start`. A repeated call for the same run joins the same turn.
     pub async fn prepare(&self, request: PrepareRequest) -> Result<(), Failure> {
         let turn = {
             let mut stage = lock(&self.stage);
@@ -65,8 +71,8 @@ impl Sandbox {
                 Stage::Turn(turn) if !turn.is_captured() => return Err(stale("holds a turn that was not committed")),
                 Stage::Restore(restore) if !restore.has_succeeded() => return Err(stale("is only partly restored")),
                 _ => {
-                    self.is_parked.store(false, Ordering::Relaxed);
-                    Turn::begin(self.computer.clone(), request)
+                    self.is_idle.store(false, Ordering::Relaxed);
+                    Turn::begin(self.state.clone(), request)
                 }
             };
             *stage = Stage::Turn(turn.clone());
@@ -82,10 +88,10 @@ impl Sandbox {
         }
     }
 
-    /// Returns the memory in use.
-    pub fn park(&self) -> u64 {
+    /// Handles `Park`: if the turn has ended, the sandbox no longer counts as busy. Returns the memory in use.
+    pub fn mark_idle(&self) -> u64 {
         if let Stage::Turn(turn) = &*lock(&self.stage) {
-            self.is_parked.store(turn.events.is_finished(), Ordering::Relaxed);
+            self.is_idle.store(turn.events.is_finished(), Ordering::Relaxed);
         }
         resources::memory_bytes()
     }
@@ -94,11 +100,7 @@ impl Sandbox {
         match &*lock(&self.stage) {
             Stage::New => false,
             Stage::Restore(restore) => restore.is_running(),
-            Stage::Turn(_) => !self.is_parked.load(Ordering::Relaxed),
+            Stage::Turn(_) => !self.is_idle.load(Ordering::Relaxed),
         }
     }
-}
-
-pub fn stale(fault: &str) -> Failure {
-    Reason::SandboxStale.because(format!("the sandbox {fault}; the session needs a new one"))
 }

@@ -1,4 +1,4 @@
-//! The gRPC edge. Every call passes the epoch's fence first.
+//! The gRPC handlers. Each runs inside [`Supervisor::fenced`], which refuses a caller whose epoch is out of date.
 
 use std::sync::Arc;
 
@@ -15,18 +15,19 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::Supervisor;
+use crate::supervisor::Supervisor;
 
-/// Each of the agent's connections is a stream.
+/// The most concurrent HTTP/2 streams. It is high because each of the agent's connections to the gateway takes one.
 const STREAMS: u32 = 2048;
-/// Far wider than a stream's window, so that downloads which the agent does not read cannot hold up other calls.
+/// The connection's flow-control window. It is far larger than a stream's, so that downloads which the agent does not
+/// read cannot use it up and block other calls.
 const CONNECTION_WINDOW_BYTES: u32 = 64 * SUPERVISOR_WINDOW_BYTES;
 const FRAME_BYTES: u32 = 256 << 10;
 const TUNNEL_MESSAGES: usize = 4;
 
 type Reply<T> = Result<Response<T>, Status>;
 
-/// Serves one authenticated connection until it ends, in whatever way.
+/// Serves one authenticated connection until it closes or fails.
 pub async fn serve(supervisor: Arc<Supervisor>, connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
     let service = SupervisorServiceServer::new(Service(supervisor)).max_decoding_message_size(SUPERVISOR_MESSAGE_BYTES);
     http2::Builder::new(TokioExecutor::new())
@@ -81,7 +82,8 @@ impl SupervisorService for Service {
     }
 
     async fn park(&self, request: Request<ParkRequest>) -> Reply<ParkResponse> {
-        self.reply(request.get_ref().epoch, async { Ok(ParkResponse { memory_bytes: self.0.sandbox.park() }) }).await
+        self.reply(request.get_ref().epoch, async { Ok(ParkResponse { memory_bytes: self.0.sandbox.mark_idle() }) })
+            .await
     }
 
     type TunnelStream = ReceiverStream<Result<TunnelResponse, Status>>;

@@ -1,4 +1,8 @@
-//! Who may give orders: the claim, mutual TLS and the epoch. Also when to give up on hearing any.
+//! Decides which callers the supervisor obeys, and when it exits for lack of any.
+//!
+//! The first coordinator to claim the sandbox supplies the only client certificate that mutual TLS will accept. Every
+//! replica can use that certificate, so each call also carries the epoch of its caller's lease, and is refused once the
+//! supervisor has seen a higher one.
 
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -17,15 +21,16 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::sandbox::Sandbox;
-use crate::service;
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long an unclaimed supervisor waits before it exits. A claim brings its own limit.
 const UNCLAIMED_IDLE_SECONDS: u32 = 3600;
 
 pub struct Supervisor {
     claimed: OnceLock<Claimed>,
+    /// The highest epoch that any call has carried.
     epoch: watch::Sender<i64>,
-    silent_seconds: AtomicU32,
+    seconds_since_call: AtomicU32,
     pub(crate) sandbox: Sandbox,
 }
 
@@ -36,18 +41,18 @@ struct Claimed {
 }
 
 impl Supervisor {
-    /// It holds no key and nothing random yet, so a snapshot of it can be cloned. There is one in a process, since it
-    /// reaps every child.
+    /// A new supervisor holds no key or other random state, so a snapshot of it is safe to clone. Create only one in a
+    /// process, because it reaps all of the process's children.
     pub fn new() -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             claimed: OnceLock::new(),
             epoch: watch::Sender::new(0),
-            silent_seconds: AtomicU32::new(0),
+            seconds_since_call: AtomicU32::new(0),
             sandbox: Sandbox::new()?,
         }))
     }
 
-    /// The first claim wins, and repeating it gets the same answer.
+    /// Answers a claim. The first one wins, a repeat of it gets the same answer, and any other is refused.
     pub fn claim(&self, claim: &Claim) -> ClaimReply {
         let version = claim.version.min(handshake::VERSION.into());
         match self.certificate_for(claim) {
@@ -64,7 +69,7 @@ impl Supervisor {
             Some(winner) => winner,
             None => {
                 let claimed = Claimed::new(claim).map_err(|error| chain(&error))?;
-                self.silent_seconds.store(0, Ordering::Relaxed);
+                self.seconds_since_call.store(0, Ordering::Relaxed);
                 self.claimed.get_or_init(|| claimed)
             }
         };
@@ -74,17 +79,17 @@ impl Supervisor {
         Ok(winner.certificate.clone())
     }
 
-    /// Serves one byte pipe until it closes. A peer that fails the handshake is simply hung up on.
-    pub async fn serve_pipe<P>(self: Arc<Self>, pipe: P, may_claim: bool)
-    where
-        P: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
-        if let Ok(Ok(connection)) = tokio::time::timeout(HANDSHAKE_PATIENCE, self.greet(pipe, may_claim)).await {
-            service::serve(self, connection).await;
-        }
+    /// Runs the handshake on a new byte pipe: the greeting, a claim if the peer sends one, and then mutual TLS. If
+    /// `may_claim` is false, claims on this pipe are refused.
+    pub(crate) async fn authenticate<P: AsyncRead + AsyncWrite + Unpin>(
+        &self,
+        pipe: P,
+        may_claim: bool,
+    ) -> io::Result<TlsStream<P>> {
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, self.handshake(pipe, may_claim)).await?
     }
 
-    pub(crate) async fn greet<P: AsyncRead + AsyncWrite + Unpin>(
+    async fn handshake<P: AsyncRead + AsyncWrite + Unpin>(
         &self,
         mut pipe: P,
         may_claim: bool,
@@ -92,44 +97,48 @@ impl Supervisor {
         Greeting { version: handshake::VERSION, claimed: self.claimed.get().is_some() }.send(&mut pipe).await?;
         while Purpose::receive(&mut pipe).await? == Purpose::Claim {
             let claim = handshake::receive_message(&mut pipe).await?;
-            let refused = || ClaimReply { refusal: "no claim is taken here".to_owned(), ..ClaimReply::default() };
+            let refused =
+                || ClaimReply { refusal: "this connection does not accept claims".to_owned(), ..ClaimReply::default() };
             let reply = if may_claim { self.claim(&claim) } else { refused() };
             handshake::send_message(&mut pipe, &reply).await?;
         }
         self.claimed.get().ok_or(io::ErrorKind::PermissionDenied)?.acceptor.accept(pipe).await
     }
 
-    /// Does `work` for a caller with this epoch, unless or until a higher epoch has been seen.
+    /// Runs `work` for a caller with this epoch. It fails with `superseded` if a higher epoch has been seen, and is
+    /// cancelled with the same failure if one arrives while it runs.
     pub(crate) async fn fenced<T>(
         &self,
         epoch: i64,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        self.silent_seconds.store(0, Ordering::Relaxed);
+        self.seconds_since_call.store(0, Ordering::Relaxed);
         self.epoch.send_if_modified(|highest| std::mem::replace(highest, epoch.max(*highest)) < epoch);
         let mut highest = self.epoch.subscribe();
         tokio::select! {
             biased;
             _ = highest.wait_for(|highest| *highest > epoch) => {
-                Err(Reason::Superseded.because(format!("epoch {epoch} is over: another replica has taken the session")))
+                let message = format!("epoch {epoch} is out of date, because the session's lease has a newer holder");
+                Err(Reason::Superseded.because(message))
             }
             result = work => result,
         }
     }
 
-    /// Whether it is restoring, or holds a turn that has not been parked.
+    /// Whether a restore is running, or a turn has begun and the coordinator has not yet called `Park` after it.
     pub fn is_busy(&self) -> bool {
         self.sandbox.is_busy()
     }
 
-    /// Resolves when no coordinator has called for long. It counts ticks, so a pause of any length counts as one.
-    pub async fn unwanted(&self) {
+    /// Resolves when no coordinator has called for the idle limit. It counts one-second ticks instead of reading the
+    /// clock, so that any time for which the sandbox was paused counts as a single second.
+    pub async fn idle_timeout(&self) {
         let mut seconds = tokio::time::interval(Duration::from_secs(1));
         seconds.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             seconds.tick().await;
             let limit = self.claimed.get().map_or(UNCLAIMED_IDLE_SECONDS, |claimed| claimed.claim.idle_seconds);
-            if self.silent_seconds.fetch_add(1, Ordering::Relaxed) >= limit.max(1) {
+            if self.seconds_since_call.fetch_add(1, Ordering::Relaxed) >= limit.max(1) {
                 return;
             }
         }

@@ -1,12 +1,11 @@
 //! Who may call what. It stands in front of every route, so an RPC that nobody thought about needs an administrator.
 
-use cairn_shared::proto::v1::Role;
 use cairn_shared::{Failure, Reason};
 use http::HeaderMap;
 use sha2::{Digest, Sha256};
 
 use crate::db::Database;
-use crate::name::Name;
+use crate::model::{Name, Role};
 
 /// The owner of all that the server's own token makes.
 const ADMIN_OWNER: &str = "admin";
@@ -49,35 +48,35 @@ impl Access {
 
     pub async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<Owner, Failure> {
         let (owner, role) = self.authenticate(headers).await?;
-        if role < needed {
+        if role < Some(needed) {
             let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
             return Err(Reason::PermissionDenied.because(format!("this needs {needed} token; ask an administrator")));
         }
         let other =
             headers.get(OWNER_HEADER).map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes())));
         match other.transpose()? {
-            Some(other) if other != owner && role != Role::Admin => {
+            Some(other) if other != owner && role != Some(Role::Admin) => {
                 Err(Reason::PermissionDenied.because("only an admin token can act for another owner"))
             }
             other => Ok(Owner(other.unwrap_or(owner))),
         }
     }
 
-    async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Role), Failure> {
+    async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Option<Role>), Failure> {
         let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let bearer =
             header.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
         let Some((_, secret)) = bearer else {
-            return Err(Reason::Unauthenticated
-                .because("no token was sent; set CAIRN_TOKEN, or send `authorization: Bearer TOKEN`"));
+            return Err(Reason::Unauthenticated.because("no token was sent; send `authorization: Bearer TOKEN`"));
         };
         // Digests are compared, so the time taken says nothing about the secret.
         let digest = digest(secret.trim());
         if *digest == *self.admin_digest {
-            return Ok((Name::trusted(ADMIN_OWNER.to_owned()), Role::Admin));
+            return Ok((Name::trusted(ADMIN_OWNER.to_owned()), Some(Role::Admin)));
         }
-        let unknown = || Reason::Unauthenticated.because("the token is unknown or revoked; check CAIRN_TOKEN");
+        let unknown =
+            || Reason::Unauthenticated.because("the token is unknown or revoked; ask an administrator for a new one");
         let token = self.db.valid_token(&digest).await?.ok_or_else(unknown)?;
-        Ok((Name::trusted(token.owner.clone()), token.role()))
+        Ok((token.owner, token.role))
     }
 }

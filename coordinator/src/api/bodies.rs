@@ -15,8 +15,8 @@ use tonic::Status;
 use super::REQUEST_BYTES;
 use super::connections::CallGuard;
 use super::quotas::Quotas;
-use crate::outlet::SMALL_MESSAGE_BYTES;
-use crate::quota::Share;
+use crate::support::quota::Share;
+use crate::support::reply::SMALL_MESSAGE_BYTES;
 
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
 const GAP_TIMEOUT: Duration = Duration::from_secs(300);

@@ -6,13 +6,14 @@ use cairn_shared::{Failure, Reason};
 use tonic::Request;
 
 use super::paging::Page;
-use super::{Api, Reply, ReplyStream, open, reply};
-use crate::archive::Export;
-use crate::checkpoint::Reader;
-use crate::db::{CheckpointRef, StoredCheckpoint};
-use crate::history::{self, Diff, FileBytes, Side};
-use crate::name::Name;
-use crate::outlet::Pieces;
+use super::{Api, Reply, ReplyStream, messages, open, reply};
+use crate::files::archive::Export;
+use crate::files::content::FileBytes;
+use crate::files::diff::{Diff, Side};
+use crate::files::lookup;
+use crate::model::{Checkpoint, CheckpointName, CheckpointRef, Name};
+use crate::storage::{Change, Reader};
+use crate::support::reply::ReplyWriter;
 
 #[tonic::async_trait]
 impl CheckpointService for Api {
@@ -23,7 +24,7 @@ impl CheckpointService for Api {
     async fn get_checkpoint(&self, request: Request<GetCheckpointRequest>) -> Reply<GetCheckpointResponse> {
         let (owner, request) = open(request)?;
         let checkpoint = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.name)?).await?;
-        reply(GetCheckpointResponse { checkpoint: Some(checkpoint.summary) })
+        reply(GetCheckpointResponse { checkpoint: Some((&checkpoint.summary).into()) })
     }
 
     async fn list_checkpoints(&self, request: Request<ListCheckpointsRequest>) -> Reply<ListCheckpointsResponse> {
@@ -31,18 +32,20 @@ impl CheckpointService for Api {
         let (db, page) = (&self.coordinator.db, Page::new(request.page_size, &request.page_token)?);
         let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
         let found = db.checkpoints(session.id, page.before_number()?, page.limit()).await?;
-        let (checkpoints, next_page_token) = page.fill(found.into_iter().map(|it| (it.turn.to_string(), it.summary)));
+        let (checkpoints, next_page_token) =
+            page.fill(found.iter().map(|it| (it.turn().to_string(), (&it.summary).into())));
         reply(ListCheckpointsResponse { checkpoints, next_page_token })
     }
 
     async fn list_files(&self, request: Request<ListFilesRequest>) -> Reply<ListFilesResponse> {
         let (owner, request) = open(request)?;
-        let (page, path) = (Page::new(request.page_size, &request.page_token)?, history::parse_path(&request.path)?);
+        let (page, path) = (Page::new(request.page_size, &request.page_token)?, lookup::parse_path(&request.path)?);
         let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
         let found =
-            history::list(&reader, &checkpoint.manifest.roots.workspace, &path, &page.after, page.limit()).await?;
-        let (files, next_page_token) = page.fill(found);
-        reply(ListFilesResponse { files, next_page_token, checkpoint: checkpoint.summary.name })
+            lookup::list(&reader, &checkpoint.manifest.roots.workspace, &path, &page.after, page.limit()).await?;
+        let (files, next_page_token) =
+            page.fill(found.iter().map(|(path, entry)| (&entry.name, messages::file(path.clone(), entry))));
+        reply(ListFilesResponse { files, next_page_token, checkpoint: checkpoint.summary.name.to_string() })
     }
 
     async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
@@ -51,15 +54,15 @@ impl CheckpointService for Api {
         else {
             return Err(Reason::InvalidArgument.because("offset and length cannot be negative").into());
         };
-        let path = history::parse_path(&request.path)?;
+        let path = lookup::parse_path(&request.path)?;
         let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
-        let content = history::find_file(&reader, &checkpoint.manifest.roots.workspace, &path).await?;
+        let content = lookup::find_file(&reader, &checkpoint.manifest.roots.workspace, &path).await?;
         let size = content.map_or(0, |content| content.length());
         let message = move |data| ReadFileResponse { data, size_bytes: size.cast_signed() };
-        self.stream(owner, async move |mut outlet| {
-            outlet.take_slot().await?;
+        self.stream(owner, async move |mut replies| {
+            replies.take_slot().await?;
             let (mut output, mut file) =
-                (Pieces::new(outlet, message), FileBytes::new(&reader, content, offset, length));
+                (ReplyWriter::new(replies, message), FileBytes::new(&reader, content, offset, length));
             while let Some(bytes) = file.next().await? {
                 output.write(&bytes).await?;
             }
@@ -68,8 +71,10 @@ impl CheckpointService for Api {
     }
 
     async fn diff_checkpoints(&self, request: Request<DiffCheckpointsRequest>) -> Reply<Self::DiffCheckpointsStream> {
+        use diff_checkpoints_response::Item;
+
         let (owner, request) = open(request)?;
-        let path = history::parse_path(&request.path)?;
+        let path = lookup::parse_path(&request.path)?;
         let (newer, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
         let older = match request.base.as_str() {
             "" => self.parent_side(&newer, &reader).await?,
@@ -77,11 +82,13 @@ impl CheckpointService for Api {
         };
         let mut diff = Diff::new(older, side(newer, reader), path).await?;
         (diff.summary_only, diff.include_git) = (request.summary_only, request.include_git);
-        let message = |patch| DiffCheckpointsResponse { item: Some(diff_checkpoints_response::Item::Patch(patch)) };
-        self.stream(owner, async move |mut outlet| {
-            outlet.take_slot().await?;
-            let mut output = Pieces::new(outlet, message);
-            diff.write(&mut output).await?;
+        let message = |patch| DiffCheckpointsResponse { item: Some(Item::Patch(patch)) };
+        let announce =
+            |change: &Change| DiffCheckpointsResponse { item: Some(Item::Change(messages::file_change(change))) };
+        self.stream(owner, async move |mut replies| {
+            replies.take_slot().await?;
+            let mut output = ReplyWriter::new(replies, message);
+            diff.write(&mut output, announce).await?;
             output.flush().await
         })
     }
@@ -92,7 +99,7 @@ impl CheckpointService for Api {
     ) -> Reply<Self::ExportCheckpointStream> {
         use export_checkpoint_response::Part;
         let (owner, request) = open(request)?;
-        let path = history::parse_path(&request.path)?;
+        let path = lookup::parse_path(&request.path)?;
         let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
         let export = match request.with_conversation {
             false => Export::of_path(reader, &checkpoint.manifest, path).await,
@@ -102,14 +109,14 @@ impl CheckpointService for Api {
             }
         }?;
         let header = ExportHeader {
-            checkpoint: Some(checkpoint.summary),
+            checkpoint: Some((&checkpoint.summary).into()),
             size_bytes: export.size_bytes().cast_signed(),
             resume_command: export.resume_command(),
         };
         let message = |part| ExportCheckpointResponse { part: Some(part) };
-        self.stream(owner, async move |mut outlet| {
-            outlet.take_slot().await?;
-            let mut output = Pieces::new(outlet, move |data| message(Part::Data(data)));
+        self.stream(owner, async move |mut replies| {
+            replies.take_slot().await?;
+            let mut output = ReplyWriter::new(replies, move |data| message(Part::Data(data)));
             output.send(message(Part::Header(header))).await?;
             export.write(&mut output).await?;
             output.flush().await
@@ -118,23 +125,23 @@ impl CheckpointService for Api {
 }
 
 impl Api {
-    async fn open_checkpoint(&self, owner: &Name, name: &str) -> Result<(StoredCheckpoint, Reader), Failure> {
-        self.coordinator.storage.open_checkpoint(owner, &CheckpointRef::parse(name)?).await
+    async fn open_checkpoint(&self, owner: &Name, name: &str) -> Result<(Checkpoint, Reader), Failure> {
+        Ok(self.coordinator.storage.open_checkpoint(owner, &CheckpointRef::parse(name)?).await?)
     }
 
     /// `reader` is the child's.
-    async fn parent_side(&self, child: &StoredCheckpoint, reader: &Reader) -> Result<Side, Failure> {
+    async fn parent_side(&self, child: &Checkpoint, reader: &Reader) -> Result<Side, Failure> {
         let Some(turn) = child.parent_turn else {
             // A fork has its parent's files, whatever has become of that session.
             let workspace = child.manifest.parent.map(|_| child.manifest.roots.workspace.clone());
             return Ok(Side { reader: reader.clone(), workspace });
         };
-        let parent = CheckpointRef::Turn(child.session.clone(), turn);
+        let parent = CheckpointRef::Turn(CheckpointName { turn, ..child.summary.name.clone() });
         let (parent, reader) = self.coordinator.storage.open_checkpoint(&child.owner, &parent).await?;
         Ok(side(parent, reader))
     }
 }
 
-fn side(checkpoint: StoredCheckpoint, reader: Reader) -> Side {
+fn side(checkpoint: Checkpoint, reader: Reader) -> Side {
     Side { reader, workspace: Some(checkpoint.manifest.roots.workspace) }
 }

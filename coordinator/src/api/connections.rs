@@ -15,8 +15,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::name::Name;
-use crate::quota::{Quota, Share};
+use crate::model::Name;
+use crate::support::quota::{Quota, Share};
 
 /// For the TLS and HTTP/2 handshakes and the first call together.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(10);

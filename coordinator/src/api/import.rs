@@ -5,22 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cairn_shared::exclusion::{self, Exclusions};
+use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{Manifest, Origin};
 use cairn_shared::proto::v1::import_session_request::Part;
 use cairn_shared::proto::v1::{ImportSessionRequest, ImportSessionResponse};
-use cairn_shared::{Failure, Reason};
+use cairn_shared::{Failure, Reason, exclusion};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::StreamReader;
 use tonic::Streaming;
 
-use super::Api;
-use crate::archive::{self, Imported, Room};
-use crate::checkpoint::require_restorable;
+use super::{Api, messages};
 use crate::db::{NewCheckpoint, NewSession};
-use crate::lane::ARCHIVES;
-use crate::name::Name;
-use crate::submission::DEFAULT_AGENT;
+use crate::engine::submission::DEFAULT_AGENT;
+use crate::files::archive;
+use crate::files::archive::{ImportLimits, Imported};
+use crate::model::Name;
+use crate::storage::require_restorable;
+use crate::support::compute::ARCHIVES;
 
 /// The longest that an import waits for others to finish.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -35,7 +36,7 @@ impl Api {
         let (config, db) = (&self.coordinator.config, &self.coordinator.db);
         let session = Name::parse_optional("sessions", &header.session)?.unwrap_or_else(Name::random);
         let agent_name = Name::parse("agents", if header.agent.is_empty() { DEFAULT_AGENT } else { &header.agent })?;
-        let agent = config.agent(agent_name.as_str())?;
+        let agent = config.agent(&agent_name)?;
         exclusion::check_size(&header.exclude)?;
         db.require_new_session(owner, &session).await?;
 
@@ -52,17 +53,20 @@ impl Api {
         let patterns = [&agent.exclude[..], &header.exclude].concat();
         let exclusions = ARCHIVES.run(move |_| Exclusions::for_workspace(&patterns)).await??;
         let mut upload = self.coordinator.storage.upload_to_new_lineage().await?;
-        let Imported { roots, conversation, files, skipped_paths } =
-            archive::import(StreamReader::new(pieces), exclusions, Room::new(agent, &config.limits), &mut upload)
-                .await?;
+        let Imported { roots, conversation, files, skipped_paths } = archive::import(
+            StreamReader::new(pieces),
+            exclusions,
+            ImportLimits::new(agent.provider.capacity(), &config.limits),
+            &mut upload,
+        )
+        .await?;
         if let Some(foreign) =
-            conversation.as_ref().filter(|conversation| conversation.harness != agent.harness().name())
+            conversation.as_ref().filter(|conversation| conversation.harness != agent.harness.kind.name())
         {
             return Err(Reason::HarnessMismatch.because(format!(
                 "the archive has a {} conversation, which cannot go on with {}; \
                  choose another agent, or remove .cairn/conversation to import the files alone",
-                foreign.harness,
-                agent.harness()
+                foreign.harness, agent.harness.kind
             )));
         }
 
@@ -78,10 +82,10 @@ impl Api {
         };
         let reader = upload.reader().clone();
         let stored_bytes = upload.finish(&manifest).await?;
-        require_restorable(&reader.cached(), &manifest, None, agent).await?;
+        require_restorable(&reader.cached(), &manifest, None, agent.provider.capacity()).await?;
         let checkpoint = NewCheckpoint { pin: reader.pin(), manifest: &manifest, stored_bytes, changed_files: files };
         let created = db.create_session(&NewSession { owner, agent: &agent_name, parent: None, checkpoint }).await?;
-        Ok(ImportSessionResponse { session: Some(created.summary), skipped_paths })
+        Ok(ImportSessionResponse { session: Some(messages::session(&created, 0)), skipped_paths })
     }
 }
 

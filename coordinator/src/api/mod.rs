@@ -5,8 +5,9 @@ mod agents;
 mod bodies;
 mod checkpoints;
 mod connections;
-mod entrance;
+mod dispatcher;
 mod import;
+mod messages;
 mod paging;
 mod quotas;
 mod runs;
@@ -28,16 +29,16 @@ use cairn_shared::proto::v1::store_service_server::StoreServiceServer;
 use cairn_shared::proto::v1::token_service_server::TokenServiceServer;
 use cairn_shared::{Failure, Reason};
 pub use connections::{Connection, Connections};
-pub use entrance::Entrance;
+pub use dispatcher::Dispatcher;
 use futures::{Stream, StreamExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use crate::coordinator::Coordinator;
-use crate::name::Name;
-use crate::outlet::Outlet;
+use crate::engine::Coordinator;
+use crate::model::Name;
+use crate::support::reply::ReplySender;
 
 /// Well above any limit, so that a request that is too large is told which limit it broke.
 const REQUEST_BYTES: usize = 16 * MIB;
@@ -74,21 +75,21 @@ fn reply<T>(message: T) -> Reply<T> {
 
 impl Api {
     /// Streams what `produce` sends. It is stopped when the client goes away or the replica stops.
-    fn stream<T, F>(&self, owner: Name, produce: impl FnOnce(Outlet<T>) -> F) -> Reply<ReplyStream<T>>
+    fn stream<T, F>(&self, owner: Name, produce: impl FnOnce(ReplySender<T>) -> F) -> Reply<ReplyStream<T>>
     where
         T: prost::Message + 'static,
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let (sender, messages) = mpsc::channel(2);
-        let outlet = Outlet {
+        let replies = ReplySender {
             sender: sender.clone(),
             size_of: T::encoded_len,
-            owner,
+            caller: owner.to_string(),
             unread_bytes: self.quotas.unread_bytes.clone(),
             downloads: self.quotas.downloads.clone(),
             slot: None,
         };
-        let (work, stopping) = (produce(outlet), self.coordinator.stopping.clone());
+        let (work, stopping) = (produce(replies), self.coordinator.stopping.clone());
         tokio::spawn(async move {
             let ended = tokio::select! {
                 ended = work => ended,

@@ -6,6 +6,8 @@ use cairn_shared::limits::MIB;
 use cairn_shared::{Failure, Reason};
 use prost::Message;
 
+use crate::model::Number;
+
 /// A page ends once it is this large. With one more item it still suits a default client.
 pub const PAGE_BYTES: usize = MIB / 2;
 
@@ -36,8 +38,10 @@ impl Page {
     }
 
     /// For a listing by number, highest first.
-    pub fn before_number(&self) -> Result<i64, Failure> {
-        if self.after.is_empty() { Ok(i64::MAX) } else { self.after_name()?.parse().map_err(|_| bad_token()) }
+    pub fn before_number<N: Number>(&self) -> Result<N, Failure> {
+        let number =
+            if self.after.is_empty() { i64::MAX } else { self.after_name()?.parse().map_err(|_| bad_token())? };
+        Ok(N::new(number))
     }
 
     /// Cuts keyed items to a page, and returns them with the next page's token.

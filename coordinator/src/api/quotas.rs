@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cairn_shared::limits::MIB;
 
 use crate::config::Limits;
-use crate::quota::Quota;
+use crate::support::quota::Quota;
 
 /// A caller is an owner, or an address while its token is being looked up. Each may have half of every figure.
 pub struct Quotas {

@@ -1,4 +1,4 @@
-//! `RunService`.
+//! `RunService`. A turn starts here, and `engine/mod.rs` says where it goes next.
 
 use cairn_shared::proto::v1::run_service_server::RunService;
 use cairn_shared::proto::v1::stream_run_response::Item;
@@ -9,10 +9,10 @@ use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
 use super::{Api, Reply, ReplyStream, open, reply};
-use crate::db::{Database, Signal, StoredRun, persist};
-use crate::name::Name;
-use crate::outlet::{Outlet, SMALL_MESSAGE_BYTES};
-use crate::submission;
+use crate::db::{Database, Signal, retry_while_down};
+use crate::engine::submission;
+use crate::model::{EventNumber, Excerpt, Name, Run, RunStatus, Work};
+use crate::support::reply::{ReplySender, SMALL_MESSAGE_BYTES};
 
 #[tonic::async_trait]
 impl RunService for Api {
@@ -22,37 +22,39 @@ impl RunService for Api {
     async fn stream_run(&self, request: Request<StreamRunRequest>) -> Reply<Self::StreamRunStream> {
         let (owner, request) = open(request)?;
         let after = cursor(request.after_sequence)?;
-        let run = submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default()).await?;
+        let run =
+            submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default().try_into()?).await?;
         let db = self.coordinator.db.clone();
-        self.stream(owner, |outlet| async move {
-            outlet.send(StreamRunResponse { item: Some(Item::Run(run.summary.clone())) }).await?;
-            follow(&db, &run, after, outlet, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
+        self.stream(owner, |replies| async move {
+            replies.send(StreamRunResponse { item: Some(Item::Run((&run).into())) }).await?;
+            follow(&db, &run, after, replies, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
         })
     }
 
     async fn create_run(&self, request: Request<CreateRunRequest>) -> Reply<CreateRunResponse> {
         let (owner, request) = open(request)?;
-        let run = submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default()).await?;
-        reply(CreateRunResponse { run: Some(run.summary) })
+        let run =
+            submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default().try_into()?).await?;
+        reply(CreateRunResponse { run: Some((&run).into()) })
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Reply<Self::WatchRunStream> {
         let (owner, request) = open(request)?;
         let (after, db) = (cursor(request.after_sequence)?, self.coordinator.db.clone());
         let run = db.run(&owner, &Name::parse("runs", &request.name)?).await?;
-        self.stream(owner, |outlet| async move {
-            follow(&db, &run, after, outlet, |event| WatchRunResponse { event: Some(event) }).await
+        self.stream(owner, |replies| async move {
+            follow(&db, &run, after, replies, |event| WatchRunResponse { event: Some(event) }).await
         })
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
         let (owner, request) = open(request)?;
         let mut run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
-        if run.summary.prompt_truncated {
-            (run.summary.prompt, run.summary.prompt_truncated) = (self.coordinator.db.prompt(&run).await?, false);
+        if run.prompt.is_truncated {
+            run.prompt = Excerpt { text: self.coordinator.db.prompt(&run).await?, is_truncated: false };
         }
         self.coordinator.db.mark_expired(std::slice::from_mut(&mut run)).await?;
-        reply(GetRunResponse { run: Some(run.summary) })
+        reply(GetRunResponse { run: Some((&run).into()) })
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
@@ -61,7 +63,7 @@ impl RunService for Api {
         let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
         let mut runs = db.runs(session.id, page.before_number()?, page.limit(), PAGE_BYTES).await?;
         db.mark_expired(&mut runs).await?;
-        let (runs, next_page_token) = page.fill(runs.into_iter().map(|run| (run.position.to_string(), run.summary)));
+        let (runs, next_page_token) = page.fill(runs.iter().map(|run| (run.position.to_string(), run.into())));
         reply(ListRunsResponse { runs, next_page_token })
     }
 
@@ -71,38 +73,40 @@ impl RunService for Api {
         let (run, was_ended) = db.cancel(&db.run(&owner, &Name::parse("runs", &request.name)?).await?).await?;
         if was_ended {
             tracing::info!(run = %run.name, "cancelled");
-            self.coordinator.metrics.count_run(&run.summary, RunState::Cancelled);
+            self.coordinator
+                .metrics
+                .count_run(RunStatus::Cancelled.name(), run.state.work().into_iter().flat_map(Work::phase_times));
         }
-        reply(CancelRunResponse { run: Some(run.summary) })
+        reply(CancelRunResponse { run: Some((&run).into()) })
     }
 }
 
-fn cursor(after_sequence: i64) -> Result<i64, Failure> {
+fn cursor(after_sequence: i64) -> Result<EventNumber, Failure> {
     let negative = || Reason::InvalidArgument.because("after_sequence cannot be negative; 0 streams every event");
-    Some(after_sequence).filter(|after| *after >= 0).ok_or_else(negative)
+    Some(after_sequence).filter(|after| *after >= 0).map(EventNumber).ok_or_else(negative)
 }
 
 /// Sends a run's events from the database, which is why any replica can, and why the turn never waits for a client.
 async fn follow<T>(
     db: &Database,
-    run: &StoredRun,
-    mut after: i64,
-    mut outlet: Outlet<T>,
+    run: &Run,
+    mut after: EventNumber,
+    mut replies: ReplySender<T>,
     wrap: fn(Event) -> T,
 ) -> Result<(), Failure> {
     let mut appended = db.subscribe(Signal::Run(run.id));
     loop {
-        let events = persist(|| db.events(run.id, after)).await?;
-        if events.iter().map(Message::encoded_len).sum::<usize>() > SMALL_MESSAGE_BYTES && !outlet.try_take_slot() {
+        let events = retry_while_down(|| db.events(run.id, after)).await?;
+        if events.iter().map(Message::encoded_len).sum::<usize>() > SMALL_MESSAGE_BYTES && !replies.try_take_slot() {
             drop(events);
-            outlet.take_slot().await?;
+            replies.take_slot().await?;
             continue;
         }
         if events.is_empty() {
-            outlet.slot = None;
-            let now = persist(|| db.refresh(run)).await?;
+            replies.slot = None;
+            let now = retry_while_down(|| db.refresh(run)).await?;
             if now.last_event <= after {
-                if now.is_finished() {
+                if now.state.is_finished() {
                     return Ok(());
                 }
                 appended.wait_for_events(after).await;
@@ -110,12 +114,12 @@ async fn follow<T>(
         }
         for event in events {
             let is_last = matches!(event.kind, Some(event::Kind::End(_)));
-            after = event.sequence;
-            outlet.send(wrap(event)).await?;
+            after = EventNumber(event.sequence);
+            replies.send(wrap(event)).await?;
             if is_last {
                 return Ok(());
             }
         }
-        outlet.slot = None;
+        replies.slot = None;
     }
 }

@@ -9,10 +9,10 @@ use tokio::time::{Instant, sleep};
 use tonic::{Request, Streaming};
 
 use super::paging::Page;
-use super::{Api, Reply, open, reply};
-use crate::checkpoint::without_conversation;
-use crate::db::{CheckpointRef, Database};
-use crate::name::Name;
+use super::{Api, Reply, messages, open, reply};
+use crate::db::Database;
+use crate::model::{CheckpointRef, Name, Session, SessionId};
+use crate::storage::without_conversation;
 
 const DESTRUCTION_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -20,17 +20,18 @@ const DESTRUCTION_TIMEOUT: Duration = Duration::from_secs(3);
 impl SessionService for Api {
     async fn get_session(&self, request: Request<GetSessionRequest>) -> Reply<GetSessionResponse> {
         let (owner, request) = open(request)?;
-        let mut session = self.coordinator.db.session(&owner, &Name::parse("sessions", &request.name)?).await?;
-        self.coordinator.db.count_unfinished(std::slice::from_mut(&mut session)).await?;
-        reply(GetSessionResponse { session: Some(session.summary) })
+        let session = self.coordinator.db.session(&owner, &Name::parse("sessions", &request.name)?).await?;
+        let unfinished = self.coordinator.db.count_unfinished(std::slice::from_ref(&session)).await?;
+        reply(GetSessionResponse { session: Some(messages::session(&session, unfinished.into_values().sum())) })
     }
 
     async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Reply<ListSessionsResponse> {
         let (owner, request) = open(request)?;
         let page = Page::new(request.page_size, &request.page_token)?;
-        let mut found = self.coordinator.db.sessions(&owner, page.after_name()?, page.limit()).await?;
-        self.coordinator.db.count_unfinished(&mut found).await?;
-        let (sessions, next_page_token) = page.fill(found.into_iter().map(|it| (it.name.to_string(), it.summary)));
+        let found = self.coordinator.db.sessions(&owner, page.after_name()?, page.limit()).await?;
+        let unfinished = self.coordinator.db.count_unfinished(&found).await?;
+        let show = |session: &Session| messages::session(session, unfinished.get(&session.id).copied().unwrap_or(0));
+        let (sessions, next_page_token) = page.fill(found.iter().map(|it| (it.name.as_str(), show(it))));
         reply(ListSessionsResponse { sessions, next_page_token })
     }
 
@@ -38,7 +39,7 @@ impl SessionService for Api {
         let (owner, request) = open(request)?;
         let session = self.coordinator.db.stop_session(&owner, &Name::parse("sessions", &request.name)?).await?;
         await_destruction(&self.coordinator.db, session.id).await;
-        reply(StopSessionResponse { session: Some(session.summary) })
+        reply(StopSessionResponse { session: Some(messages::session(&session, 0)) })
     }
 
     async fn delete_session(&self, request: Request<DeleteSessionRequest>) -> Reply<DeleteSessionResponse> {
@@ -61,30 +62,32 @@ impl SessionService for Api {
         let name = Name::parse_optional("sessions", &request.session)?.unwrap_or_else(Name::random);
         let source = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.checkpoint)?).await?;
         let agent = Name::parse_optional("agents", &request.agent)?.unwrap_or_else(|| source.agent.clone());
-        let harness = self.coordinator.config.agent(agent.as_str())?.harness();
+        let harness = self.coordinator.config.agent(&agent)?.harness.kind;
         let manifest = match source.harness() {
             _ if request.files_only => without_conversation(source.manifest.clone()),
             Some(its) if its != harness => {
-                let message = format!("a {its} conversation cannot go on with {harness}; fork it with --files-only");
+                let message = format!("a {its} conversation cannot go on with {harness}; fork its files alone");
                 return Err(Reason::HarnessMismatch.because(message).into());
             }
             _ => source.manifest.clone(),
         };
         let session = self.coordinator.storage.fork(&source, manifest, &name, &agent).await?;
-        reply(ForkSessionResponse { session: Some(session.summary) })
+        reply(ForkSessionResponse { session: Some(messages::session(&session, 0)) })
     }
 
     async fn rewind_session(&self, request: Request<RewindSessionRequest>) -> Reply<RewindSessionResponse> {
         let (owner, request) = open(request)?;
         let target = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.checkpoint)?).await?;
-        reply(RewindSessionResponse { session: Some(self.coordinator.db.rewind(&target).await?.summary) })
+        reply(RewindSessionResponse {
+            session: Some(messages::session(&self.coordinator.db.rewind(&target).await?, 0)),
+        })
     }
 }
 
 /// Waits a little for a session's retired sandbox to be gone, so that whoever asked for that finds it so.
-async fn await_destruction(db: &Database, session_id: i64) {
+async fn await_destruction(db: &Database, session_id: SessionId) {
     let give_up = Instant::now() + DESTRUCTION_TIMEOUT;
-    while Instant::now() < give_up && db.has_retired_sandbox(session_id).await == Ok(true) {
+    while Instant::now() < give_up && db.has_retired_sandbox(session_id).await.unwrap_or(false) {
         sleep(Duration::from_millis(25)).await;
     }
 }

@@ -1,25 +1,27 @@
 //! `TokenService`.
 
 use cairn_shared::Reason;
+use cairn_shared::proto::v1;
 use cairn_shared::proto::v1::token_service_server::TokenService;
 use cairn_shared::proto::v1::*;
 use tonic::Request;
 
 use super::paging::Page;
 use super::{Api, Reply, access, reply};
-use crate::name::Name;
-use crate::secret::new_token;
+use crate::model::{Name, Role};
+use crate::support::secret::new_token;
 
 const DESCRIPTION_BYTES: usize = 256;
 
 #[tonic::async_trait]
 impl TokenService for Api {
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
-        let Token { owner, role, description, .. } = request.into_inner().token.unwrap_or_default();
+        let v1::Token { owner, role, description, .. } = request.into_inner().token.unwrap_or_default();
         let owner = Name::parse("owners", &owner)?;
-        let role = match Role::try_from(role) {
-            Ok(Role::Unspecified) => Role::User,
-            Ok(role) => role,
+        let role = match v1::Role::try_from(role) {
+            Ok(v1::Role::ReadOnly) => Role::ReadOnly,
+            Ok(v1::Role::User | v1::Role::Unspecified) => Role::User,
+            Ok(v1::Role::Admin) => Role::Admin,
             Err(_) => return Err(Reason::InvalidArgument.because("the role must be admin, user or read-only").into()),
         };
         if description.len() > DESCRIPTION_BYTES || description.contains(char::is_control) {
@@ -27,18 +29,18 @@ impl TokenService for Api {
         }
         let secret = new_token();
         let token = self.coordinator.db.create_token(&access::digest(&secret), &owner, role, &description).await?;
-        reply(CreateTokenResponse { token: Some(token), secret })
+        reply(CreateTokenResponse { token: Some(token.into()), secret })
     }
 
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
         let page = Page::new(request.get_ref().page_size, &request.get_ref().page_token)?;
         let found = self.coordinator.db.tokens(page.after_name()?, page.limit()).await?;
-        let (tokens, next_page_token) = page.fill(found.into_iter().map(|it| (it.name.replace("tokens/", ""), it)));
+        let (tokens, next_page_token) = page.fill(found.into_iter().map(|it| (it.name.to_string(), it.into())));
         reply(ListTokensResponse { tokens, next_page_token })
     }
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
         let token = self.coordinator.db.revoke_token(&Name::parse("tokens", &request.get_ref().name)?).await?;
-        reply(RevokeTokenResponse { token: Some(token) })
+        reply(RevokeTokenResponse { token: Some(token.into()) })
     }
 }

@@ -11,8 +11,9 @@ use cairn_shared::{Failure, Reason};
 use toml::de::{DeTable, DeValue};
 use url::Url;
 
-use super::{Agent, Config, Fault, Size, check, default_data_dir};
-use crate::name::Name;
+use super::{AgentFile, Config, InvalidSetting, check, default_data_dir};
+use crate::model::Name;
+use crate::support::units::Size;
 
 impl Config {
     /// Without a file, every setting has its default.
@@ -40,16 +41,16 @@ impl Config {
             let pasted = offset.and_then(|offset| pasted_character(text, offset));
             invalid(offset, pasted.unwrap_or_else(|| suggest_key(error.message())))
         })?;
-        config.complete(folder).and_then(|()| config.validate()).map_err(|fault| {
-            invalid(offset_of(text, &fault.key), format!("{} {}", fault.key.join("."), fault.message))
-        })?;
+        let checked = config.complete(folder).and_then(|()| config.validate()).and_then(|()| config.parse_agents());
+        checked.map_err(|setting| invalid(offset_of(text, &setting.key), setting.to_string()))?;
         Ok(config)
     }
 
     /// Fills in the defaults that depend on other settings, and makes paths absolute.
-    fn complete(&mut self, folder: &Path) -> Result<(), Fault> {
+    fn complete(&mut self, folder: &Path) -> Result<(), InvalidSetting> {
         self.data_dir = if self.data_dir.as_os_str().is_empty() {
-            default_data_dir().ok_or_else(|| Fault::new("data_dir", "must be set, since there is no home folder"))?
+            default_data_dir()
+                .ok_or_else(|| InvalidSetting::new("data_dir", "must be set, since there is no home folder"))?
         } else {
             resolve(folder, &self.data_dir)
         };
@@ -68,20 +69,20 @@ impl Config {
             };
             let url = path.and_then(|path| Url::from_file_path(path).ok());
             self.store.url =
-                url.ok_or_else(|| Fault::new("store.url", "must be s3://bucket/prefix or a folder"))?.into();
+                url.ok_or_else(|| InvalidSetting::new("store.url", "must be s3://bucket/prefix or a folder"))?.into();
         }
-        for (name, agent) in &mut self.agents {
+        for (name, agent) in &mut self.agent_files {
             agent.harness = agent.harness.or(name.parse().ok());
         }
         if self.default_agents {
             for harness in HarnessKind::ALL {
-                self.agents.entry(harness.name().to_owned()).or_insert_with(|| Agent::new(harness));
+                self.agent_files.entry(harness.name().to_owned()).or_insert_with(|| AgentFile::new(harness));
             }
         }
         Ok(())
     }
 
-    fn validate(&self) -> Result<(), Fault> {
+    fn validate(&self) -> Result<(), InvalidSetting> {
         let is_address = |text: &str| text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         check(is_address(&self.listen), "listen", "must be HOST:PORT")?;
         check(self.metrics_listen.as_deref().is_none_or(is_address), "metrics_listen", "must be HOST:PORT")?;
@@ -111,15 +112,24 @@ impl Config {
         check(self.limits.connections >= 8, "limits.connections", "must be at least 8")?;
         check(self.limits.calls >= 8, "limits.calls", "must be at least 8")?;
         let fits = self.limits.attachment_size.as_usize() <= ceiling.bytes;
-        check(fits, "limits.attachment_size", "can be at most \"3MiB\"")?;
+        check(fits, "limits.attachment_size", "can be at most \"3MiB\"")
+    }
 
-        self.agents.iter().try_for_each(|(name, agent)| {
+    fn parse_agents(&mut self) -> Result<(), InvalidSetting> {
+        for (name, file) in &self.agent_files {
             let is_name = Name::parse("agents", name).is_ok_and(|parsed| parsed.as_str() == name);
-            check(is_name, "harness", "belongs to an agent whose name is not letters, digits, '.', '_' and '-'")
-                .and_then(|()| check(agent.harness.is_some(), "harness", "must be claude, codex or shell"))
-                .and_then(|()| agent.validate())
-                .map_err(|fault| Fault { key: [vec!["agents".to_owned(), name.clone()], fault.key].concat(), ..fault })
-        })
+            let agent =
+                check(is_name, "harness", "belongs to an agent whose name is not letters, digits, '.', '_' and '-'")
+                    .and_then(|()| check(file.harness.is_some(), "harness", "must be claude, codex or shell"))
+                    .and_then(|()| file.validate())
+                    .and_then(|()| file.parse())
+                    .map_err(|invalid| InvalidSetting {
+                        key: [vec!["agents".to_owned(), name.clone()], invalid.key].concat(),
+                        ..invalid
+                    })?;
+            self.agents.insert(Name::trusted(name.clone()), agent.into());
+        }
+        Ok(())
     }
 }
 
@@ -184,8 +194,8 @@ mod tests {
         let config = parse(text).unwrap();
         assert_eq!(config.data_dir, env::home_dir().unwrap().join("data"));
         assert_eq!(config.store.url, "file:///etc/cairn/my%20packs");
-        let shell = &config.agents["shell"];
-        assert_eq!((shell.harness(), shell.warm), (HarnessKind::Shell, config.lease));
+        let shell = &config.agent_files["shell"];
+        assert_eq!((shell.harness, shell.warm), (Some(HarnessKind::Shell), config.lease));
         assert_eq!([shell.memory, shell.workspace_size, shell.tmp_size], [2048, 2048, 1536].map(Size::mib));
         assert_eq!(config.agents.len(), 3);
     }
@@ -212,14 +222,5 @@ mod tests {
             let failure = parse(text).unwrap_err();
             assert!(failure.message.starts_with(expected), "{text:?} gave {failure}");
         }
-    }
-
-    #[test]
-    fn an_agent_survives_being_stored() {
-        let agent = parse("[agents.claude]\ntimeout = '90m'\nrepository = { url = 'https://example.org/a' }")
-            .unwrap()
-            .agents["claude"]
-            .clone();
-        assert_eq!(serde_json::from_str::<Agent>(&serde_json::to_string(&agent).unwrap()).unwrap(), agent);
     }
 }

@@ -3,17 +3,19 @@
 mod agent;
 mod folders;
 mod load;
-mod units;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-pub use agent::{Agent, McpServer, ProviderKind, Repository, Storage};
+pub use agent::{AgentFile, McpServerFile, RepositoryFile};
 use cairn_shared::attachment::AttachmentLimits;
 use cairn_shared::{Failure, Reason};
 pub use folders::{cache_dir, default_data_dir};
 use serde::{Deserialize, Serialize};
-pub use units::{Size, Span};
+
+use crate::model::{Agent, Name};
+use crate::support::units::{Size, Span};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7411";
 /// In `data_dir`: the admin token that a first start makes.
@@ -40,7 +42,12 @@ pub struct Config {
     pub agentcore: AgentCoreConfig,
     pub limits: Limits,
     pub default_agents: bool,
-    pub agents: BTreeMap<String, Agent>,
+    /// The `[agents]` tables as they were written.
+    #[serde(rename = "agents")]
+    agent_files: BTreeMap<String, AgentFile>,
+    /// Those tables, parsed.
+    #[serde(skip)]
+    pub agents: BTreeMap<Name, Arc<Agent>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -143,6 +150,7 @@ impl Default for Config {
             agentcore: AgentCoreConfig::default(),
             limits: Limits::default(),
             default_agents: true,
+            agent_files: BTreeMap::new(),
             agents: BTreeMap::new(),
         }
     }
@@ -213,28 +221,30 @@ impl Limits {
 }
 
 impl Config {
-    pub fn agent(&self, name: &str) -> Result<&Agent, Failure> {
+    pub fn agent(&self, name: &Name) -> Result<&Arc<Agent>, Failure> {
         self.agents.get(name).ok_or_else(|| {
-            let known = self.agents.keys().map(String::as_str).collect::<Vec<_>>().join(", ");
+            let known = self.agents.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
             Reason::AgentNotFound
-                .because(format!("there is no agent {name:?}; use one of {known}, or add it to the configuration"))
+                .because(format!("there is no agent \"{name}\"; use one of {known}, or add it to the configuration"))
         })
     }
 }
 
-/// A value that cannot work, by the path of its key.
-#[derive(Debug)]
-struct Fault {
+/// A setting whose value cannot work. It reads as a sentence, such as "agents.app.cpus must be between…".
+#[derive(Debug, thiserror::Error)]
+#[error("{} {message}", key.join("."))]
+pub struct InvalidSetting {
+    /// The names of the tables around the key, and then the key.
     key: Vec<String>,
     message: String,
 }
 
-impl Fault {
+impl InvalidSetting {
     fn new(dotted_key: &str, message: impl Into<String>) -> Self {
         Self { key: dotted_key.split('.').map(str::to_owned).collect(), message: message.into() }
     }
 }
 
-fn check(holds: bool, dotted_key: &str, otherwise: &str) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err(Fault::new(dotted_key, otherwise)) }
+fn check(holds: bool, dotted_key: &str, otherwise: &str) -> Result<(), InvalidSetting> {
+    if holds { Ok(()) } else { Err(InvalidSetting::new(dotted_key, otherwise)) }
 }

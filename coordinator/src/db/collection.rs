@@ -3,17 +3,18 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use cairn_shared::Failure;
 use cairn_shared::format::{Digest, Kind, Manifest};
 
 use super::checkpoints::{SELECT_CHECKPOINTS, checkpoint};
 use super::objects::pack;
 use super::pins::pinning;
-use super::{Database, Pack, Pin, PinScope, Row, StoredCheckpoint, Tx, each, one, sql};
+use super::{Database, Pack, Pin, PinScope, Row, Tx, each, one, sql};
+use crate::db::DbError;
+use crate::model::{Checkpoint, LineageId, LineageVersion, PackId, PinId};
 
 const PAGE: usize = 500;
 /// No pin has this id. Giving it to a pack hides all of the pack's objects at once, as an abandoned upload.
-const NO_PIN: i64 = 0;
+const NO_PIN: PinId = PinId(0);
 /// One transaction deletes the rows of about this many objects.
 const DROPPED_OBJECTS: u64 = 8192;
 
@@ -21,10 +22,10 @@ const DROPPED_OBJECTS: u64 = 8192;
 #[derive(Default)]
 pub struct Sweep {
     /// The lineage's version before anything was marked.
-    pub version: i64,
-    pub packs: Vec<i64>,
+    pub version: LineageVersion,
+    pub packs: Vec<PackId>,
     /// Objects of packs that stay.
-    pub objects: Vec<(i64, Vec<Digest>)>,
+    pub objects: Vec<(PackId, Vec<Digest>)>,
     /// Every object in those two that nothing reached.
     pub unreached: HashSet<Digest>,
     /// Whether the lineage needs another collection even if nothing more changes.
@@ -42,13 +43,13 @@ pub enum Swept {
 
 impl Database {
     /// The next page of lineages.
-    pub async fn lineages(&self, after: i64) -> Result<Vec<i64>, Failure> {
+    pub async fn lineages(&self, after: LineageId) -> Result<Vec<LineageId>, DbError> {
         let rows = self.read(sql!("SELECT id FROM lineages WHERE id > $1 ORDER BY id LIMIT $2", after, PAGE)).await?;
         each(&rows, |row| row.get("id"))
     }
 
     /// The next page of lineages that have changed since they were collected, or have uploads.
-    pub async fn lineages_to_collect(&self, after: i64) -> Result<Vec<i64>, Failure> {
+    pub async fn lineages_to_collect(&self, after: LineageId) -> Result<Vec<LineageId>, DbError> {
         let select = "SELECT id FROM lineages WHERE version > collected_version AND id > $1
                       UNION SELECT lineage_id FROM packs WHERE pin_id IS NOT NULL AND lineage_id > $1
                           AND EXISTS (SELECT 1 FROM lineages WHERE lineages.id = lineage_id)
@@ -57,18 +58,18 @@ impl Database {
     }
 
     /// It rises whenever the lineage's kept checkpoints change.
-    pub async fn lineage_version(&self, pin: &Pin) -> Result<i64, Failure> {
+    pub async fn lineage_version(&self, pin: &Pin) -> Result<LineageVersion, DbError> {
         let rows = self.read(sql!("SELECT version FROM lineages WHERE id = $1", pin.lineage)).await?;
-        rows.first().map_or(Ok(0), |row| row.get("version"))
+        rows.first().map_or(Ok(LineageVersion(0)), |row| row.get("version"))
     }
 
-    pub async fn kept_checkpoints(&self, pin: &Pin) -> Result<Vec<StoredCheckpoint>, Failure> {
+    pub async fn kept_checkpoints(&self, pin: &Pin) -> Result<Vec<Checkpoint>, DbError> {
         let select = format!("{SELECT_CHECKPOINTS} WHERE s.lineage_id = $1 AND NOT c.expired ORDER BY s.name, c.turn");
         each(&self.read(sql!(select, pin.lineage)).await?, checkpoint)
     }
 
     /// The checkpoints that are being read, each with its digest.
-    pub async fn pinned_manifests(&self, pin: &Pin) -> Result<Vec<(Digest, Manifest)>, Failure> {
+    pub async fn pinned_manifests(&self, pin: &Pin) -> Result<Vec<(Digest, Manifest)>, DbError> {
         let select = "SELECT DISTINCT manifest FROM pins WHERE lineage_id = $1 AND LENGTH(manifest) > 0";
         each(&self.read(sql!(select, pin.lineage)).await?, |row| {
             let encoded: Vec<u8> = row.get("manifest")?;
@@ -77,7 +78,7 @@ impl Database {
     }
 
     /// `None` if another collector has the lineage, or it is gone.
-    pub async fn pin_as_collector(&self, lineage: i64) -> Result<Option<Pin>, Failure> {
+    pub async fn pin_as_collector(&self, lineage: LineageId) -> Result<Option<Pin>, DbError> {
         let (db, pin) = (self.clone(), Pin::new(self, lineage));
         pinning(async move {
             let mut tx = db.begin().await?;
@@ -89,12 +90,12 @@ impl Database {
         .await
     }
 
-    pub async fn sweep(&self, pin: &Pin, sweep: &Sweep) -> Result<Swept, Failure> {
+    pub async fn sweep(&self, pin: &Pin, sweep: &Sweep) -> Result<Swept, DbError> {
         let mut tx = self.begin().await?;
         let Some(version) = tx.lock_lineage(pin.lineage).await? else { return Ok(Swept::Refused) };
         // The collector's own pin must be the only wide one, and is missing if it has lapsed.
         let pins = tx.run(sql!("SELECT id, is_narrow FROM pins WHERE lineage_id = $1", pin.lineage)).await?;
-        let pins: Vec<(i64, bool)> = each(&pins, |row| Ok((row.get("id")?, row.get("is_narrow")?)))?;
+        let pins: Vec<(PinId, bool)> = each(&pins, |row| Ok((row.get("id")?, row.get("is_narrow")?)))?;
         let is_unhindered = pins.iter().filter(|(_, is_narrow)| !is_narrow).map(|(id, _)| *id).eq([pin.id]);
         if !is_unhindered || !tx.are_marks_current(pin.lineage, version, sweep).await? {
             return Ok(Swept::Refused);
@@ -123,7 +124,7 @@ impl Database {
     }
 
     /// Replaces `old` with the pin's packs, which hold the same objects. Refuses if the pin has lapsed.
-    pub async fn replace_packs(&self, pin: &Pin, old: &[i64]) -> Result<bool, Failure> {
+    pub async fn replace_packs(&self, pin: &Pin, old: &[PackId]) -> Result<bool, DbError> {
         let mut tx = self.begin().await?;
         if tx.hold_packs(pin).await?.is_none() {
             return Ok(false);
@@ -137,7 +138,7 @@ impl Database {
     }
 
     /// Drops the packs whose pin is gone: those that a sweep hid, and uploads that will never be committed.
-    pub async fn drop_abandoned_packs(&self) -> Result<(), Failure> {
+    pub async fn drop_abandoned_packs(&self) -> Result<(), DbError> {
         let select = "SELECT id, name, size FROM packs WHERE pin_id IS NOT NULL
                       AND NOT EXISTS (SELECT 1 FROM pins WHERE pins.id = pin_id) LIMIT 256";
         loop {
@@ -149,7 +150,7 @@ impl Database {
                 objects += (pack.size / 64).min(4096);
                 had_room
             };
-            let ids: Vec<i64> = abandoned.iter().take_while(has_room).map(|pack| pack.id).collect();
+            let ids: Vec<PackId> = abandoned.iter().take_while(has_room).map(|pack| pack.id).collect();
             if ids.is_empty() {
                 return Ok(());
             }
@@ -167,7 +168,7 @@ impl Database {
     }
 
     /// The next page of packs that were dropped at least `delay` ago, and that no wide pin can still have located.
-    pub async fn deletable_packs(&self, delay: Duration, after: i64) -> Result<Vec<Pack>, Failure> {
+    pub async fn deletable_packs(&self, delay: Duration, after: PackId) -> Result<Vec<Pack>, DbError> {
         let select = "SELECT id, name, size FROM packs p WHERE dropped_at IS NOT NULL AND dropped_at <= {now} - $1
                       AND id > $2 AND NOT EXISTS (
                           SELECT 1 FROM pins JOIN replicas r ON r.id = pins.replica_id AND r.expires_at > {now}
@@ -177,14 +178,14 @@ impl Database {
         each(&self.read(sql!(select, delay, after, PAGE)).await?, pack)
     }
 
-    pub async fn forget_packs(&self, packs: &[Pack]) -> Result<(), Failure> {
+    pub async fn forget_packs(&self, packs: &[Pack]) -> Result<(), DbError> {
         let mut delete = sql!("DELETE FROM packs WHERE id IN ");
         delete.push_list(&packs.iter().map(|pack| pack.id).collect::<Vec<_>>());
         self.write(delete).await.map(drop)
     }
 
     /// Those of `names` that have a row.
-    pub async fn known_packs(&self, names: &[&str]) -> Result<HashSet<String>, Failure> {
+    pub async fn known_packs(&self, names: &[&str]) -> Result<HashSet<String>, DbError> {
         let mut known = HashSet::new();
         for names in names.chunks(512) {
             let mut query = sql!("SELECT name FROM packs WHERE name IN ");
@@ -195,7 +196,7 @@ impl Database {
     }
 
     /// The bytes that held packs take.
-    pub async fn held_bytes(&self) -> Result<u64, Failure> {
+    pub async fn held_bytes(&self) -> Result<u64, DbError> {
         if let Some(remembered) = self.local.held_bytes.add(0) {
             return Ok(remembered);
         }
@@ -208,7 +209,7 @@ impl Database {
 
 impl Tx {
     /// Locks a lineage against commits and new pins, removes its lapsed pins, and returns its version.
-    async fn lock_lineage(&mut self, lineage: i64) -> Result<Option<i64>, Failure> {
+    async fn lock_lineage(&mut self, lineage: LineageId) -> Result<Option<LineageVersion>, DbError> {
         let locked = self.run(sql!("SELECT version FROM lineages WHERE id = $1 {lock}", lineage)).await?;
         let lapsed = "DELETE FROM pins WHERE lineage_id = $1
                       AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now})";
@@ -218,17 +219,22 @@ impl Tx {
 
     /// Whether every change since the marking is a commit that reused nothing that the sweep drops. A removed session,
     /// or a commit by an older release, leaves no record of what it did.
-    async fn are_marks_current(&mut self, lineage: i64, version: i64, sweep: &Sweep) -> Result<bool, Failure> {
+    async fn are_marks_current(
+        &mut self,
+        lineage: LineageId,
+        version: LineageVersion,
+        sweep: &Sweep,
+    ) -> Result<bool, DbError> {
         let select = "SELECT digests FROM reuses WHERE lineage_id = $1 AND version > $2";
         let commits = self.run(sql!(select, lineage, sweep.version)).await?;
         let revives_garbage = |commit: &Row| {
             let digests: Vec<u8> = commit.get("digests")?;
             Ok(digests.as_chunks().0.iter().any(|digest| sweep.unreached.contains(&Digest(*digest))))
         };
-        Ok(commits.len() as i64 == version - sweep.version && !each(&commits, revives_garbage)?.contains(&true))
+        Ok(commits.len() as i64 == version.0 - sweep.version.0 && !each(&commits, revives_garbage)?.contains(&true))
     }
 
-    async fn hide_packs(&mut self, packs: &[i64]) -> Result<(), Failure> {
+    async fn hide_packs(&mut self, packs: &[PackId]) -> Result<(), DbError> {
         for packs in packs.chunks(256) {
             let mut query = sql!("UPDATE packs SET pin_id = $1 WHERE id IN ", NO_PIN);
             query.push_list(packs);

@@ -1,26 +1,36 @@
-//! The transactions that end a run.
+//! The transactions that end a run: commit, failure and cancellation.
+//!
+//! The lease holder commits or fails a run, and any replica may cancel it. Each of the three is one transaction that
+//! begins by locking the session's row, and that raises the session's epoch if the run had begun. The races are:
+//!
+//! - **A commit against a cancel or a takeover.** Whichever gets the lock first wins. A commit that comes second finds
+//!   another epoch and writes nothing. A cancel that comes second finds the run finished and leaves it so.
+//! - **A commit whose reply is lost.** The holder repeats it, and finds another epoch because its own commit raised it.
+//!   It then reads the run, and recognises its own commit by the manifest's digest.
+//! - **A commit against the garbage collector,** or against a reader that finds damage. The commit locks the lineage
+//!   too, and checks that all the stored objects it relies on are still there and sound. If not, it writes nothing and
+//!   the turn captures again.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use cairn_shared::Reason;
 use cairn_shared::format::{Digest, Kind};
-use cairn_shared::proto::v1::{self, RunState, event};
-use cairn_shared::{Failure, Reason};
-use prost::Message;
+use cairn_shared::turn::StopReason;
 
-use super::runs::state_name;
-use super::{Database, Lease, NewCheckpoint, Signal, StoredCheckpoint, StoredRun, Tx, one, sql};
-use crate::time;
+use super::{Database, Lease, NewCheckpoint, Signal, Tx, one, sql, stored};
+use crate::db::{DbError, DbErrorKind};
+use crate::model::{Checkpoint, CheckpointName, DamageCount, Run, RunFailure, RunState, TurnNumber, Work};
 
 /// All that one commit publishes.
 pub struct Completion<'a> {
-    /// The run, with its results and its last event so far.
-    pub run: &'a StoredRun,
-    pub parent: Option<&'a StoredCheckpoint>,
+    pub run: &'a Run<Work>,
+    pub stop_reason: StopReason,
+    pub parent: Option<&'a Checkpoint>,
     pub checkpoint: NewCheckpoint<'a>,
     pub keep_checkpoints: u32,
     /// Zero retires the sandbox.
     pub warm: Duration,
-    pub damage_seen: i64,
+    pub damage_seen: DamageCount,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -30,22 +40,22 @@ pub enum Commit {
     /// capture must be repeated.
     Collected,
     /// Nothing was written, because the lineage's damage count has risen to this. The capture must be repeated in full.
-    NewDamage(i64),
+    NewDamage(DamageCount),
 }
 
 impl Database {
     /// Moves the run's result, the checkpoint and the head together. Repeating it after a lost reply reads what
     /// happened the first time.
-    pub async fn commit(&self, lease: &Lease, completion: &Completion<'_>) -> Result<Commit, Failure> {
+    pub async fn commit(&self, lease: &Lease, completion: &Completion<'_>) -> Result<Commit, DbError> {
         let mut tx = match self.begin_fenced(lease).await {
-            Err(failure) if failure.reason == Reason::Superseded => {
-                let run = self.refresh(completion.run).await.map_err(|other| match other.reason {
-                    Reason::RunNotFound => failure.clone(),
+            Err(error) if error.kind == DbErrorKind::LeaseLost => {
+                let run = self.refresh(completion.run).await.map_err(|other| match other.kind {
+                    DbErrorKind::RunNotFound => error.clone(),
                     _ => other,
                 })?;
                 let mine = Digest::of(Kind::Manifest, &completion.checkpoint.manifest.encode());
-                let is_mine = run.summary.checkpoint.is_some_and(|stored| stored.manifest_digest == mine.to_string());
-                return if is_mine { Ok(Commit::Done) } else { Err(failure) };
+                let is_mine = run.state.checkpoint().is_some_and(|stored| stored.digest == mine);
+                return if is_mine { Ok(Commit::Done) } else { Err(error) };
             }
             other => other?,
         };
@@ -57,18 +67,18 @@ impl Database {
         let session_id = lease.session_id;
         let advance = "UPDATE sessions SET last_turn = last_turn + 1, head = last_turn + 1, damage_seen = $2,
                        updated_at = {now} WHERE id = $1 RETURNING last_turn";
-        let turn: i64 = one(tx.run(sql!(advance, session_id, completion.damage_seen)).await?)?.get("last_turn")?;
+        let turn: TurnNumber =
+            one(tx.run(sql!(advance, session_id, completion.damage_seen)).await?)?.get("last_turn")?;
         let checkpoint = tx.insert_checkpoint(session_id, turn, completion.parent, &completion.checkpoint).await?;
-        if let last_expired @ 0.. = turn - i64::from(completion.keep_checkpoints) {
+        if let last_expired @ 0.. = turn.0 - i64::from(completion.keep_checkpoints) {
             // The head is the newest, so it is never among these.
             let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
             tx.run(sql!(expire, session_id, last_expired)).await?;
         }
 
-        let mut run = completion.run.clone();
-        run.summary.session_head = checkpoint.name.clone();
-        run.summary.checkpoint = Some(checkpoint);
-        tx.finish(&mut run, RunState::Completed).await?;
+        let Completion { run, stop_reason, .. } = *completion;
+        let (work, checkpoint, ended_at) = (run.state.clone(), Box::new(checkpoint), SystemTime::now());
+        tx.finish(&mut run.with_state(RunState::Completed { work, stop_reason, checkpoint, ended_at })).await?;
         if completion.warm.is_zero() {
             tx.retire_sandbox_of(session_id).await?;
         } else {
@@ -79,33 +89,47 @@ impl Database {
         Ok(Commit::Done)
     }
 
-    /// Fails a run, whose summary has the error. The head stays where it is.
-    pub async fn fail(&self, lease: &Lease, failed: &StoredRun) -> Result<(), Failure> {
+    /// Fails a run. The head stays where it is.
+    pub async fn fail(&self, lease: &Lease, run: &Run<Work>, failure: &RunFailure) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
-        let mut run = StoredRun { summary: failed.summary.clone(), ..tx.stored_run(failed).await? };
-        run.summary.set_state(RunState::Running);
-        tx.abandon(&mut run, RunState::Failed).await?;
+        // The prompt may have been recorded by a write whose reply was lost, so the row decides.
+        let is_prompted = tx.refresh(run).await?.state.work().is_some_and(|stored| stored.is_prompted);
+        let (work, head) = (Work { is_prompted, ..run.state.clone() }, tx.head_of(run).await?);
+        let failed = RunState::Failed { work, failure: failure.clone(), head, ended_at: SystemTime::now() };
+        tx.abandon(&mut run.with_state(failed)).await?;
         tx.commit().await
+    }
+
+    /// Cancels a run, from any replica. Returns the run, and whether it was this call that ended it.
+    pub async fn cancel(&self, known: &Run) -> Result<(Run, bool), DbError> {
+        let mut tx = self.begin().await?;
+        tx.run(sql!("SELECT id FROM sessions WHERE id = $1 {lock}", known.session_id)).await?;
+        let mut run = tx.refresh(known).await?;
+        if run.state.is_finished() {
+            return Ok((run, false));
+        }
+        let (work, head) = (run.state.work().cloned(), tx.head_of(&run).await?);
+        run.state = RunState::Cancelled { work, head, ended_at: SystemTime::now() };
+        tx.abandon(&mut run).await?;
+        tx.commit().await?;
+        Ok((run, true))
     }
 }
 
 impl Tx {
-    /// Ends a run that publishes nothing. If it had begun, its holder is fenced out and its sandbox retired.
-    pub(super) async fn abandon(&mut self, run: &mut StoredRun, state: RunState) -> Result<(), Failure> {
-        let had_begun = run.summary.state() == RunState::Running;
-        let session = one(self.run(sql!("SELECT name, head FROM sessions WHERE id = $1", run.session_id)).await?)?;
-        if let Some(turn) = session.get::<Option<i64>>("head")? {
-            run.summary.session_head = format!("sessions/{}/checkpoints/{turn}", session.name("name")?);
-        }
-        run.summary.edits_discarded = run.prompted;
-        self.finish(run, state).await?;
-        // After any other failure, the next prompt is most likely another try with the same agent.
-        let is_mismatch =
-            run.summary.error.as_ref().is_some_and(|error| error.reason == Reason::HarnessMismatch.name());
-        if state == RunState::Cancelled || is_mismatch {
+    async fn head_of<State>(&mut self, run: &Run<State>) -> Result<Option<CheckpointName>, DbError> {
+        let session = one(self.run(sql!("SELECT head FROM sessions WHERE id = $1", run.session_id)).await?)?;
+        Ok(session.get::<Option<TurnNumber>>("head")?.map(|turn| CheckpointName { session: run.session.clone(), turn }))
+    }
+
+    /// Stores a failed or cancelled run. If it had begun, this also ends its lease and retires its sandbox.
+    async fn abandon(&mut self, run: &mut Run) -> Result<(), DbError> {
+        self.finish(run).await?;
+        // After most failures the session keeps the run's agent, since the next prompt is likely to be another try.
+        if !matches!(&run.state, RunState::Failed { failure, .. } if failure.reason != Reason::HarnessMismatch.name()) {
             self.withdraw_agent_of(run).await?;
         }
-        if had_begun {
+        if run.state.work().is_some() {
             self.retire_sandbox_of(run.session_id).await?;
             self.signal(Signal::Fenced(run.session_id));
             return self.end_lease(run.session_id, Duration::ZERO).await;
@@ -115,13 +139,12 @@ impl Tx {
         self.run(sql!(idle, run.session_id)).await.map(drop)
     }
 
-    async fn finish(&mut self, run: &mut StoredRun, state: RunState) -> Result<(), Failure> {
-        run.summary = v1::Run { state: state.into(), end_time: Some(time::now()), ..run.summary.clone() };
-        let checkpoint = run.summary.checkpoint.clone().map(event::Kind::Checkpoint);
-        let events: Vec<_> = checkpoint.into_iter().chain([event::Kind::End(run.summary.clone())]).collect();
+    /// Stores a run that has reached its final state, with its last events.
+    async fn finish(&mut self, run: &mut Run) -> Result<(), DbError> {
+        let events = super::events::ending(run);
         let update = "UPDATE runs SET state = $2, summary = $3, last_event = last_event + $4 WHERE id = $1
                       RETURNING last_event";
-        let values = sql!(update, run.id, state_name(state), run.summary.encode_to_vec(), events.len());
+        let values = sql!(update, run.id, run.state.status().name(), stored::encode_run(run), events.len());
         run.last_event = one(self.run(values).await?)?.get("last_event")?;
         self.insert_events(run.id, run.last_event, &events).await
     }

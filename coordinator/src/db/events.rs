@@ -1,25 +1,29 @@
-//! The events of each run.
+//! The events of each run. They only pass through the server, so they stay in their public form throughout.
 
-use cairn_shared::Failure;
+use std::time::SystemTime;
+
 use cairn_shared::limits::EVENT_BYTES;
 use cairn_shared::proto::v1::{Event, event};
 use prost::Message;
 
 use super::sql::Query;
-use super::{Database, Lease, Signal, Tx, each, sql};
-use crate::time;
+use super::{Database, Lease, Signal, Tx, each, sql, stored};
+use crate::db::DbError;
+use crate::model::{EventNumber, Run, RunId};
 
 /// How far a run's events have been stored.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
-    pub last_event: i64,
+    pub last_event: EventNumber,
+    /// How many entries of the supervisor's journal those events account for.
     pub journal_offset: u64,
+    /// Their size, which `limits.output_size` bounds.
     pub event_bytes: u64,
 }
 
 impl Database {
     /// Stores the events that bring the run to `progress`. Repeating it changes nothing.
-    pub async fn append(&self, lease: &Lease, events: &[event::Kind], progress: Progress) -> Result<(), Failure> {
+    pub async fn append(&self, lease: &Lease, events: &[event::Kind], progress: Progress) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         let Progress { last_event, journal_offset, event_bytes } = progress;
         let update = "UPDATE runs SET last_event = $2, journal_offset = $3, event_bytes = $4
@@ -31,7 +35,7 @@ impl Database {
     }
 
     /// The next events, about a mebibyte of them at most.
-    pub async fn events(&self, run_id: i64, after: i64) -> Result<Vec<Event>, Failure> {
+    pub async fn events(&self, run_id: RunId, after: EventNumber) -> Result<Vec<Event>, DbError> {
         let select = "
             SELECT body FROM events WHERE run_id = $1 AND sequence > $2 AND sequence <= (
                 SELECT MAX(sequence) FROM (
@@ -39,8 +43,8 @@ impl Database {
                     FROM events WHERE run_id = $1 AND sequence > $2 AND sequence <= $3
                 ) AS page WHERE earlier < $4)
             ORDER BY sequence";
-        let rows = self.read(sql!(select, run_id, after, after.saturating_add(256), EVENT_BYTES)).await?;
-        each(&rows, |row| row.message("body"))
+        let rows = self.read(sql!(select, run_id, after, after.0.saturating_add(256), EVENT_BYTES)).await?;
+        each(&rows, |row| stored::message(row, "body"))
     }
 }
 
@@ -48,20 +52,26 @@ impl Tx {
     /// Numbers the events so that the last is `last_event`.
     pub(super) async fn insert_events(
         &mut self,
-        run_id: i64,
-        last_event: i64,
+        run_id: RunId,
+        last_event: EventNumber,
         events: &[event::Kind],
-    ) -> Result<(), Failure> {
-        let create_time = Some(time::now());
+    ) -> Result<(), DbError> {
+        let create_time = Some(SystemTime::now().into());
         let row = |(sequence, kind): (i64, &event::Kind)| {
             let event = Event { sequence, create_time, kind: Some(kind.clone()) };
             [run_id.into(), sequence.into(), event.encode_to_vec().into()]
         };
-        let rows = (last_event + 1 - events.len() as i64..).zip(events).map(row).collect();
+        let rows = (last_event.0 + 1 - events.len() as i64..).zip(events).map(row).collect();
         for query in Query::inserts("INSERT INTO events (run_id, sequence, body) VALUES", rows) {
             self.run(query).await?;
         }
         self.signal(Signal::Run(run_id));
         Ok(())
     }
+}
+
+/// The last events of a run that has ended.
+pub(super) fn ending(run: &Run) -> Vec<event::Kind> {
+    let checkpoint = run.state.checkpoint().map(|checkpoint| event::Kind::Checkpoint(checkpoint.into()));
+    checkpoint.into_iter().chain([event::Kind::End(run.into())]).collect()
 }

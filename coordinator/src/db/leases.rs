@@ -1,19 +1,25 @@
-//! Who may work on a session.
+//! Leases: which replica may work on a session.
 //!
-//! A session's `due_at` decides when another replica may take over, and its epoch keeps the last one out: the epoch
-//! rises whenever the lease is taken or ends, and every write for the session compares it under the row's lock.
+//! A lease is two columns of the session's row. `due_at` is when the session next needs a replica: at once if a run is
+//! waiting, or when the lease runs out if a replica holds it. The holder renews the lease by moving `due_at` ahead.
+//! `epoch` rises whenever the lease is acquired or ends. Every write that a holder makes is *fenced*: in the same
+//! transaction it locks the row and checks that the epoch is still its own. The races are:
+//!
+//! - **Two replicas want the same session.** One `UPDATE` locks the row and moves `due_at`, so only one gets it.
+//! - **A holder stalls, and wakes after its lease has gone to another.** Its epoch is old, so its writes are refused,
+//!   here and by the supervisor. Clocks only decide how soon a takeover happens, never whether a write is allowed.
+//! - **A holder dies.** The next one reads from the run's row whether the prompt was recorded. If it was, the run may
+//!   have had side effects and must go on in the same sandbox. If not, it starts again in a new one.
 
 use std::time::Duration;
 
-use cairn_shared::format::RepositoryPin;
-use cairn_shared::proto::v1;
-use cairn_shared::{Failure, Reason};
-use prost::Message;
-
-use super::runs::{COLUMNS, run};
-use super::{Crashes, Database, Progress, Row, Signal, StoredRun, StoredSandbox, StoredSession, Tx, one, sql};
-use crate::config::Agent;
-use crate::time;
+use super::runs::COLUMNS;
+use super::{Crashes, Database, Progress, Row, Signal, StoredSandbox, Tx, one, sql, stored};
+use crate::db::{DbError, DbErrorKind};
+use crate::model::repository::Revision;
+use crate::model::{Agent, DamageCount, Epoch, Run, RunId, RunState, Session, SessionId, Submission, Work};
+use crate::support::error::ErrorKind;
+use crate::support::time;
 
 /// Locks the session `$1` if its epoch is still `$2`.
 const FENCE: &str = "SELECT id FROM sessions WHERE id = $1 AND epoch = $2 {lock}";
@@ -24,16 +30,16 @@ const WAIT_FOR_PLACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Lease {
-    pub session_id: i64,
-    pub epoch: i64,
-    pub run_id: i64,
+    pub session_id: SessionId,
+    pub epoch: Epoch,
+    pub run_id: RunId,
 }
 
-/// Which sandboxes a replica can get to.
-pub struct Reach {
-    /// Its Docker daemon.
+/// What decides whether a replica is the right one to acquire a lease.
+pub struct Applicant {
+    /// The place of the sandboxes that only replicas on this host reach: the id of its Docker daemon.
     pub here: String,
-    /// The place that all replicas reach.
+    /// The place of the sandboxes that every replica reaches.
     pub everywhere: String,
     /// Whether it has had the database for a whole lease. After an outage, every other replica looks dead at first.
     pub trusts_heartbeats: bool,
@@ -42,31 +48,35 @@ pub struct Reach {
 }
 
 /// A session's lease, with all that its next run needs.
-pub struct Claimed {
+pub struct LeasedRun {
     pub lease: Lease,
-    pub session: StoredSession,
-    pub run: StoredRun,
+    pub session: Session,
+    pub run: Run<Work>,
+    /// The settings that the run was submitted with, which may no longer be in the configuration.
     pub agent: Agent,
-    pub submission: v1::Submission,
+    pub submission: Submission,
     pub progress: Progress,
     pub queued_for: Duration,
     /// What is left of the turn's time, if the harness may already have the prompt.
     pub time_left: Option<Duration>,
     /// The repository that was recorded with the prompt.
-    pub repository: Option<RepositoryPin>,
+    pub repository: Option<Revision>,
     /// The sandbox that has the prompt, or else one that was warm.
     pub sandbox: Option<StoredSandbox>,
     /// The lineage's damage count, and whether it has risen since the session's last commit.
-    pub damage: i64,
+    pub damage: DamageCount,
     pub has_new_damage: bool,
     pub crashes: Crashes,
 }
 
 impl Database {
-    /// Takes the lease of the session that has been due longest.
-    pub async fn claim(&self, reach: &Reach) -> Result<Option<Claimed>, Failure> {
-        // A turn in progress dies if a replica that cannot reach it takes over. So that happens only when none that can
-        // is alive, and after long enough for one to be restarted.
+    /// Acquires the lease of the session that has been due longest.
+    pub async fn acquire_lease(&self, applicant: &Applicant) -> Result<Option<LeasedRun>, DbError> {
+        // The CASE says when a due session is left to a replica that is better placed for its sandbox:
+        // 1. A live replica reaches the sandbox and this one does not. A turn in progress would fail here, so it is
+        //    always left. A warm sandbox is left for a moment.
+        // 2. No live replica reaches it. A turn in progress is left for two leases, in case one is restarting.
+        // 3. This replica reaches it, but another used it last and is still connected. It is left for a moment.
         let take = "
             UPDATE sessions SET epoch = epoch + 1, due_at = {now} + $1 WHERE id = (
                 SELECT id FROM sessions s WHERE due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
@@ -79,7 +89,7 @@ impl Database {
                 ORDER BY due_at LIMIT 1 {skip_locked})
             RETURNING id, name, epoch, damage_seen,
                 (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
-        let Reach { here, everywhere, trusts_heartbeats, saw_outage } = reach;
+        let Applicant { here, everywhere, trusts_heartbeats, saw_outage } = applicant;
         let mut tx = self.begin().await?;
         let values = sql!(
             take,
@@ -93,29 +103,29 @@ impl Database {
         );
         let Some(taken) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
 
-        tx.run(sql!("SAVEPOINT claimed")).await?;
-        let claimed = match tx.begin_next_run(&taken, *saw_outage).await {
-            Ok(claimed) => claimed,
-            Err(failure) if failure.reason == Reason::DatabaseUnavailable => return Err(failure),
+        tx.run(sql!("SAVEPOINT leased")).await?;
+        let leased = match tx.begin_next_run(&taken, *saw_outage).await {
+            Ok(leased) => leased,
+            Err(error) if error.kind == DbErrorKind::Unavailable => return Err(error),
             // Such as a run from a newer release. Keeping the lease lets the other sessions go on meanwhile.
-            Err(failure) => {
-                tx.run(sql!("ROLLBACK TO SAVEPOINT claimed")).await?;
+            Err(error) => {
+                tx.run(sql!("ROLLBACK TO SAVEPOINT leased")).await?;
                 tx.commit().await?;
-                let (session, cause) = (taken.name("name")?, failure.message);
-                return Err(Reason::UpgradeUnfinished.because(format!(
+                let (session, cause) = (taken.name("name")?, error.explain());
+                return Err(DbErrorKind::UpgradeUnfinished.because(format!(
                     "cannot read a session's next run, in {session}: {cause}; it waits for a replica that can"
                 )));
             }
         };
-        if claimed.run.prompted {
-            tx.signal(Signal::Fenced(claimed.lease.session_id));
+        if leased.run.state.is_prompted {
+            tx.signal(Signal::Fenced(leased.lease.session_id));
         }
         tx.commit().await?;
-        Ok(Some(claimed))
+        Ok(Some(leased))
     }
 
     /// False if the lease is lost.
-    pub async fn renew(&self, lease: &Lease) -> Result<bool, Failure> {
+    pub async fn renew(&self, lease: &Lease) -> Result<bool, DbError> {
         let update = "UPDATE sessions SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 RETURNING id";
         Ok(!self.write(sql!(update, lease.session_id, lease.epoch, self.lease)).await?.is_empty())
     }
@@ -124,23 +134,23 @@ impl Database {
     pub async fn record_prompt(
         &self,
         lease: &Lease,
-        summary: &v1::Run,
+        run: &Run<Work>,
         timeout: Duration,
-        repository: Option<&RepositoryPin>,
-    ) -> Result<(), Failure> {
+        repository: Option<&Revision>,
+    ) -> Result<(), DbError> {
         // One statement, since the agent is waiting for it.
         let update = format!(
             "UPDATE runs SET deadline_at = {{now}} + $4, summary = $5, repository = $6
              WHERE id = $3 AND session_id = ({FENCE}) RETURNING id"
         );
-        let (summary, repository) =
-            (summary.encode_to_vec(), repository.map(Message::encode_to_vec).unwrap_or_default());
+        let summary = stored::encode_run(&run.with_state(RunState::Running(run.state.clone())));
+        let repository = stored::encode_revision(repository);
         let values = sql!(update, lease.session_id, lease.epoch, lease.run_id, timeout, summary, repository);
-        self.write(values).await?.first().map(drop).ok_or_else(superseded)
+        self.write(values).await?.first().map(drop).ok_or_else(lease_lost)
     }
 
     /// Lets any replica go on with the run at once. It costs no attempt.
-    pub async fn hand_over(&self, lease: &Lease) -> Result<(), Failure> {
+    pub async fn hand_over(&self, lease: &Lease) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         let refund = "UPDATE runs SET attempts = attempts - 1 WHERE id = $1 AND deadline_at IS NULL RETURNING id";
         if !tx.run(sql!(refund, lease.run_id)).await?.is_empty() {
@@ -152,7 +162,7 @@ impl Database {
     }
 
     /// Gives up the lease and the sandbox, for another attempt after `wait`.
-    pub async fn retry_later(&self, lease: &Lease, wait: Duration) -> Result<(), Failure> {
+    pub async fn retry_later(&self, lease: &Lease, wait: Duration) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         tx.retire_sandbox_of(lease.session_id).await?;
         tx.record_release(lease).await?;
@@ -160,23 +170,23 @@ impl Database {
         tx.commit().await
     }
 
-    /// A transaction that holds the session's lock, or `superseded`.
-    pub(super) async fn begin_fenced(&self, lease: &Lease) -> Result<Tx, Failure> {
+    /// A transaction that holds the session's lock, or else the error `LeaseLost`.
+    pub(super) async fn begin_fenced(&self, lease: &Lease) -> Result<Tx, DbError> {
         let mut tx = self.begin().await?;
         if tx.run(sql!(FENCE, lease.session_id, lease.epoch)).await?.is_empty() {
-            return Err(superseded());
+            return Err(lease_lost());
         }
         Ok(tx)
     }
 }
 
-fn superseded() -> Failure {
-    Reason::Superseded.because("this replica no longer holds the session's lease")
+fn lease_lost() -> DbError {
+    DbErrorKind::LeaseLost.because("this replica no longer holds the session's lease")
 }
 
 impl Tx {
-    async fn begin_next_run(&mut self, taken: &Row, saw_outage: bool) -> Result<Claimed, Failure> {
-        let session_id: i64 = taken.get("id")?;
+    async fn begin_next_run(&mut self, taken: &Row, saw_outage: bool) -> Result<LeasedRun, DbError> {
+        let session_id: SessionId = taken.get("id")?;
         let begin = format!(
             "UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {{now}}),
                  attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
@@ -186,17 +196,19 @@ impl Tx {
                  deadline_at - {{now}} AS time_left, started_at - created_at AS queued_for"
         );
         let begun = one(self.run(sql!(begin, session_id)).await?)?;
-        let run = run(&begun)?;
+        let run = stored::run(&begun)?;
+        let run =
+            run.with_state(run.state.work().cloned().ok_or_else(|| DbError::internal("a running run has no start"))?);
         let submitted = one(self.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
         let lease = Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id };
-        let is_resumed = run.prompted || run.summary.attempts > 1;
-        Ok(Claimed {
+        let is_resumed = run.state.is_prompted || run.state.attempts > 1;
+        Ok(LeasedRun {
             lease,
             crashes: if is_resumed { self.record_takeover(&lease, saw_outage).await? } else { Crashes::default() },
-            sandbox: self.take_sandbox_of(session_id, run.prompted).await?,
+            sandbox: self.take_sandbox_of(session_id, run.state.is_prompted).await?,
             session: self.session(session_id).await?,
-            agent: submitted.json("agent")?,
-            submission: submitted.whole_message("body")?,
+            agent: stored::agent(&submitted)?,
+            submission: stored::submission(&submitted)?,
             progress: Progress {
                 last_event: run.last_event,
                 journal_offset: begun.count("journal_offset")?,
@@ -204,7 +216,7 @@ impl Tx {
             },
             queued_for: time::duration(begun.get("queued_for")?),
             time_left: begun.get::<Option<i64>>("time_left")?.map(time::duration),
-            repository: Some(begun.message::<RepositoryPin>("repository")?).filter(|pin| !pin.url.is_empty()),
+            repository: stored::revision(&begun)?,
             damage: taken.get("damage")?,
             has_new_damage: taken.get::<i64>("damage")? != taken.get::<i64>("damage_seen")?,
             run,
@@ -212,7 +224,7 @@ impl Tx {
     }
 
     /// Fences out the holder, and makes the session due after `wait` if it has work left.
-    pub(super) async fn end_lease(&mut self, session_id: i64, wait: Duration) -> Result<(), Failure> {
+    pub(super) async fn end_lease(&mut self, session_id: SessionId, wait: Duration) -> Result<(), DbError> {
         let update = "
             UPDATE sessions SET epoch = epoch + 1, due_at = CASE
                 WHEN EXISTS (SELECT 1 FROM runs WHERE session_id = $1 AND state IN ('queued', 'running'))

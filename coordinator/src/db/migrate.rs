@@ -5,14 +5,16 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
-use cairn_shared::{Failure, Reason};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, Connection, SqlSafeStr, SqlitePool};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::sql::{bounded, classify};
 use super::{Database, sql};
+use crate::db::{DbError, DbErrorKind};
+use crate::support::backoff::Backoff;
+use crate::support::error::ErrorKind;
 
 /// Append only: the database records a checksum of each.
 const MIGRATIONS: [(&str, &str); 7] = [
@@ -31,40 +33,39 @@ const LOCK_NOT_AVAILABLE: &str = "55P03";
 const RETRY_FOR: Duration = Duration::from_secs(600);
 
 /// The migrator holds an advisory lock, so replicas that start together take turns.
-pub(super) async fn postgres(options: &PgConnectOptions) -> Result<(), Failure> {
-    let (started, mut failures) = (Instant::now(), 0);
+pub(super) async fn postgres(options: &PgConnectOptions) -> Result<(), DbError> {
+    let (started, mut backoff) = (Instant::now(), None);
     loop {
         let mut connection = bounded(options.connect()).await?;
         bounded(sqlx::raw_sql(LOCK_TIMEOUT).execute(&mut connection)).await?;
         let migrated = migrator().run(&mut connection).await;
         let closed = bounded(connection.close()).await;
         if !migrated.as_ref().is_err_and(is_blocked) {
-            return migrated.map_err(failure).and(closed);
+            return migrated.map_err(explain).and(closed);
         }
         if started.elapsed() > RETRY_FOR {
-            return Err(Reason::DatabaseUnavailable.because(
+            return Err(DbErrorKind::Unavailable.because(
                 "the schema cannot be migrated, because another connection has held a lock for 10 minutes; \
                  end it, or wait for it if it is a backup",
             ));
         }
-        if failures == 0 {
+        if backoff.is_none() {
             tracing::info!("waiting for a lock, to migrate the database");
         }
-        failures += 1;
-        sleep(crate::time::backoff(failures)).await;
+        backoff.get_or_insert_with(Backoff::default).wait().await;
     }
 }
 
-pub(super) async fn sqlite(writer: &SqlitePool) -> Result<(), Failure> {
-    migrator().run(writer).await.map_err(failure)
+pub(super) async fn sqlite(writer: &SqlitePool) -> Result<(), DbError> {
+    migrator().run(writer).await.map_err(explain)
 }
 
 impl Database {
     /// A later release's schema is usable as long as each of its migrations says that it only adds.
-    pub(super) async fn require_usable_schema(&self) -> Result<(), Failure> {
+    pub(super) async fn require_usable_schema(&self) -> Result<(), DbError> {
         let select = "SELECT version FROM _sqlx_migrations WHERE version > $1 AND description NOT LIKE 'additive:%'";
         let Some(unusable) = self.read(sql!(select, MIGRATIONS.len())).await?.pop() else { return Ok(()) };
-        Err(Reason::DatabaseTooNew.because(format!(
+        Err(DbErrorKind::SchemaTooNew.because(format!(
             "the database has schema version {} and this binary knows only up to {}; upgrade cairn",
             unusable.get::<i64>("version")?,
             MIGRATIONS.len()
@@ -86,9 +87,9 @@ fn is_blocked(error: &MigrateError) -> bool {
     error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == LOCK_NOT_AVAILABLE)
 }
 
-fn failure(error: MigrateError) -> Failure {
+fn explain(error: MigrateError) -> DbError {
     match error {
         MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => classify(error),
-        error => Failure::internal(format!("cannot migrate the database: {error}")),
+        error => DbErrorKind::Internal.because("cannot migrate the database").caused_by(error),
     }
 }

@@ -1,12 +1,14 @@
 //! The database decides: who holds a session, which checkpoint is its head, and which objects are live.
 //!
-//! Locks are taken in one order: schedule, session, lineage, then the rest. An operation that fails with
-//! `database_unavailable` may or may not have happened, so those that a turn needs can all be repeated.
+//! Locks are taken in one order: schedule, session, lineage, then the rest. An operation that fails as
+//! `Unavailable` may or may not have happened, so those that a turn needs can all be repeated.
 
 mod checkpoints;
 mod collection;
 mod commit;
+mod error;
 mod events;
+pub mod failpoint;
 mod leases;
 mod migrate;
 mod objects;
@@ -21,6 +23,7 @@ mod schedules;
 mod sessions;
 mod signal;
 mod sql;
+mod stored;
 mod takeovers;
 mod tally;
 mod tokens;
@@ -28,19 +31,19 @@ mod tokens;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_shared::{Failure, Reason};
-pub use checkpoints::{CheckpointRef, NewCheckpoint, StoredCheckpoint};
+pub use checkpoints::NewCheckpoint;
 pub use collection::{Sweep, Swept};
 pub use commit::{Commit, Completion};
+pub use error::{DbError, DbErrorKind};
 pub use events::Progress;
-pub use leases::{Claimed, Lease, Reach};
+pub use leases::{Applicant, Lease, LeasedRun};
 pub use objects::{Location, Pack};
 pub use pins::{Pin, PinScope};
 pub use replicas::Capability;
-pub use runs::{NewRun, StoredRun};
+pub use runs::NewRun;
 pub use sandboxes::{NewSandbox, StoredSandbox};
-pub use schedules::{Due, LockedSchedule, StoredSchedule};
-pub use sessions::{NewSession, StoredSession};
+pub use schedules::{Due, LockedSchedule};
+pub use sessions::NewSession;
 pub use signal::{Signal, Subscription};
 pub use sql::signed;
 use sql::{Connection, Query, Row, bounded, sql};
@@ -49,15 +52,18 @@ pub use takeovers::Crashes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-/// How long a turn waits for a database that is down before it leaves the session to its next owner.
-const PATIENCE: Duration = Duration::from_secs(600);
+use crate::model::{Number, ReplicaId};
+use crate::support::backoff::Backoff;
+
+/// How long a turn waits for a database that is down before it leaves the session to another replica.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// One replica's connection to the database. Clones share it.
 #[derive(Clone)]
 pub struct Database {
     pools: Pools,
-    /// New at every start.
-    replica: i64,
+
+    replica: ReplicaId,
     lease: Duration,
     /// How many connections this handle and its clones may use at once. `None` for all.
     share: Option<Arc<Semaphore>>,
@@ -96,17 +102,17 @@ enum Transactions {
 }
 
 impl Database {
-    pub async fn now(&self) -> Result<crate::time::Millis, Failure> {
+    pub async fn now(&self) -> Result<crate::support::time::Millis, DbError> {
         one(self.read(sql!("SELECT {now} AS now")).await?)?.get("now")
     }
 
     /// Waits until this handle may use another connection.
-    async fn permit(&self) -> Result<Option<OwnedSemaphorePermit>, Failure> {
+    async fn permit(&self) -> Result<Option<OwnedSemaphorePermit>, DbError> {
         let Some(share) = self.share.clone() else { return Ok(None) };
         bounded(async { Ok(share.acquire_owned().await.ok()) }).await
     }
 
-    async fn read(&self, query: Query) -> Result<Vec<Row>, Failure> {
+    async fn read(&self, query: Query) -> Result<Vec<Row>, DbError> {
         let _permit = self.permit().await?;
         match &self.pools {
             Pools::Postgres(pool) => Connection::Postgres(&mut *bounded(pool.acquire()).await?).fetch(query).await,
@@ -117,7 +123,7 @@ impl Database {
     }
 
     /// One statement as its own transaction.
-    async fn write(&self, query: Query) -> Result<Vec<Row>, Failure> {
+    async fn write(&self, query: Query) -> Result<Vec<Row>, DbError> {
         match &self.pools {
             Pools::Postgres(_) => self.read(query).await,
             Pools::Sqlite { writer, .. } => {
@@ -127,7 +133,7 @@ impl Database {
         }
     }
 
-    async fn begin(&self) -> Result<Tx, Failure> {
+    async fn begin(&self) -> Result<Tx, DbError> {
         let permit = self.permit().await?;
         let inner = match &self.pools {
             Pools::Postgres(pool) => Transactions::Postgres(bounded(pool.begin()).await?),
@@ -138,7 +144,7 @@ impl Database {
 }
 
 impl Tx {
-    async fn run(&mut self, query: Query) -> Result<Vec<Row>, Failure> {
+    async fn run(&mut self, query: Query) -> Result<Vec<Row>, DbError> {
         match &mut self.inner {
             Transactions::Postgres(tx) => Connection::Postgres(tx).fetch(query).await,
             Transactions::Sqlite(tx) => Connection::Sqlite(tx).fetch(query).await,
@@ -152,7 +158,7 @@ impl Tx {
         }
     }
 
-    async fn commit(self) -> Result<(), Failure> {
+    async fn commit(self) -> Result<(), DbError> {
         match self.inner {
             Transactions::Postgres(tx) => bounded(tx.commit()).await?,
             Transactions::Sqlite(tx) => bounded(tx.commit()).await?,
@@ -163,34 +169,33 @@ impl Tx {
     }
 }
 
-/// Repeats a repeatable operation while the database is down.
-pub async fn persist<T, F>(mut operation: impl FnMut() -> F) -> Result<T, Failure>
+/// Repeats an operation while the database is down. The operation must be safe to repeat.
+pub async fn retry_while_down<T, F>(mut operation: impl FnMut() -> F) -> Result<T, DbError>
 where
-    F: Future<Output = Result<T, Failure>>,
+    F: Future<Output = Result<T, DbError>>,
 {
-    let (started, mut failures) = (Instant::now(), 0);
+    let (started, mut backoff) = (Instant::now(), None);
     loop {
         match operation().await {
-            Err(failure) if failure.reason == Reason::DatabaseUnavailable && started.elapsed() < PATIENCE => {
-                if failures == 0 {
-                    tracing::warn!(%failure, "waiting for the database");
+            Err(error) if error.is_transient() && started.elapsed() < OUTAGE_TIMEOUT => {
+                if backoff.is_none() {
+                    tracing::warn!(failure = error.explain(), "waiting for the database");
                 }
-                failures += 1;
-                tokio::time::sleep(crate::time::backoff(failures)).await;
+                backoff.get_or_insert_with(Backoff::default).wait().await;
             }
             result => return result,
         }
     }
 }
 
-fn one(mut rows: Vec<Row>) -> Result<Row, Failure> {
-    rows.pop().ok_or_else(|| Failure::internal("a row that must exist is missing"))
+fn one(mut rows: Vec<Row>) -> Result<Row, DbError> {
+    rows.pop().ok_or_else(|| DbError::internal("a row that must exist is missing"))
 }
 
-fn each<T>(rows: &[Row], convert: impl Fn(&Row) -> Result<T, Failure>) -> Result<Vec<T>, Failure> {
+fn each<T>(rows: &[Row], convert: impl Fn(&Row) -> Result<T, DbError>) -> Result<Vec<T>, DbError> {
     rows.iter().map(convert).collect()
 }
 
-fn new_id() -> i64 {
-    rand::random_range(1..i64::MAX)
+fn new_id<Id: Number>() -> Id {
+    Id::new(rand::random_range(1..i64::MAX))
 }

@@ -3,11 +3,12 @@
 //! An object is held when its pack has no pin: a commit clears the pin of all its packs at once. Until then only the
 //! pin's own holder sees them.
 
-use cairn_shared::Failure;
 use cairn_shared::format::Digest;
 
 use super::sql::Query;
 use super::{Database, Pin, Row, Tx, each, new_id, sql};
+use crate::db::DbError;
+use crate::model::{LineageId, PackId};
 
 /// Digests in one lookup.
 pub(super) const LOOKUP: usize = 1024;
@@ -15,7 +16,7 @@ const SELECT_OBJECTS: &str = "SELECT digest, pack_id, start, size, facts, damage
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pack {
-    pub id: i64,
+    pub id: PackId,
     /// Its SHA-256 in hexadecimal.
     pub name: String,
     pub size: u64,
@@ -24,10 +25,10 @@ pub struct Pack {
 #[derive(Clone, Debug)]
 pub struct Location {
     pub digest: Digest,
-    pub pack: i64,
+    pub pack: PackId,
     pub start: u64,
     pub size: u64,
-    /// What a link to the object must say, as `checkpoint::verify` encodes it.
+    /// What a link to the object must say, as `storage::verify` encodes it.
     pub facts: Vec<u8>,
     pub damaged: bool,
 }
@@ -40,7 +41,7 @@ impl Pack {
 
 impl Database {
     /// Every copy of these objects that is held, or that this pin has added.
-    pub async fn locate(&self, pin: &Pin, digests: &[Digest]) -> Result<Vec<Location>, Failure> {
+    pub async fn locate(&self, pin: &Pin, digests: &[Digest]) -> Result<Vec<Location>, DbError> {
         let mut found = Vec::with_capacity(digests.len());
         for digests in digests.chunks(LOOKUP) {
             // Not a join, which the planner could begin from the wrong end.
@@ -56,7 +57,7 @@ impl Database {
     }
 
     /// Every held object of the lineage, unless there are more than `most`.
-    pub async fn locate_all(&self, pin: &Pin, most: usize) -> Result<Option<Vec<Location>>, Failure> {
+    pub async fn locate_all(&self, pin: &Pin, most: usize) -> Result<Option<Vec<Location>>, DbError> {
         let select = format!(
             "{SELECT_OBJECTS} WHERE pack_id IN (
                  SELECT id FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL) LIMIT $2"
@@ -66,18 +67,18 @@ impl Database {
     }
 
     /// `None` once the pack has been dropped.
-    pub async fn pack(&self, id: i64) -> Result<Option<Pack>, Failure> {
+    pub async fn pack(&self, id: PackId) -> Result<Option<Pack>, DbError> {
         let select = "SELECT id, name, size FROM packs WHERE id = $1 AND dropped_at IS NULL";
         self.read(sql!(select, id)).await?.first().map(pack).transpose()
     }
 
-    pub async fn held_packs(&self, pin: &Pin) -> Result<Vec<Pack>, Failure> {
+    pub async fn held_packs(&self, pin: &Pin) -> Result<Vec<Pack>, DbError> {
         let select = "SELECT id, name, size FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL";
         each(&self.read(sql!(select, pin.lineage)).await?, pack)
     }
 
     /// In the order of the store.
-    pub async fn objects_in(&self, packs: &[i64]) -> Result<Vec<Location>, Failure> {
+    pub async fn objects_in(&self, packs: &[PackId]) -> Result<Vec<Location>, DbError> {
         let mut query = sql!(format!("{SELECT_OBJECTS} WHERE pack_id IN "));
         query.push_list(packs);
         query.text += " ORDER BY pack_id, start";
@@ -85,7 +86,7 @@ impl Database {
     }
 
     /// Comes before the pack is stored, so that the collector never takes it for an orphan.
-    pub async fn register_pack(&self, pin: &Pin, pack: &Pack, objects: &[Location]) -> Result<(), Failure> {
+    pub async fn register_pack(&self, pin: &Pin, pack: &Pack, objects: &[Location]) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
         let insert = "INSERT INTO packs (id, lineage_id, name, size, pin_id) VALUES ($1, $2, $3, $4, $5)
                       ON CONFLICT DO NOTHING RETURNING id";
@@ -107,7 +108,7 @@ impl Database {
     }
 
     /// Records which of a pack's objects are damaged. The rest are sound, even if they were marked before.
-    pub async fn record_damage(&self, pin: &Pin, pack: i64, damaged: &[Digest]) -> Result<(), Failure> {
+    pub async fn record_damage(&self, pin: &Pin, pack: PackId, damaged: &[Digest]) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
         tx.run(sql!("UPDATE lineages SET damage = damage + 1 WHERE id = $1", pin.lineage)).await?;
         tx.run(sql!("UPDATE objects SET damaged = FALSE WHERE pack_id = $1 AND damaged", pack)).await?;
@@ -121,24 +122,24 @@ impl Database {
 }
 
 impl Tx {
-    pub(super) async fn create_lineage(&mut self) -> Result<i64, Failure> {
-        let id = new_id();
+    pub(super) async fn create_lineage(&mut self) -> Result<LineageId, DbError> {
+        let id: LineageId = new_id();
         self.run(sql!("INSERT INTO lineages (id) VALUES ($1)", id)).await?;
         Ok(id)
     }
 
     /// Tells the collector that the lineage's kept checkpoints have changed, and locks it. Returns its row.
-    pub(super) async fn touch_lineage(&mut self, lineage: i64) -> Result<Option<Row>, Failure> {
+    pub(super) async fn touch_lineage(&mut self, lineage: LineageId) -> Result<Option<Row>, DbError> {
         let update = "UPDATE lineages SET version = version + 1 WHERE id = $1 RETURNING version, damage";
         Ok(self.run(sql!(update, lineage)).await?.pop())
     }
 }
 
-pub(super) fn pack(row: &Row) -> Result<Pack, Failure> {
+pub(super) fn pack(row: &Row) -> Result<Pack, DbError> {
     Ok(Pack { id: row.get("id")?, name: row.get("name")?, size: row.count("size")? })
 }
 
-fn location(row: &Row) -> Result<Location, Failure> {
+fn location(row: &Row) -> Result<Location, DbError> {
     Ok(Location {
         digest: row.digest("digest")?,
         pack: row.get("pack_id")?,

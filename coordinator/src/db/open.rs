@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_shared::{Failure, Reason};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
@@ -13,6 +12,8 @@ use tokio::sync::Semaphore;
 use super::sql::bounded;
 use super::{Database, Pools, migrate, new_id};
 use crate::config::Config;
+use crate::db::{DbError, DbErrorKind};
+use crate::support::error::ErrorKind;
 
 const SQLITE_FILE: &str = "cairn.db";
 const PREPARED_STATEMENTS: usize = 256;
@@ -20,7 +21,7 @@ const POSTGRES_CONNECTIONS: u32 = 16;
 const SQLITE_READERS: u32 = 6;
 
 impl Database {
-    pub async fn open(config: &Config) -> Result<Self, Failure> {
+    pub async fn open(config: &Config) -> Result<Self, DbError> {
         let pools = match &config.database {
             Some(url) => postgres(url, config.lease.0).await?,
             None => sqlite(&config.data_dir).await?,
@@ -47,10 +48,10 @@ impl Database {
     }
 }
 
-async fn postgres(url: &str, lease: Duration) -> Result<Pools, Failure> {
-    let options: PgConnectOptions = url
-        .parse()
-        .map_err(|error| Reason::ConfigInvalid.because(format!("database is not a valid Postgres URL: {error}")))?;
+async fn postgres(url: &str, lease: Duration) -> Result<Pools, DbError> {
+    let options: PgConnectOptions = url.parse().map_err(|error: sqlx::Error| {
+        DbErrorKind::InvalidUrl.because("database is not a valid Postgres URL").caused_by(error)
+    })?;
     let options = options.disable_statement_logging().statement_cache_capacity(PREPARED_STATEMENTS);
     migrate::postgres(&options).await?;
 
@@ -77,7 +78,7 @@ async fn postgres(url: &str, lease: Duration) -> Result<Pools, Failure> {
     Ok(Pools::Postgres(pool.connect_lazy_with(options)))
 }
 
-async fn sqlite(data_dir: &Path) -> Result<Pools, Failure> {
+async fn sqlite(data_dir: &Path) -> Result<Pools, DbError> {
     // The file holds prompts and sandbox keys. SQLite gives its journal the same mode.
     let path = data_dir.join(SQLITE_FILE);
     let create = async {
@@ -91,8 +92,11 @@ async fn sqlite(data_dir: &Path) -> Result<Pools, Failure> {
             }
         }
     };
-    create.await.map_err(|error| {
-        Reason::DatabaseUnavailable.because(format!("cannot create {}: {error}; check data_dir", path.display()))
+    create.await.map_err(|error: std::io::Error| {
+        DbErrorKind::Unavailable
+            .because(format!("cannot create {}", path.display()))
+            .caused_by(error)
+            .with_remedy("check data_dir")
     })?;
 
     let options = SqliteConnectOptions::new()

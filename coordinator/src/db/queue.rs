@@ -2,27 +2,28 @@
 
 use std::time::Duration;
 
-use cairn_shared::{Failure, Reason};
-
-use super::runs::{COLUMNS, run};
-use super::{Database, NewRun, StoredRun, Tx, new_id, one, sql};
+use super::runs::COLUMNS;
+use super::{Database, NewRun, Tx, new_id, one, sql, stored};
 use crate::config::Limits;
-use crate::time;
+use crate::db::{DbError, DbErrorKind};
+use crate::model::{QueuePosition, Run, SessionId};
+use crate::support::error::ErrorKind;
+use crate::support::time;
 
 /// The first condition is that of the index `runs_unfinished`, which SQLite uses only if a query repeats it.
 const IS_QUEUED: &str = "state IN ('queued', 'running') AND state = 'queued'";
 
 /// A new run's place in its session's queue.
-pub(super) struct Place {
-    pub session_id: i64,
-    pub position: i64,
+pub(super) struct QueueEntry {
+    pub session_id: SessionId,
+    pub position: QueuePosition,
     /// The session's agent until now.
     pub previous_agent: String,
 }
 
 impl Database {
     /// How many runs are queued, and how long the oldest has waited.
-    pub async fn queue_depth(&self) -> Result<(u64, Duration), Failure> {
+    pub async fn queue_depth(&self) -> Result<(u64, Duration), DbError> {
         let select = format!(
             "SELECT COUNT(*) AS depth, COALESCE({{now}} - MIN(created_at), 0) AS age FROM runs WHERE {IS_QUEUED}"
         );
@@ -33,7 +34,7 @@ impl Database {
 
 impl Tx {
     /// Locks the session, creating it if need be, takes the next place in its queue, and gives it the run's agent.
-    pub(super) async fn enter_queue(&mut self, new: &NewRun) -> Result<Place, Failure> {
+    pub(super) async fn enter_queue(&mut self, new: &NewRun) -> Result<QueueEntry, DbError> {
         let update = "UPDATE sessions SET last_position = last_position + 1, updated_at = {now},
                       due_at = COALESCE(due_at, {now}) WHERE owner = $1 AND name = $2 RETURNING id, last_position, agent";
         let row = loop {
@@ -43,30 +44,28 @@ impl Tx {
             let lineage = self.create_lineage().await?;
             let insert = "INSERT INTO sessions (id, owner, name, agent, lineage_id, created_at, updated_at)
                           VALUES ($1, $2, $3, $4, $5, {now}, {now}) ON CONFLICT DO NOTHING";
-            self.run(sql!(insert, new_id(), &new.owner, &new.session, &new.agent_name, lineage)).await?;
+            self.run(sql!(insert, new_id::<SessionId>(), &new.owner, &new.session, &new.agent_name, lineage)).await?;
         };
-        let place = Place {
+        let entry = QueueEntry {
             session_id: row.get("id")?,
             position: row.get("last_position")?,
             previous_agent: row.get("agent")?,
         };
-        if place.previous_agent != new.agent_name.as_str() {
-            self.set_agent(place.session_id, new.agent_name.as_str()).await?;
+        if entry.previous_agent != new.agent_name.as_str() {
+            self.set_agent(entry.session_id, new.agent_name.as_str()).await?;
         }
-        Ok(place)
+        Ok(entry)
     }
 
     /// Gives the session the agent that it would have if `withdrawn` had never been submitted.
-    pub(super) async fn withdraw_agent_of(&mut self, withdrawn: &StoredRun) -> Result<(), Failure> {
+    pub(super) async fn withdraw_agent_of(&mut self, withdrawn: &Run) -> Result<(), DbError> {
         // Runs end in order, so an unfinished one is the newest. Asking for that first skips no cancelled runs.
         for counts in ["state IN ('queued', 'running')", "state <> 'cancelled'"] {
             let select = format!(
                 "SELECT {COLUMNS} FROM runs WHERE session_id = $1 AND id <> $2 AND {counts} ORDER BY position DESC LIMIT 1"
             );
             if let Some(newest) = self.run(sql!(select, withdrawn.session_id, withdrawn.id)).await?.first() {
-                return self
-                    .set_agent(withdrawn.session_id, run(newest)?.summary.agent.trim_start_matches("agents/"))
-                    .await;
+                return self.set_agent(withdrawn.session_id, stored::run(newest)?.agent.as_str()).await;
             }
         }
         let original = "UPDATE sessions SET agent = COALESCE((
@@ -75,16 +74,17 @@ impl Tx {
         self.run(sql!(original, withdrawn.session_id)).await.map(drop)
     }
 
-    async fn set_agent(&mut self, session_id: i64, agent: &str) -> Result<(), Failure> {
+    async fn set_agent(&mut self, session_id: SessionId, agent: &str) -> Result<(), DbError> {
         self.run(sql!("UPDATE sessions SET agent = $2 WHERE id = $1", session_id, agent)).await.map(drop)
     }
 
-    /// Fails if the run that was just inserted at `place` is one too many.
-    pub(super) async fn require_room(&mut self, place: &Place, limits: &Limits) -> Result<(), Failure> {
+    /// Fails if the run that was just inserted at `entry` is one too many.
+    pub(super) async fn require_room(&mut self, entry: &QueueEntry, limits: &Limits) -> Result<(), DbError> {
         let full = |key: &str, limit: u32| {
-            Err(Reason::QueueFull.because(format!("{key} is {limit} and that many runs are waiting; try again later")))
+            Err(DbErrorKind::QueueFull
+                .because(format!("{key} is {limit} and that many runs are waiting; try again later")))
         };
-        if self.is_session_over(place, limits.queued_per_session.into()).await? {
+        if self.is_session_over(entry, limits.queued_per_session.into()).await? {
             return full("limits.queued_per_session", limits.queued_per_session);
         }
         let local = self.db.local.clone();
@@ -104,8 +104,8 @@ impl Tx {
     }
 
     /// Counts only when the positions alone leave room for doubt.
-    async fn is_session_over(&mut self, place: &Place, limit: i64) -> Result<bool, Failure> {
-        if place.position <= limit {
+    async fn is_session_over(&mut self, entry: &QueueEntry, limit: i64) -> Result<bool, DbError> {
+        if entry.position.0 <= limit {
             return Ok(false);
         }
         let waiting = format!("FROM runs WHERE session_id = $1 AND {IS_QUEUED}");
@@ -113,6 +113,6 @@ impl Tx {
             "SELECT CASE WHEN $2 - (SELECT position {waiting} ORDER BY position LIMIT 1) < $3 THEN 0
                          ELSE (SELECT COUNT(*) {waiting}) END AS queued"
         );
-        Ok(one(self.run(sql!(select, place.session_id, place.position, limit)).await?)?.get::<i64>("queued")? > limit)
+        Ok(one(self.run(sql!(select, entry.session_id, entry.position, limit)).await?)?.get::<i64>("queued")? > limit)
     }
 }

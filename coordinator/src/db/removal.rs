@@ -3,12 +3,11 @@
 //! The first transaction gives the session to an owner that no token can have. From then on nobody sees it, its name is
 //! free and its lease is void. Its rows are then deleted by whoever asked, or after a crash by any replica.
 
-use cairn_shared::Failure;
 use cairn_shared::limits::MIB;
 
 use super::{Database, Signal, each, one, sql};
-use crate::failpoint;
-use crate::name::Name;
+use crate::db::{DbError, failpoint};
+use crate::model::{Name, RunId, SessionId};
 
 /// For a query of `runs`.
 pub(super) const IS_NOT_REMOVED: &str = "(SELECT owner FROM sessions WHERE id = runs.session_id) <> '-removed'";
@@ -21,7 +20,7 @@ const RUNS: u64 = 32;
 
 impl Database {
     /// A turn in progress finds its lease gone. Returns the session's id, for [`Self::purge_session`].
-    pub async fn remove_session(&self, owner: &Name, name: &Name) -> Result<i64, Failure> {
+    pub async fn remove_session(&self, owner: &Name, name: &Name) -> Result<SessionId, DbError> {
         let mut tx = self.begin().await?;
         let id = tx.lock_session(owner, name).await?;
         let hide = "UPDATE sessions SET owner = $2, name = $3, epoch = epoch + 1, due_at = NULL WHERE id = $1
@@ -35,7 +34,7 @@ impl Database {
     }
 
     /// Finishes the removals that a crash interrupted.
-    pub async fn purge_removed_sessions(&self) -> Result<(), Failure> {
+    pub async fn purge_removed_sessions(&self) -> Result<(), DbError> {
         for session in self.read(sql!("SELECT id FROM sessions WHERE owner = $1 LIMIT 1000", REMOVED)).await? {
             self.purge_session(session.get("id")?).await?;
         }
@@ -43,7 +42,7 @@ impl Database {
     }
 
     /// Deletes the rows of a session that has been removed. Several replicas may do so at once.
-    pub async fn purge_session(&self, id: i64) -> Result<(), Failure> {
+    pub async fn purge_session(&self, id: SessionId) -> Result<(), DbError> {
         while self.purge_newest_runs(id).await? {}
         let checkpoints = "DELETE FROM checkpoints WHERE session_id = $1 AND turn IN (
                                SELECT turn FROM checkpoints WHERE session_id = $1 ORDER BY turn LIMIT $2) RETURNING turn";
@@ -58,7 +57,7 @@ impl Database {
     }
 
     /// Says whether there may be more.
-    async fn purge_newest_runs(&self, session_id: i64) -> Result<bool, Failure> {
+    async fn purge_newest_runs(&self, session_id: SessionId) -> Result<bool, DbError> {
         let select =
             "SELECT id, last_event, event_bytes FROM runs WHERE session_id = $1 ORDER BY position DESC LIMIT $2";
         let runs = self.read(sql!(select, session_id, RUNS)).await?;
@@ -70,14 +69,14 @@ impl Database {
         }
         if !runs.is_empty() {
             let mut delete = sql!("DELETE FROM runs WHERE id IN ");
-            delete.push_list(&each(&runs, |run| run.get::<i64>("id"))?);
+            delete.push_list(&each(&runs, |run| run.get::<RunId>("id"))?);
             self.write(delete).await?;
         }
         Ok(runs.len() as u64 == RUNS)
     }
 
     /// Last first, so that a client which is still reading them sees no gap.
-    async fn purge_events(&self, run_id: i64, mut events: u64, bytes: u64) -> Result<(), Failure> {
+    async fn purge_events(&self, run_id: RunId, mut events: u64, bytes: u64) -> Result<(), DbError> {
         let step = (BYTES.saturating_mul(events) / bytes.max(1)).clamp(1, ROWS);
         while events > 0 {
             events = events.saturating_sub(step);

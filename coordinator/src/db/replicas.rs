@@ -1,9 +1,9 @@
 //! The deployment, and the replicas that serve it.
 
-use cairn_shared::{Failure, Reason};
-
 use super::{Database, one, sql};
-use crate::name::Name;
+use crate::db::{DbError, DbErrorKind};
+use crate::model::Name;
+use crate::support::error::ErrorKind;
 
 /// How many leases a silent replica may still come back within. After an outage of the database all look silent.
 const SILENT_LEASES: u32 = 3;
@@ -28,7 +28,7 @@ impl Capability {
 
 impl Database {
     /// The deployment's id, made on first use, and whether the store has been marked with it.
-    pub async fn deployment(&self) -> Result<(String, bool), Failure> {
+    pub async fn deployment(&self) -> Result<(String, bool), DbError> {
         let insert =
             "INSERT INTO deployment (singleton, id, store_marked) VALUES (1, $1, FALSE) ON CONFLICT DO NOTHING";
         self.write(sql!(insert, &Name::random())).await?;
@@ -36,12 +36,12 @@ impl Database {
         Ok((row.get("id")?, row.get("store_marked")?))
     }
 
-    pub async fn record_store_marked(&self) -> Result<(), Failure> {
+    pub async fn record_store_marked(&self) -> Result<(), DbError> {
         self.write(sql!("UPDATE deployment SET store_marked = TRUE")).await.map(drop)
     }
 
     /// Says that this replica is alive for another lease, which Docker daemon it reaches, and what it can do.
-    pub async fn heartbeat(&self, place: &str) -> Result<(), Failure> {
+    pub async fn heartbeat(&self, place: &str) -> Result<(), DbError> {
         let upsert = "INSERT INTO replicas (id, place, expires_at, capabilities) VALUES ($1, $2, {now} + $3, $4)
                       ON CONFLICT (id) DO UPDATE SET place = excluded.place, expires_at = excluded.expires_at";
         let capabilities = Capability::ALL.map(Capability::name).join(" ");
@@ -49,11 +49,11 @@ impl Database {
     }
 
     /// Fails while a replica that lacks the capability may be alive. `feature` names what was asked for, for people.
-    pub async fn require_of_all_replicas(&self, capability: Capability, feature: &str) -> Result<(), Failure> {
+    pub async fn require_of_all_replicas(&self, capability: Capability, feature: &str) -> Result<(), DbError> {
         let select = "SELECT capabilities FROM replicas WHERE expires_at > {now} - $1";
         for replica in self.read(sql!(select, self.lease * SILENT_LEASES)).await? {
             if !replica.get::<String>("capabilities")?.split(' ').any(|name| name == capability.name()) {
-                return Err(Reason::UpgradeUnfinished.because(format!(
+                return Err(DbErrorKind::UpgradeUnfinished.because(format!(
                     "{feature} is off while replicas of an older release are running; finish the upgrade, then try again"
                 )));
             }
@@ -61,17 +61,17 @@ impl Database {
         Ok(())
     }
 
-    pub async fn leave(&self) -> Result<(), Failure> {
+    pub async fn leave(&self) -> Result<(), DbError> {
         self.write(sql!("DELETE FROM replicas WHERE id = $1", self.replica)).await.map(drop)
     }
 
     /// For a process that knows it is the only one: ends its predecessor's leases without waiting for them.
-    pub async fn succeed_all_replicas(&self) -> Result<(), Failure> {
+    pub async fn succeed_all_replicas(&self) -> Result<(), DbError> {
         self.write(sql!("DELETE FROM replicas")).await?;
         self.write(sql!("UPDATE sessions SET due_at = {now} WHERE due_at > {now}")).await.map(drop)
     }
 
-    pub async fn forget_dead_replicas(&self) -> Result<(), Failure> {
+    pub async fn forget_dead_replicas(&self) -> Result<(), DbError> {
         self.write(sql!("DELETE FROM replicas WHERE expires_at < {now} - $1", self.lease * SILENT_LEASES))
             .await
             .map(drop)

@@ -4,19 +4,19 @@
 //! spare ──► active ◄──► warm         any state ──► retired ──► destroyed, and its row removed
 //! ```
 //! Only a session's lease holder makes one active or warm. Anyone may retire a warm or spare one, since a single
-//! `UPDATE` decides between that and a claim. Only retired sandboxes, and those with no row, are ever destroyed.
+//! `UPDATE` decides between that and a lease holder taking it. Only retired sandboxes, and those with no row, are ever destroyed.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use cairn_shared::identity::Identity;
-use cairn_shared::{Failure, Reason};
 
 use super::sql::Query;
 use super::{Database, Lease, Row, Signal, Tx, each, one, sql};
-use crate::name::Name;
-use crate::provider::Address;
-use crate::time;
+use crate::db::{DbError, DbErrorKind};
+use crate::model::{Address, Generation, Name, SessionId};
+use crate::support::error::ErrorKind;
+use crate::support::time;
 
 const RETIRE: &str =
     "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
@@ -37,7 +37,7 @@ pub struct NewSandbox<'a> {
 #[derive(Clone)]
 pub struct StoredSandbox {
     pub address: Address,
-    pub generation: i64,
+    pub generation: Generation,
     pub place: String,
     pub fingerprint: String,
     pub identity: Identity,
@@ -49,7 +49,7 @@ pub struct StoredSandbox {
 
 impl Database {
     /// Records a session's next sandbox before it is created, and retires the last. Returns its generation.
-    pub async fn record_sandbox(&self, lease: &Lease, new: &NewSandbox<'_>) -> Result<i64, Failure> {
+    pub async fn record_sandbox(&self, lease: &Lease, new: &NewSandbox<'_>) -> Result<Generation, DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         tx.run(self.insert_sandbox(new, None)?).await?;
         let assigned = tx.assign(lease, &new.address.id).await?;
@@ -58,11 +58,11 @@ impl Database {
     }
 
     /// Records a spare before it is created. It can be taken once it has a certificate.
-    pub async fn record_spare(&self, new: &NewSandbox<'_>, keep: Duration) -> Result<(), Failure> {
+    pub async fn record_spare(&self, new: &NewSandbox<'_>, keep: Duration) -> Result<(), DbError> {
         self.write(self.insert_sandbox(new, Some(keep))?).await.map(drop)
     }
 
-    fn insert_sandbox(&self, new: &NewSandbox<'_>, keep: Option<Duration>) -> Result<Query, Failure> {
+    fn insert_sandbox(&self, new: &NewSandbox<'_>, keep: Option<Duration>) -> Result<Query, DbError> {
         let NewSandbox { address, agent, place, fingerprint, lifetime, nonce, identity } = *new;
         Ok(sql!(
             "INSERT INTO sandboxes (id, state, agent, address, place, fingerprint, replica_id, nonce,
@@ -71,7 +71,7 @@ impl Database {
              ON CONFLICT DO NOTHING",
             &*address.id,
             agent,
-            serde_json::to_string(address).map_err(Failure::internal)?,
+            serde_json::to_string(address).map_err(DbError::internal)?,
             place,
             fingerprint,
             self.replica,
@@ -83,7 +83,7 @@ impl Database {
         ))
     }
 
-    pub async fn pin_certificate(&self, id: &str, certificate: &[u8]) -> Result<(), Failure> {
+    pub async fn record_certificate(&self, id: &str, certificate: &[u8]) -> Result<(), DbError> {
         let update = "UPDATE sandboxes SET server_certificate = $2 WHERE id = $1 AND state <> 'retired' RETURNING id";
         self.write(sql!(update, id, certificate)).await?.first().map(drop).ok_or_else(retired_meanwhile)
     }
@@ -94,7 +94,7 @@ impl Database {
         lease: &Lease,
         agent: &Name,
         fingerprint: &str,
-    ) -> Result<Option<StoredSandbox>, Failure> {
+    ) -> Result<Option<StoredSandbox>, DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         let select = "SELECT id FROM sandboxes WHERE state = 'spare' AND replica_id = $1 AND agent = $2
                       AND fingerprint = $3 AND server_certificate IS NOT NULL ORDER BY changed_at LIMIT 1 {skip_locked}";
@@ -105,7 +105,7 @@ impl Database {
     }
 
     /// Retires this replica's spares for `agent` that are out of date or unfinished, and counts the rest.
-    pub async fn tidy_spares(&self, agent: &Name, fingerprint: &str) -> Result<u64, Failure> {
+    pub async fn tidy_spares(&self, agent: &Name, fingerprint: &str) -> Result<u64, DbError> {
         let mine = "state = 'spare' AND replica_id = $1 AND agent = $2";
         let stale = format!("{RETIRE} WHERE {mine} AND (fingerprint <> $3 OR server_certificate IS NULL) RETURNING id");
         self.retire(sql!(stale, self.replica, agent, fingerprint)).await?;
@@ -114,13 +114,13 @@ impl Database {
     }
 
     /// Records what a warm sandbox holds in memory. False if it is no longer warm.
-    pub async fn record_memory(&self, id: &str, bytes: u64) -> Result<bool, Failure> {
+    pub async fn record_memory(&self, id: &str, bytes: u64) -> Result<bool, DbError> {
         let update = "UPDATE sandboxes SET memory_bytes = $2 WHERE id = $1 AND state = 'warm' RETURNING id";
         Ok(!self.write(sql!(update, id, bytes)).await?.is_empty())
     }
 
     /// Retires the least recently used warm sandboxes of a place, until the rest fit in `bytes`.
-    pub async fn cap_warm_memory(&self, place: &str, bytes: u64) -> Result<(), Failure> {
+    pub async fn cap_warm_memory(&self, place: &str, bytes: u64) -> Result<(), DbError> {
         let over = "SELECT id FROM (SELECT id, SUM(memory_bytes) OVER (ORDER BY changed_at DESC, id) AS total
                     FROM sandboxes WHERE state = 'warm' AND place = $1) AS warm WHERE total > $2";
         if self.read(sql!(over, place, bytes)).await?.is_empty() {
@@ -130,7 +130,7 @@ impl Database {
     }
 
     /// Retires idle sandboxes whose time is up, and spares whose replica is gone.
-    pub async fn retire_expired(&self) -> Result<(), Failure> {
+    pub async fn retire_expired(&self) -> Result<(), DbError> {
         let expired = "(state IN ('warm', 'spare') AND expires_at <= {now})
                        OR (state = 'spare' AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now}))";
         self.retire(sql!(format!("{RETIRE} WHERE {expired} RETURNING id"))).await?;
@@ -140,7 +140,7 @@ impl Database {
             .map(drop)
     }
 
-    async fn retire(&self, update: Query) -> Result<(), Failure> {
+    async fn retire(&self, update: Query) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
         if !tx.run(update).await?.is_empty() {
             tx.signal(Signal::Retired);
@@ -149,7 +149,7 @@ impl Database {
     }
 
     /// Those for this replica to destroy. Each is first left to the one that used it last, which may be pausing it.
-    pub async fn retired_sandboxes(&self) -> Result<Vec<StoredSandbox>, Failure> {
+    pub async fn retired_sandboxes(&self) -> Result<Vec<StoredSandbox>, DbError> {
         let select = format!(
             "SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' AND (replica_id = $1 OR changed_at < {{now}} - $2
                  OR replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {{now}}))
@@ -159,21 +159,21 @@ impl Database {
     }
 
     /// Whether a session has a retired sandbox that is not yet destroyed.
-    pub async fn has_retired_sandbox(&self, session_id: i64) -> Result<bool, Failure> {
+    pub async fn has_retired_sandbox(&self, session_id: SessionId) -> Result<bool, DbError> {
         Ok(!self.read(sql!("SELECT id FROM sandboxes WHERE retired_from = $1", session_id)).await?.is_empty())
     }
 
-    pub async fn recorded_sandboxes(&self) -> Result<HashSet<String>, Failure> {
+    pub async fn recorded_sandboxes(&self) -> Result<HashSet<String>, DbError> {
         self.read(sql!("SELECT id FROM sandboxes")).await?.iter().map(|row| row.get("id")).collect()
     }
 
-    pub async fn forget_sandbox(&self, id: &str) -> Result<(), Failure> {
+    pub async fn forget_sandbox(&self, id: &str) -> Result<(), DbError> {
         self.write(sql!("DELETE FROM sandboxes WHERE id = $1 AND state = 'retired'", id)).await.map(drop)
     }
 }
 
 impl Tx {
-    pub(super) async fn retire_sandbox_of(&mut self, session_id: i64) -> Result<(), Failure> {
+    pub(super) async fn retire_sandbox_of(&mut self, session_id: SessionId) -> Result<(), DbError> {
         if !self.run(sql!(format!("{RETIRE} WHERE session_id = $1 RETURNING id"), session_id)).await?.is_empty() {
             self.signal(Signal::Retired);
         }
@@ -183,9 +183,9 @@ impl Tx {
     /// For a new lease holder. A sandbox that was left active without having had the prompt is of no use.
     pub(super) async fn take_sandbox_of(
         &mut self,
-        session_id: i64,
+        session_id: SessionId,
         prompted: bool,
-    ) -> Result<Option<StoredSandbox>, Failure> {
+    ) -> Result<Option<StoredSandbox>, DbError> {
         let take = format!(
             "UPDATE sandboxes SET state = 'active', replica_id = $3, changed_at = {{now}}
              WHERE session_id = $1 AND ($2 OR (state = 'warm' AND expires_at > {{now}})) RETURNING {COLUMNS}"
@@ -197,21 +197,21 @@ impl Tx {
         taken.as_ref().map(sandbox).transpose()
     }
 
-    pub(super) async fn keep_sandbox_warm(&mut self, session_id: i64, warm: Duration) -> Result<(), Failure> {
+    pub(super) async fn keep_sandbox_warm(&mut self, session_id: SessionId, warm: Duration) -> Result<(), DbError> {
         let update =
             "UPDATE sandboxes SET state = 'warm', expires_at = {now} + $2, changed_at = {now} WHERE session_id = $1";
         self.run(sql!(update, session_id, warm)).await.map(drop)
     }
 
     /// Makes a spare the session's next generation. Repeating it changes nothing.
-    async fn assign(&mut self, lease: &Lease, id: &str) -> Result<StoredSandbox, Failure> {
+    async fn assign(&mut self, lease: &Lease, id: &str) -> Result<StoredSandbox, DbError> {
         let select = format!("SELECT {COLUMNS} FROM sandboxes WHERE id = $1 AND session_id = $2");
         if let Some(assigned) = self.run(sql!(select, id, lease.session_id)).await?.first() {
             return sandbox(assigned);
         }
         self.retire_sandbox_of(lease.session_id).await?;
         let next = "UPDATE sessions SET generation = generation + 1 WHERE id = $1 RETURNING generation";
-        let generation: i64 = one(self.run(sql!(next, lease.session_id)).await?)?.get("generation")?;
+        let generation: Generation = one(self.run(sql!(next, lease.session_id)).await?)?.get("generation")?;
         let update = format!(
             "UPDATE sandboxes SET state = 'active', session_id = $2, generation = $3, changed_at = {{now}}
              WHERE id = $1 AND state = 'spare' RETURNING {COLUMNS}"
@@ -220,11 +220,11 @@ impl Tx {
     }
 }
 
-fn retired_meanwhile() -> Failure {
-    Reason::SandboxLost.because("the sandbox was retired while it started")
+fn retired_meanwhile() -> DbError {
+    DbErrorKind::SandboxRetired.because("the sandbox was retired while it started")
 }
 
-fn sandbox(row: &Row) -> Result<StoredSandbox, Failure> {
+fn sandbox(row: &Row) -> Result<StoredSandbox, DbError> {
     Ok(StoredSandbox {
         address: row.json("address")?,
         generation: row.get("generation")?,

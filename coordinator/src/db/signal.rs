@@ -7,7 +7,6 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use cairn_shared::Failure;
 use cairn_shared::sync::lock;
 use serde::{Deserialize, Serialize};
 use sqlx::postgres::PgListener;
@@ -15,19 +14,21 @@ use tokio::sync::watch;
 
 use super::sql::classify;
 use super::{Database, Pools, sql};
+use crate::db::DbError;
+use crate::model::{EventNumber, ReplicaId, RunId, SessionId};
 
 const CHANNEL: &str = "cairn";
 /// Stands for the last event of a run that has ended or is gone.
-const ENDED: i64 = i64::MAX;
+const ENDED: EventNumber = EventNumber(i64::MAX);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Signal {
     /// A session is due.
     Queue,
     /// This run has new events.
-    Run(i64),
+    Run(RunId),
     /// This session's lease was taken from its holder.
-    Fenced(i64),
+    Fenced(SessionId),
     /// A sandbox was retired.
     Retired,
     /// A schedule changed.
@@ -42,14 +43,14 @@ pub(super) struct Subscribers(Mutex<HashMap<Signal, Topic>>);
 struct Topic {
     sent: watch::Sender<()>,
     /// For a run: its last event, as of the last poll.
-    polled: watch::Sender<i64>,
+    polled: watch::Sender<EventNumber>,
 }
 
 pub struct Subscription {
     db: Database,
     wanted: Signal,
     sent: watch::Receiver<()>,
-    polled: watch::Receiver<i64>,
+    polled: watch::Receiver<EventNumber>,
 }
 
 impl Subscription {
@@ -59,7 +60,7 @@ impl Subscription {
     }
 
     /// For [`Signal::Run`]: returns when the run may have an event after `cursor`, or may have ended.
-    pub async fn wait_for_events(&mut self, cursor: i64) {
+    pub async fn wait_for_events(&mut self, cursor: EventNumber) {
         tokio::select! {
             _ = self.sent.changed() => {}
             _ = self.polled.wait_for(|last| *last > cursor || *last == ENDED) => {}
@@ -105,12 +106,12 @@ impl Database {
     }
 
     /// Passes on what other replicas send, until the connection is lost.
-    pub async fn relay_signals(&self) -> Result<(), Failure> {
+    pub async fn relay_signals(&self) -> Result<(), DbError> {
         let Pools::Postgres(pool) = &self.pools else { return std::future::pending().await };
         let mut listener = PgListener::connect_with(pool).await.map_err(classify)?;
         listener.listen(CHANNEL).await.map_err(classify)?;
         while let Some(notification) = listener.try_recv().await.map_err(classify)? {
-            let (sender, sent): (i64, Vec<serde_json::Value>) =
+            let (sender, sent): (ReplicaId, Vec<serde_json::Value>) =
                 serde_json::from_str(notification.payload()).unwrap_or_default();
             // One by one, since a later release may send signals that this one does not know.
             let known = sent.into_iter().filter_map(|signal| serde_json::from_value(signal).ok());
@@ -120,14 +121,14 @@ impl Database {
     }
 
     /// Wakes those who watch a run and have missed its signal.
-    pub async fn poll_watched_runs(&self) -> Result<(), Failure> {
+    pub async fn poll_watched_runs(&self) -> Result<(), DbError> {
         let topics = || lock(&self.local.subscribers.0);
         let run_id = |signal: &Signal| if let Signal::Run(id) = signal { Some(*id) } else { None };
-        let watched: Vec<i64> = topics().keys().filter_map(run_id).collect();
+        let watched: Vec<RunId> = topics().keys().filter_map(run_id).collect();
         for runs in watched.chunks(4096) {
             let mut query = sql!("SELECT id, last_event, state FROM runs WHERE id IN ");
             query.push_list(runs);
-            let mut unfinished = HashMap::<i64, i64>::new();
+            let mut unfinished = HashMap::<RunId, EventNumber>::new();
             for row in self.read(query).await? {
                 if matches!(&*row.get::<String>("state")?, "queued" | "running") {
                     unfinished.insert(row.get("id")?, row.get("last_event")?);

@@ -7,17 +7,17 @@ use std::borrow::Cow;
 use std::fmt::Write;
 use std::time::Duration;
 
-use cairn_shared::failure::chain;
 use cairn_shared::format::Digest;
-use cairn_shared::{Failure, Reason};
 use sqlx::postgres::PgRow;
 use sqlx::sqlite::SqliteRow;
 use sqlx::{AssertSqlSafe, Decode, PgConnection, Postgres, Row as _, Sqlite, SqliteConnection, Type};
 
-use crate::name::Name;
+use crate::db::{DbError, DbErrorKind};
+use crate::model::{Name, Number};
+use crate::support::error::ErrorKind;
 
 /// No query should come near this. It ends the wait for a server that has silently gone.
-const QUERY_TIME: Duration = Duration::from_secs(60);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 macro_rules! sql {
     ($text:expr $(, $value:expr)* $(,)?) => {
@@ -100,7 +100,7 @@ macro_rules! fetch {
 }
 
 impl Connection<'_> {
-    pub async fn fetch(self, Query { text, values }: Query) -> Result<Vec<Row>, Failure> {
+    pub async fn fetch(self, Query { text, values }: Query) -> Result<Vec<Row>, DbError> {
         let fill = |now, lock, skip| text.replace("{now}", now).replace("{lock}", lock).replace("{skip_locked}", skip);
         match self {
             Self::Postgres(connection) => {
@@ -115,8 +115,41 @@ impl Connection<'_> {
     }
 }
 
+/// A type that a column can be read as.
+pub(super) trait Column: Sized {
+    fn read(row: &Row, column: &str) -> Result<Self, DbError>;
+}
+
+macro_rules! columns {
+    ($($type:ty),*) => {$(
+        impl Column for $type {
+            fn read(row: &Row, column: &str) -> Result<Self, DbError> {
+                row.decode(column)
+            }
+        }
+    )*};
+}
+
+columns!(i64, bool, String, Vec<u8>, Option<i64>, Option<String>, Option<Vec<u8>>);
+
+impl<T: Number> Column for T {
+    fn read(row: &Row, column: &str) -> Result<Self, DbError> {
+        row.decode(column).map(T::new)
+    }
+}
+
+impl<T: Number> Column for Option<T> {
+    fn read(row: &Row, column: &str) -> Result<Self, DbError> {
+        Ok(row.decode::<Option<i64>>(column)?.map(T::new))
+    }
+}
+
 impl Row {
-    pub fn get<T>(&self, column: &str) -> Result<T, Failure>
+    pub fn get<T: Column>(&self, column: &str) -> Result<T, DbError> {
+        T::read(self, column)
+    }
+
+    fn decode<T>(&self, column: &str) -> Result<T, DbError>
     where
         T: for<'r> Decode<'r, Postgres> + for<'r> Decode<'r, Sqlite> + Type<Postgres> + Type<Sqlite>,
     {
@@ -127,46 +160,31 @@ impl Row {
         .map_err(classify)
     }
 
-    pub fn count(&self, column: &str) -> Result<u64, Failure> {
-        u64::try_from(self.get::<i64>(column)?).map_err(Failure::internal)
+    pub fn count(&self, column: &str) -> Result<u64, DbError> {
+        u64::try_from(self.get::<i64>(column)?).map_err(DbError::internal)
     }
 
-    pub fn name(&self, column: &str) -> Result<Name, Failure> {
+    pub fn name(&self, column: &str) -> Result<Name, DbError> {
         self.get(column).map(Name::trusted)
     }
 
-    pub fn digest(&self, column: &str) -> Result<Digest, Failure> {
-        Digest::try_from(&*self.get::<Vec<u8>>(column)?).map_err(Failure::internal)
+    pub fn digest(&self, column: &str) -> Result<Digest, DbError> {
+        Digest::try_from(&*self.get::<Vec<u8>>(column)?).map_err(DbError::internal)
     }
 
-    /// NULL reads as an empty message.
-    pub fn message<M: prost::Message + Default>(&self, column: &str) -> Result<M, Failure> {
-        M::decode(&*self.get::<Option<Vec<u8>>>(column)?.unwrap_or_default()).map_err(Failure::internal)
-    }
-
-    /// Like [`Self::message`], but fails if a later release wrote fields that this one would ignore.
-    pub fn whole_message<M: prost::Message + Default>(&self, column: &str) -> Result<M, Failure> {
-        let stored = self.get::<Vec<u8>>(column)?;
-        let message = M::decode(&*stored).map_err(Failure::internal)?;
-        if message.encoded_len() < stored.len() {
-            return Err(Reason::UpgradeUnfinished.because("it has a field that this release does not know"));
-        }
-        Ok(message)
-    }
-
-    pub fn json<T: serde::de::DeserializeOwned>(&self, column: &str) -> Result<T, Failure> {
-        serde_json::from_str(&self.get::<String>(column)?).map_err(Failure::internal)
+    pub fn json<T: serde::de::DeserializeOwned>(&self, column: &str) -> Result<T, DbError> {
+        serde_json::from_str(&self.get::<String>(column)?).map_err(DbError::internal)
     }
 }
 
-pub(super) async fn bounded<T>(work: impl Future<Output = Result<T, sqlx::Error>>) -> Result<T, Failure> {
+pub(super) async fn bounded<T>(work: impl Future<Output = Result<T, sqlx::Error>>) -> Result<T, DbError> {
     let timed_out = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
-    tokio::time::timeout(QUERY_TIME, work).await.unwrap_or_else(timed_out).map_err(classify)
+    tokio::time::timeout(QUERY_TIMEOUT, work).await.unwrap_or_else(timed_out).map_err(classify)
 }
 
-/// `database_unavailable` is for all that trying again may mend. The outcome of a write is then unknown.
-pub(super) fn classify(error: sqlx::Error) -> Failure {
-    let may_heal = match &error {
+/// Every error that a retry may mend is `Unavailable`.
+pub(super) fn classify(error: sqlx::Error) -> DbError {
+    let is_transient = match &error {
         sqlx::Error::Database(error) => match error.try_downcast_ref::<sqlx::postgres::PgDatabaseError>() {
             // Connection, idle transaction, authorisation, no such database, deadlock, resources, shutdown, I/O.
             Some(error) => ["08", "25", "28", "3D", "40", "53", "57", "58"].iter().any(|c| error.code().starts_with(c)),
@@ -179,11 +197,13 @@ pub(super) fn classify(error: sqlx::Error) -> Failure {
         sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::Protocol(_) | sqlx::Error::PoolTimedOut => true,
         _ => false,
     };
-    if may_heal {
-        Reason::DatabaseUnavailable
-            .because(format!("cannot use the database: {}; check that it is running and has space", chain(&error)))
+    if is_transient {
+        DbErrorKind::Unavailable
+            .because("cannot use the database")
+            .caused_by(error)
+            .with_remedy("check that it is running and has space")
     } else {
-        Failure::internal(format!("database: {}", chain(&error)))
+        DbErrorKind::Internal.because("a query failed").caused_by(error)
     }
 }
 
@@ -202,7 +222,7 @@ values! {
     u64 => |value| Self::Integer(Some(signed(value)));
     usize => |value| (value as u64).into();
     Option<i64> => |value| Self::Integer(value);
-    Duration => |value| crate::time::millis(value).into();
+    Duration => |value| crate::support::time::millis(value).into();
     bool => |value| Self::Flag(value);
     String => |value| Self::Text(value);
     &str => |value| Self::Text(value.to_owned());
@@ -210,6 +230,18 @@ values! {
     Vec<u8> => |value| Self::Bytes(value);
     &[u8] => |value| Self::Bytes(value.to_vec());
     Digest => |value| Self::Bytes(value.0.to_vec());
+}
+
+impl<T: Number> From<T> for Value {
+    fn from(number: T) -> Self {
+        Self::Integer(Some(number.get()))
+    }
+}
+
+impl<T: Number> From<Option<T>> for Value {
+    fn from(number: Option<T>) -> Self {
+        Self::Integer(number.map(T::get))
+    }
 }
 
 /// A count as SQL and the API take it.

@@ -1,8 +1,7 @@
 //! How often replicas have died while they had a run. `turn::trial` decides what follows from that.
 
-use cairn_shared::Failure;
-
 use super::{Database, Lease, Tx, one, sql};
+use crate::db::DbError;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Crashes {
@@ -12,7 +11,7 @@ pub struct Crashes {
 }
 
 impl Database {
-    pub async fn set_on_trial(&self, lease: &Lease, is_on_trial: bool) -> Result<(), Failure> {
+    pub async fn set_on_trial(&self, lease: &Lease, is_on_trial: bool) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         tx.run(sql!("UPDATE takeovers SET is_on_trial = $2 WHERE run_id = $1", lease.run_id, is_on_trial)).await?;
         tx.commit().await
@@ -21,7 +20,7 @@ impl Database {
 
 impl Tx {
     /// Records that this lease ends because its holder chose to end it.
-    pub(super) async fn record_release(&mut self, lease: &Lease) -> Result<(), Failure> {
+    pub(super) async fn record_release(&mut self, lease: &Lease) -> Result<(), DbError> {
         let upsert = "INSERT INTO takeovers (run_id, released_epoch) VALUES ($1, $2)
                       ON CONFLICT (run_id) DO UPDATE SET released_epoch = $2, is_on_trial = FALSE";
         self.run(sql!(upsert, lease.run_id, lease.epoch)).await.map(drop)
@@ -29,7 +28,7 @@ impl Tx {
 
     /// For a new lease on a run that has had one before. Counts a crash, unless the last lease was released or
     /// `is_excused`.
-    pub(super) async fn record_takeover(&mut self, lease: &Lease, is_excused: bool) -> Result<Crashes, Failure> {
+    pub(super) async fn record_takeover(&mut self, lease: &Lease, is_excused: bool) -> Result<Crashes, DbError> {
         // The epoch rose once when the last lease was released, and again for this one.
         let upsert = "
             INSERT INTO takeovers (run_id, crashes) VALUES ($1, $3) ON CONFLICT (run_id) DO UPDATE SET
@@ -37,7 +36,7 @@ impl Tx {
                 trial_crashes = takeovers.trial_crashes + CASE WHEN takeovers.is_on_trial THEN $3 ELSE 0 END,
                 is_on_trial = FALSE
             RETURNING crashes, trial_crashes";
-        let row = one(self.run(sql!(upsert, lease.run_id, lease.epoch - 2, i64::from(!is_excused))).await?)?;
+        let row = one(self.run(sql!(upsert, lease.run_id, lease.epoch.0 - 2, i64::from(!is_excused))).await?)?;
         Ok(Crashes { in_all: row.count("crashes")?, on_trial: row.count("trial_crashes")? })
     }
 }

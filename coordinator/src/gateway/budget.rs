@@ -11,7 +11,7 @@ use hyper::body::{Body, Incoming};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::message::Rejection;
-use crate::config::Size;
+use crate::support::units::Size;
 
 /// For one run, and so also for one request. The model APIs take less than this.
 pub const RUN_BYTES: usize = 64 * MIB;

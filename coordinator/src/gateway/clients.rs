@@ -7,7 +7,7 @@ use cairn_shared::Failure;
 use reqwest::{Client, redirect};
 use rustls::ClientConfig;
 
-use crate::tls::trusting_this_hosts_roots;
+use crate::support::tls::trusting_this_hosts_roots;
 
 const CONNECT: Duration = Duration::from_secs(10);
 /// A model may think for minutes before its first byte.

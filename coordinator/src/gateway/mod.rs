@@ -16,21 +16,23 @@ mod web_fetch;
 use std::sync::Arc;
 
 use cairn_shared::Failure;
-use cairn_shared::proto::format::v1::RepositoryPin;
 use tokio::sync::mpsc;
 
 use self::budget::{Budget, Pool};
 use self::clients::Clients;
 use self::egress::{Egress, Policy};
 pub use self::egress::{Network, SystemNetwork};
+use self::git::Remote;
+pub use self::git::{RemoteError, RemoteErrorKind};
 use self::model::Model;
-pub use self::notice::Notice;
 use self::notice::Notices;
+pub use self::notice::{HostRefusal, Notice};
 pub use self::route::Route;
 use self::web_fetch::WebFetch;
-use crate::config::{Agent, Config, Models};
-use crate::repository::{self, Location, Remote};
-use crate::secret::Secrets;
+use crate::config::{Config, Models};
+use crate::model::AccessPolicy;
+use crate::model::repository::Revision;
+use crate::support::secret::Secrets;
 
 pub struct Gateway {
     models: Models,
@@ -53,34 +55,27 @@ impl Gateway {
     /// What one run's sandbox can reach.
     pub fn route(
         &self,
-        agent: &Agent,
-        repository: Option<&RepositoryPin>,
+        access: &AccessPolicy,
+        repository: Option<&Revision>,
         notices: mpsc::Sender<Notice>,
     ) -> Result<Arc<Route>, Failure> {
         let notices = Arc::new(Notices::new(notices));
-        let policy = Policy::of(agent).map_err(|(key, fault)| Failure::internal(format!("{key} {fault}")))?;
+        let egress = Arc::new(Egress::new(Policy::of(access), self.network.clone(), notices.clone()));
         Ok(Arc::new(Route {
-            model: Model::for_agent(agent, &self.models, &self.secrets, &self.clients, notices.clone())?,
-            remote: repository.map(|pin| self.remote(agent, pin)),
-            egress: Egress::new(policy, self.network.clone(), notices),
-            web_fetch: agent.web_fetch.then(|| WebFetch::new(self.clients.tls.clone())),
+            model: Model::for_agent(access, &self.models, &self.secrets, &self.clients, notices)?,
+            remote: repository.map(|revision| self.remote(access, revision)),
+            web_fetch: access.web_fetch.then(|| WebFetch::new(egress.clone(), self.clients.tls.clone())),
+            egress,
             budget: Budget::new(&self.memory),
         }))
     }
 
     /// Asks the remote, and fills in the branch and the commit.
-    pub async fn resolve(&self, agent: &Agent, wanted: &RepositoryPin) -> Result<RepositoryPin, Failure> {
-        self.remote(agent, wanted)?.resolve(wanted).await
+    pub async fn resolve(&self, access: &AccessPolicy, wanted: &Revision) -> Result<Revision, RemoteError> {
+        self.remote(access, wanted)?.resolve(wanted).await
     }
 
-    fn remote(&self, agent: &Agent, pin: &RepositoryPin) -> Result<Remote, Failure> {
-        let location = Location::parse(&pin.url)?;
-        Remote::new(self.clients.choose(location.is_loopback()), location, agent, &self.secrets)
+    fn remote(&self, access: &AccessPolicy, revision: &Revision) -> Result<Remote, RemoteError> {
+        Remote::new(&revision.url, &access.repository, &self.clients, &self.secrets)
     }
-}
-
-/// Checks an agent's hosts and repository. An error is the key at fault, and the rest of a sentence about it.
-pub fn validate(agent: &Agent) -> Result<(), (&'static str, String)> {
-    Policy::of(agent)?;
-    repository::validate(agent).map_err(|fault| ("repository", fault))
 }

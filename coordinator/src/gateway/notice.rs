@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use cairn_shared::Failure;
-use cairn_shared::proto::v1::HostRefused;
 use tokio::sync::{Mutex, mpsc};
 
 const MOST_STATUSES: usize = 200;
@@ -13,15 +12,25 @@ const MOST_REFUSALS: usize = 100;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
     Status(String),
-    HostRefused(HostRefused),
+    HostRefused(HostRefusal),
     /// Fails the run at once. It is sent before the harness sees the error.
     Fatal(Failure),
+}
+
+/// A connection that the gateway did not allow.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostRefusal {
+    pub host: String,
+    pub port: u16,
+    pub message: String,
+    /// The line of configuration that would allow it. Empty if none would.
+    pub remedy: String,
 }
 
 pub struct Notices {
     sender: mpsc::Sender<Notice>,
     statuses: AtomicUsize,
-    refused: Mutex<HashSet<(String, i32)>>,
+    refused: Mutex<HashSet<(String, u16)>>,
 }
 
 impl Notices {
@@ -36,7 +45,7 @@ impl Notices {
     }
 
     /// Reports each host and port once.
-    pub async fn refusal(&self, refusal: HostRefused) {
+    pub async fn refusal(&self, refusal: HostRefusal) {
         let mut refused = self.refused.lock().await;
         if refused.len() == MOST_REFUSALS || !refused.insert((refusal.host.clone(), refusal.port)) {
             return;

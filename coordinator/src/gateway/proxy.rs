@@ -7,9 +7,10 @@ use http::{HeaderValue, StatusCode, Uri, Version};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use super::egress::{self, Destination, Egress};
-use super::message::{self, Rejection, Request, Response};
-use crate::provider::Pipe;
+use super::egress::{Destination, Egress};
+use super::message::{Rejection, Request, Response};
+use super::{egress, message};
+use crate::support::Pipe;
 
 const BUFFER_BYTES: usize = 64 * KIB;
 

@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_shared::Failure;
 use cairn_shared::gateway::{GIT, MCP};
 use cairn_shared::limits::KIB;
 use http::header::CONNECTION;
@@ -16,13 +15,14 @@ use tokio::sync::Mutex;
 
 use super::budget::Budget;
 use super::egress::Egress;
-use super::git;
-use super::message::{self, Rejection, Request, Response};
+use super::git::Remote;
+use super::message::{Rejection, Request, Response};
 use super::model::Model;
-use super::proxy::{self, Tunnel};
+use super::proxy::Tunnel;
 use super::web_fetch::WebFetch;
-use crate::provider::Pipe;
-use crate::repository::Remote;
+use super::{git, message, proxy};
+use crate::gateway::RemoteError;
+use crate::support::Pipe;
 
 const HEAD_BYTES: usize = 64 * KIB;
 const WAIT_FOR_HEAD: Duration = Duration::from_secs(15);
@@ -31,8 +31,8 @@ const WAIT_FOR_HEAD: Duration = Duration::from_secs(15);
 pub struct Route {
     pub(super) model: Option<Model>,
     /// An error if the session's repository is not one that this agent may use, as after a fork to another agent.
-    pub(super) remote: Option<Result<Remote, Failure>>,
-    pub(super) egress: Egress,
+    pub(super) remote: Option<Result<Remote, RemoteError>>,
+    pub(super) egress: Arc<Egress>,
     pub(super) web_fetch: Option<WebFetch>,
     pub(super) budget: Budget,
 }
@@ -83,7 +83,7 @@ impl Route {
         } else if let Some(remote) = self.remote.as_ref().filter(|_| path.starts_with(GIT)) {
             git::forward(remote.as_ref().map_err(git::rejection)?, request, &self.budget).await
         } else if let Some(web_fetch) = self.web_fetch.as_ref().filter(|_| path == MCP) {
-            web_fetch.serve(request, &self.egress, &self.budget).await
+            web_fetch.serve(request, &self.budget).await
         } else {
             Err(Rejection::new(StatusCode::NOT_FOUND, "the gateway serves no such request for this agent"))
         }

@@ -1,6 +1,8 @@
 //! The life of a sandbox: recorded, created and claimed, paused between turns, and destroyed once retired.
 
-mod link;
+mod connection;
+mod error;
+pub mod provider;
 mod reconcile;
 mod spares;
 
@@ -8,23 +10,25 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use cairn_shared::handshake;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::supervisor::v1::{Claim, ParkRequest, PingRequest};
 use cairn_shared::sync::lock;
-use cairn_shared::{Failure, Reason, handshake};
-pub use link::{Link, QUICK, SLOW, from_sandbox, lost};
+pub use connection::{CALL_TIMEOUT, LONG_CALL_TIMEOUT, SupervisorConnection};
+pub use error::{SandboxError, SandboxErrorKind};
 use tokio::sync::Notify;
 
-use crate::config::{Agent, Config, ProviderKind, Size};
-use crate::db::{Database, Lease, NewSandbox, StoredSandbox, persist};
-use crate::failpoint;
-use crate::name::Name;
-use crate::provider::agentcore::AgentCore;
-use crate::provider::docker::Docker;
-use crate::provider::{Address, Blueprint, Provider};
+use crate::config::Config;
+use crate::db::{Database, Lease, NewSandbox, StoredSandbox, failpoint, retry_while_down};
+use crate::model::{Address, Agent, Epoch, Generation, Name, ProviderKind};
+use crate::sandbox::provider::agentcore::AgentCore;
+use crate::sandbox::provider::docker::Docker;
+use crate::sandbox::provider::{Blueprint, Provider};
+use crate::support::error::ErrorKind;
+use crate::support::units::Size;
 
 /// How long a supervisor waits for a coordinator, beyond its warm window, before it exits.
-const UNWANTED: Duration = Duration::from_secs(30 * 60);
+const ABANDONED_AFTER: Duration = Duration::from_secs(30 * 60);
 /// A turn that follows within this never pays for a pause.
 const PAUSE_DELAY: Duration = Duration::from_millis(50);
 
@@ -33,15 +37,15 @@ pub struct Sandboxes {
     docker: Arc<dyn Provider>,
     agentcore: Arc<dyn Provider>,
     warm_memory: Option<Size>,
-    links: Mutex<HashMap<String, Arc<Link>>>,
+    connections: Mutex<HashMap<String, Arc<SupervisorConnection>>>,
     spare_taken: Notify,
 }
 
 /// A sandbox that serves a session.
 #[derive(Clone)]
 pub struct Sandbox {
-    pub link: Arc<Link>,
-    pub generation: i64,
+    pub connection: Arc<SupervisorConnection>,
+    pub generation: Generation,
 }
 
 /// What a sandbox for one agent would be, here and now.
@@ -53,8 +57,8 @@ pub struct Plan<'a> {
     blueprint: Blueprint,
 }
 
-/// A sandbox's address and keys, made before anything else knows of it.
-struct Birth {
+/// A new sandbox's address and keys. They are recorded in the database before the sandbox is created.
+struct Registration {
     address: Address,
     nonce: [u8; 32],
     identity: Identity,
@@ -67,7 +71,7 @@ impl Sandboxes {
             docker: Arc::new(Docker::new(&config.docker, deployment)),
             agentcore: Arc::new(AgentCore::new(&config.agentcore)),
             warm_memory: config.limits.warm_memory,
-            links: Mutex::default(),
+            connections: Mutex::default(),
             spare_taken: Notify::new(),
         }
     }
@@ -77,101 +81,124 @@ impl Sandboxes {
         self.provider(kind).place().await.unwrap_or_default()
     }
 
-    pub async fn plan<'a>(&self, agent_name: &'a Name, agent: &'a Agent) -> Result<Plan<'a>, Failure> {
-        let provider = self.provider(agent.provider);
-        let (place, blueprint) = (provider.place().await?, provider.blueprint(agent).await?);
+    pub async fn plan<'a>(&self, agent_name: &'a Name, agent: &'a Agent) -> Result<Plan<'a>, SandboxError> {
+        let provider = self.provider(agent.provider.kind());
+        let (place, blueprint) = (provider.place().await?, provider.blueprint(&agent.provider).await?);
         Ok(Plan { agent_name, agent, provider, place, blueprint })
     }
 
     /// Resumes a sandbox that already exists.
-    pub async fn wake(&self, stored: &StoredSandbox) -> Result<Sandbox, Failure> {
+    pub async fn resume(&self, stored: &StoredSandbox) -> Result<Sandbox, SandboxError> {
         let provider = self.provider(stored.address.provider);
         if provider.place().await? != stored.place {
-            return Err(Reason::SandboxUnreachable.because(
+            return Err(SandboxErrorKind::Unreachable.because(
                 "the sandbox is on a Docker daemon that no running replica reaches; send the prompt again, and the \
                  head is restored here",
             ));
         }
-        let new =
-            || Link::new(stored.address.clone(), provider, stored.identity.clone(), stored.server_certificate.clone());
-        let link = self.links().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
-        if link.has_pipe() {
-            // Calls wait in the pipe, and a container runs well before Docker has finished saying so.
-            link.resume_soon();
+        let new = || {
+            SupervisorConnection::new(
+                stored.address.clone(),
+                provider,
+                stored.identity.clone(),
+                stored.server_certificate.clone(),
+            )
+        };
+        let connection = self.connections().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
+        if connection.has_pipe() {
+            // Do not wait for Docker's reply to the unpause, which comes well after the container is running again. A call
+            // that is sent too early just waits in the open pipe.
+            connection.resume_soon();
         } else {
-            link.resume().await;
+            connection.resume().await;
         }
-        Ok(Sandbox { link, generation: stored.generation })
+        Ok(Sandbox { connection, generation: stored.generation })
     }
 
     /// Begins to resume a warm sandbox while its next run is still being queued. That needs no lease, since the agent's
     /// processes stay frozen until a turn thaws them.
     pub fn expect_turn(&self, sandbox_id: &str) {
-        if let Some(link) = self.links().get(sandbox_id) {
-            link.resume_soon();
+        if let Some(connection) = self.connections().get(sandbox_id) {
+            connection.resume_soon();
         }
     }
 
     /// One of this replica's spares, if it has a good one. The session's last sandbox is then retired.
-    pub async fn take_spare(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Option<Sandbox>, Failure> {
+    pub async fn take_spare(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Option<Sandbox>, SandboxError> {
         if plan.agent.spare == 0 {
             return Ok(None);
         }
-        let taken = persist(|| self.db.take_spare(lease, plan.agent_name, &plan.blueprint.fingerprint)).await?;
+        let taken =
+            retry_while_down(|| self.db.take_spare(lease, plan.agent_name, &plan.blueprint.fingerprint)).await?;
         let Some(spare) = taken.filter(|spare| plan.suits(spare)) else { return Ok(None) };
-        let sandbox = self.wake(&spare).await?;
-        let ping = |mut client: link::Client| async move { client.ping(PingRequest { epoch: lease.epoch }).await };
-        Ok(sandbox.link.call(QUICK, ping).await.is_ok().then_some(sandbox))
+        let sandbox = self.resume(&spare).await?;
+        let ping =
+            |mut client: connection::Client| async move { client.ping(PingRequest { epoch: lease.epoch.0 }).await };
+        Ok(sandbox.connection.call(CALL_TIMEOUT, ping).await.is_ok().then_some(sandbox))
     }
 
     /// The session's next generation. Its last sandbox is retired.
-    pub async fn create(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Sandbox, Failure> {
-        let birth = Birth::new(plan)?;
-        let record = birth.record(plan);
+    pub async fn create(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Sandbox, SandboxError> {
+        let registration = Registration::new(plan)?;
+        let record = registration.record(plan);
         failpoint::hit("before_record_sandbox").await?;
-        let generation = persist(|| self.db.record_sandbox(lease, &record)).await?;
+        let generation = retry_while_down(|| self.db.record_sandbox(lease, &record)).await?;
         failpoint::hit("before_create_sandbox").await?;
-        Ok(Sandbox { link: self.bring_up(birth, plan).await?, generation })
+        Ok(Sandbox { connection: self.start(registration, plan).await?, generation })
     }
 
-    async fn bring_up(&self, birth: Birth, plan: &Plan<'_>) -> Result<Arc<Link>, Failure> {
-        let Birth { address, nonce, identity } = birth;
+    async fn start(
+        &self,
+        registration: Registration,
+        plan: &Plan<'_>,
+    ) -> Result<Arc<SupervisorConnection>, SandboxError> {
+        let Registration { address, nonce, identity } = registration;
         let claim = Claim {
             version: handshake::VERSION.into(),
             nonce: nonce.to_vec(),
             client_certificate: identity.certificate.clone(),
-            idle_seconds: u32::try_from((plan.agent.warm.0 + UNWANTED).as_secs()).unwrap_or(u32::MAX),
+            idle_seconds: u32::try_from((plan.agent.warm.0 + ABANDONED_AFTER).as_secs()).unwrap_or(u32::MAX),
         };
-        let (reply, pipe) = plan.provider.create(&address, plan.agent, &claim).await?;
+        let (reply, pipe) = plan.provider.create(&address, &plan.agent.provider, &claim).await?;
         failpoint::hit("after_create_sandbox").await?;
-        let link = Arc::new(Link::new(address, plan.provider.clone(), identity, reply.server_certificate.clone()));
+        let connection = Arc::new(SupervisorConnection::new(
+            address,
+            plan.provider.clone(),
+            identity,
+            reply.server_certificate.clone(),
+        ));
         if let Some(pipe) = pipe {
-            link.adopt(pipe).await;
+            connection.adopt(pipe).await;
         }
-        self.links().insert(link.address.id.clone(), link.clone());
-        persist(|| self.db.pin_certificate(&link.address.id, &reply.server_certificate)).await?;
+        self.connections().insert(connection.address.id.clone(), connection.clone());
+        retry_while_down(|| self.db.record_certificate(&connection.address.id, &reply.server_certificate)).await?;
         failpoint::hit("after_claim_sandbox").await?;
-        Ok(link)
+        Ok(connection)
     }
 
     /// After a commit: pauses the sandbox, unless the next turn already has it, and keeps warm ones within memory.
-    pub async fn park(&self, link: &Link, epoch: i64) -> Result<(), Failure> {
+    pub async fn pause_after_turn(
+        &self,
+        connection: &SupervisorConnection,
+        Epoch(epoch): Epoch,
+    ) -> Result<(), SandboxError> {
         tokio::time::sleep(PAUSE_DELAY).await;
-        let parked = link.call(QUICK, |mut client| async move { client.park(ParkRequest { epoch }).await }).await?;
-        let host_memory = link.provider.host_memory().await?;
+        let usage =
+            connection.call(CALL_TIMEOUT, |mut client| async move { client.park(ParkRequest { epoch }).await }).await?;
+        let host_memory = connection.provider.host_memory().await?;
         {
-            let mut resumed_at = link.resumed_at.lock().await;
+            let mut resumed_at = connection.resumed_at.lock().await;
             // The figure is the sandbox's own word, so it is kept from overflowing a sum.
-            if !self.db.record_memory(&link.address.id, parked.memory_bytes.min(1 << 44)).await? {
+            if !self.db.record_memory(&connection.address.id, usage.memory_bytes.min(1 << 44)).await? {
                 return Ok(());
             }
             failpoint::hit("before_pause").await?;
             *resumed_at = None;
-            rest(link).await?;
+            pause(connection).await?;
         }
         let Some(host_memory) = host_memory else { return Ok(()) };
         let limit = self.warm_memory.map_or(host_memory / 2, |limit| limit.0);
-        self.db.cap_warm_memory(&link.provider.place().await?, limit).await
+        Ok(self.db.cap_warm_memory(&connection.provider.place().await?, limit).await?)
     }
 
     fn provider(&self, kind: ProviderKind) -> Arc<dyn Provider> {
@@ -181,16 +208,16 @@ impl Sandboxes {
         }
     }
 
-    fn links(&self) -> MutexGuard<'_, HashMap<String, Arc<Link>>> {
-        lock(&self.links)
+    fn connections(&self) -> MutexGuard<'_, HashMap<String, Arc<SupervisorConnection>>> {
+        lock(&self.connections)
     }
 }
 
-async fn rest(link: &Link) -> Result<(), Failure> {
-    if !link.provider.keeps_pipes() {
-        link.disconnect().await;
+async fn pause(connection: &SupervisorConnection) -> Result<(), SandboxError> {
+    if !connection.provider.keeps_pipes() {
+        connection.disconnect().await;
     }
-    link.provider.pause(&link.address).await
+    connection.provider.pause(&connection.address).await
 }
 
 impl Plan<'_> {
@@ -204,13 +231,13 @@ impl Plan<'_> {
     }
 }
 
-impl Birth {
-    fn new(plan: &Plan<'_>) -> Result<Self, Failure> {
+impl Registration {
+    fn new(plan: &Plan<'_>) -> Result<Self, SandboxError> {
         let id = hex::encode(rand::random::<[u8; 16]>());
         Ok(Self {
-            address: Address { provider: plan.agent.provider, id, locator: plan.blueprint.locator.clone() },
+            address: Address { provider: plan.agent.provider.kind(), id, locator: plan.blueprint.locator.clone() },
             nonce: rand::random(),
-            identity: Identity::generate().map_err(Failure::internal)?,
+            identity: Identity::generate().map_err(SandboxError::internal)?,
         })
     }
 

@@ -1,22 +1,21 @@
-//! Makes the providers agree with the database. This is the only place where a sandbox is destroyed.
+//! Makes the providers agree with the database. Every sandbox that has served a session is destroyed here.
 
 use std::collections::HashSet;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use cairn_shared::Failure;
 use cairn_shared::sync::lock;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::time::Instant;
 
 use super::Sandboxes;
-use crate::db::Signal;
-use crate::failpoint;
-use crate::metrics::BackgroundTask;
-use crate::provider::Address;
+use crate::db::{Signal, failpoint};
+use crate::model::Address;
+use crate::sandbox::SandboxError;
+use crate::support::metrics::BackgroundTask;
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const PARALLEL_DESTROYS: usize = 32;
 
 impl Sandboxes {
@@ -34,17 +33,17 @@ impl Sandboxes {
                 let unwanted = self.unwanted(is_listing).await;
                 lock(&task).report(unwanted)
             };
-            for address in beside(look, &mut destroys, &mut begun).await.unwrap_or_default() {
+            for address in while_destroying(look, &mut destroys, &mut begun).await.unwrap_or_default() {
                 if begun.len() < PARALLEL_DESTROYS && begun.insert(address.id.clone()) {
                     destroys.push(self.destroy_or_wait(address, &task));
                 }
             }
-            beside(retired.wait(LOOK_EVERY), &mut destroys, &mut begun).await;
+            while_destroying(retired.wait(POLL_INTERVAL), &mut destroys, &mut begun).await;
         }
     }
 
     /// Before a replica exits: destroys what is retired, and with that the replica's spares.
-    pub async fn destroy_unwanted(&self) -> Result<(), Failure> {
+    pub async fn destroy_unwanted(&self) -> Result<(), SandboxError> {
         let unwanted = self.unwanted(false).await?;
         futures::stream::iter(unwanted)
             .map(async |address| self.destroy(&address).await)
@@ -54,7 +53,7 @@ impl Sandboxes {
         Ok(())
     }
 
-    async fn unwanted(&self, is_listing: bool) -> Result<Vec<Address>, Failure> {
+    async fn unwanted(&self, is_listing: bool) -> Result<Vec<Address>, SandboxError> {
         self.db.retire_expired().await?;
         let mut unwanted = Vec::new();
         for retired in self.db.retired_sandboxes().await? {
@@ -64,7 +63,7 @@ impl Sandboxes {
         }
         if is_listing {
             // Rows come before sandboxes, so one that is listed first and has no row afterwards will never have one.
-            let mut seen: Vec<_> = self.links().values().map(|link| link.address.clone()).collect();
+            let mut seen: Vec<_> = self.connections().values().map(|connection| connection.address.clone()).collect();
             for provider in [&self.docker, &self.agentcore] {
                 seen.extend(provider.list().await.unwrap_or_default());
             }
@@ -78,26 +77,26 @@ impl Sandboxes {
     async fn destroy_or_wait(&self, address: Address, task: &Mutex<BackgroundTask>) -> String {
         let destroyed = self.destroy(&address).await;
         if lock(task).report(destroyed).is_none() {
-            tokio::time::sleep(5 * LOOK_EVERY).await;
+            tokio::time::sleep(5 * POLL_INTERVAL).await;
         }
         address.id
     }
 
-    async fn destroy(&self, address: &Address) -> Result<(), Failure> {
-        let link = self.links().remove(&address.id);
-        if let Some(link) = link {
+    async fn destroy(&self, address: &Address) -> Result<(), SandboxError> {
+        let connection = self.connections().remove(&address.id);
+        if let Some(connection) = connection {
             // Docker can deadlock on a pause that lands during a removal. No pause begins once it is retired.
-            drop(link.resumed_at.lock().await);
+            drop(connection.resumed_at.lock().await);
         }
         failpoint::hit("before_destroy").await?;
         self.provider(address.provider).destroy(address).await?;
         failpoint::hit("after_destroy").await?;
-        self.db.forget_sandbox(&address.id).await
+        Ok(self.db.forget_sandbox(&address.id).await?)
     }
 }
 
 /// Awaits `work` while the destroys that have begun go on.
-async fn beside<T>(
+async fn while_destroying<T>(
     work: impl Future<Output = T>,
     destroys: &mut FuturesUnordered<impl Future<Output = String>>,
     begun: &mut HashSet<String>,

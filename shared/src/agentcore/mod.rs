@@ -1,21 +1,22 @@
-//! What crosses Amazon Bedrock AgentCore: a claim in an invocation, and then byte pipes in WebSockets.
+//! How a coordinator and a supervisor talk through Amazon Bedrock AgentCore. The claim travels in the body of an
+//! invocation, and each byte pipe after that is a WebSocket.
 
 pub mod websocket;
 
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-/// Far more than a claim or its reply needs.
+/// The largest body of an invocation or its response. It is far more than a claim or its reply needs.
 pub const INVOCATION_BYTES: usize = 64 * 1024;
 
-/// AgentCore documents only JSON bodies.
+/// Wraps a protobuf message in JSON, the only kind of body that AgentCore documents.
 #[derive(Serialize, Deserialize)]
 struct Envelope {
     /// A protocol buffer, in hexadecimal.
     cairn: String,
 }
 
-/// The body of an invocation or of its response.
+/// Encodes a message as the body of an invocation or of its response.
 pub fn encode(message: &impl Message) -> Vec<u8> {
     serde_json::to_vec(&Envelope { cairn: hex::encode(message.encode_to_vec()) }).unwrap_or_default()
 }

@@ -20,15 +20,15 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 use crate::sync::lock;
 
 const FRAME_BYTES: usize = 32_000;
-/// 200 frames a second, which leaves room for a burst at each end and for frames in flight.
+/// The average gap between frames. 200 frames a second leaves room for a burst at each end and for frames in flight.
 const FRAME_INTERVAL: Duration = Duration::from_millis(5);
 const BURST_FRAMES: u32 = 10;
-/// An end may always send this often, however much the other one sends.
-const LONGEST_WAIT: Duration = Duration::from_millis(50);
-/// A peer that takes no frame for this long is gone.
+/// The longest that the rate limit delays a frame, so that a peer which sends constantly cannot starve this end.
+const MAX_SEND_DELAY: Duration = Duration::from_millis(50);
+/// If sending one frame takes this long, the peer is treated as gone.
 const SEND_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// For both ends' sockets. It bounds what a peer can make them hold.
+/// The socket settings for both ends. They limit how much memory the peer can make this end use.
 pub fn config() -> WebSocketConfig {
     WebSocketConfig::default()
         .read_buffer_size(FRAME_BYTES)
@@ -38,7 +38,8 @@ pub fn config() -> WebSocketConfig {
         .max_message_size(Some(4 * FRAME_BYTES))
 }
 
-/// The pipe, and the future that carries its bytes. That ends when the socket closes or the pipe is dropped.
+/// Returns a byte pipe, and a future that copies between the pipe and the socket. The caller must poll that future,
+/// which ends when the socket closes or the pipe is dropped.
 pub fn pipe<S>(socket: WebSocketStream<S>) -> (DuplexStream, impl Future<Output = io::Result<()>> + Send)
 where
     S: AsyncRead + AsyncWrite + Send + Unpin,
@@ -47,10 +48,10 @@ where
     let carry = async move {
         let (outgoing, incoming) = tokio::io::split(far_end);
         let (sink, stream) = socket.split();
-        let pace = Pace::new();
+        let limiter = RateLimiter::new();
         tokio::select! {
-            sent = send(outgoing, sink, &pace) => sent,
-            received = receive(stream, incoming, &pace) => received,
+            sent = send(outgoing, sink, &limiter) => sent,
+            received = receive(stream, incoming, &limiter) => received,
         }
     };
     (pipe, carry)
@@ -59,7 +60,7 @@ where
 async fn send(
     mut outgoing: impl AsyncRead + Unpin,
     mut sink: impl Sink<Message, Error = Error> + Unpin,
-    pace: &Pace,
+    limiter: &RateLimiter,
 ) -> io::Result<()> {
     let mut frame = vec![0; FRAME_BYTES];
     let mut last_sent = Instant::now();
@@ -68,12 +69,12 @@ async fn send(
         if length == 0 {
             return timeout(SEND_TIMEOUT, sink.close()).await?.map_err(io::Error::other);
         }
-        let turn = pace.next_turn().min(last_sent + LONGEST_WAIT);
-        if turn > Instant::now() {
-            sleep_until(turn).await;
+        let send_at = limiter.next_send_time().min(last_sent + MAX_SEND_DELAY);
+        if send_at > Instant::now() {
+            sleep_until(send_at).await;
             length += outgoing.read(&mut frame[length..]).now_or_never().transpose()?.unwrap_or(0);
         }
-        pace.count_frame();
+        limiter.count_frame();
         last_sent = Instant::now();
         let message = Message::Binary(Bytes::copy_from_slice(&frame[..length]));
         timeout(SEND_TIMEOUT, sink.send(message)).await?.map_err(io::Error::other)?;
@@ -83,14 +84,17 @@ async fn send(
 async fn receive(
     mut stream: impl Stream<Item = Result<Message, Error>> + Unpin,
     mut incoming: impl AsyncWrite + Unpin,
-    pace: &Pace,
+    limiter: &RateLimiter,
 ) -> io::Result<()> {
     while let Some(message) = stream.next().await {
-        pace.count_frame();
+        limiter.count_frame();
         match message.map_err(io::Error::other)? {
-            // If the pipe has been dropped, `send` still has its last bytes to deliver, and then ends both.
+            // A write fails if the pipe was dropped. Carry on, so that `send` can deliver its last bytes and close the
+            // socket.
             Message::Binary(bytes) => _ = incoming.write_all(&bytes).await,
-            Message::Text(_) => return Err(io::Error::other("a text frame came where bytes belong")),
+            Message::Text(_) => {
+                return Err(io::Error::other("received a text frame, but the pipe uses only binary frames"));
+            }
             Message::Close(Some(close)) if close.code != CloseCode::Normal => {
                 return Err(io::Error::other(format!("closed with {} {:?}", close.code, close.reason.as_str())));
             }
@@ -101,10 +105,11 @@ async fn receive(
     Ok(())
 }
 
-/// When the frames counted so far would have been done, at one per interval.
-struct Pace(Mutex<Instant>);
+/// A leaky-bucket rate limiter. It holds the time by which all frames so far would have been sent, at one for each
+/// `FRAME_INTERVAL`.
+struct RateLimiter(Mutex<Instant>);
 
-impl Pace {
+impl RateLimiter {
     fn new() -> Self {
         Self(Mutex::new(Instant::now()))
     }
@@ -115,7 +120,7 @@ impl Pace {
         *done = (*done).clamp(now, now + Duration::from_secs(1)) + FRAME_INTERVAL;
     }
 
-    fn next_turn(&self) -> Instant {
+    fn next_send_time(&self) -> Instant {
         let done = *lock(&self.0);
         done.checked_sub(FRAME_INTERVAL * BURST_FRAMES).unwrap_or(done)
     }

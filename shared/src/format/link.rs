@@ -1,4 +1,4 @@
-//! How one object names another.
+//! Links, by which one object refers to another, and the kinds and digests that they consist of.
 
 use std::fmt;
 
@@ -40,7 +40,7 @@ impl TryFrom<i32> for Kind {
         [Self::Chunk, Self::Extents, Self::Directory, Self::DirectoryIndex, Self::Manifest, Self::Hole]
             .into_iter()
             .find(|kind| *kind as i32 == number)
-            .ok_or(FormatError("an object is of no known kind"))
+            .ok_or(FormatError("an object has an unknown kind"))
     }
 }
 
@@ -74,7 +74,7 @@ impl fmt::Debug for Digest {
     }
 }
 
-/// An object's name with the totals of all that is below it, so that limits can be checked at the root.
+/// An object's kind and digest, with totals for everything below it, so that limits can be checked at the root alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Link {
     pub kind: Kind,
@@ -142,7 +142,10 @@ impl TryFrom<wire::Link> for Link {
         let digest = if has_no_digest { Digest::default() } else { Digest::try_from(&*link.digest)? };
         let wire::Link { data_bytes, hole_bytes, entries, pieces, height, .. } = link;
         let link = Self { kind, digest, data_bytes, hole_bytes, entries, pieces, height };
-        require(kind != Kind::Hole || link == Self::hole(hole_bytes), "a hole has more than a length")?;
+        require(
+            kind != Kind::Hole || link == Self::hole(hole_bytes),
+            "a link to a hole has fields other than its length",
+        )?;
         require(!kind.is_content() || link.length() > 0, "a piece of a file is empty")?;
         require(!kind.is_content() || i64::try_from(link.length()).is_ok(), "a file is longer than any can be")?;
         require(height <= MAX_HEIGHT, "folders are nested more than 4,096 deep")?;

@@ -1,4 +1,4 @@
-//! The top of a checkpoint.
+//! The manifest, which is a checkpoint's top-level object. It links to the three roots and says where they came from.
 
 use prost::Message;
 
@@ -6,7 +6,7 @@ use super::{Body, Digest, Entry, FormatError, Link, Mtime, Node, VERSION, requir
 use crate::proto::format::v1 as wire;
 pub use crate::proto::format::v1::{Conversation, Origin, RepositoryPin};
 
-/// Three nameless directory entries.
+/// A checkpoint's three top-level directories, as entries with empty names. `native` holds the harness's transcripts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Roots {
     pub workspace: Entry,

@@ -20,7 +20,7 @@ pub use object::Object;
 use crate::{Failure, Reason};
 
 pub const VERSION: u32 = 1;
-/// The content of any one object.
+/// The largest uncompressed content of one object.
 pub const OBJECT_BYTES: usize = 2 << 20;
 /// The longest chain of objects below a root, which bounds every recursion over a tree.
 pub const MAX_HEIGHT: u32 = 4096;

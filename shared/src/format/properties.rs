@@ -1,4 +1,4 @@
-//! Building and decoding, for any files and any damage.
+//! Property tests: what is built decodes to the same thing, and damaged input is refused or is still valid.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -1,9 +1,10 @@
-//! AgentCore's container contract: `/ping`, `/invocations` for the claim, and `/ws` for byte pipes.
+//! The HTTP server that AgentCore requires of a container: `/ping` for health, `/invocations` for the claim, and `/ws`
+//! for the WebSockets that carry byte pipes.
 //!
-//! The agent's processes can reach this port too. They start only after the claim, so all that they get is a refusal,
-//! a status and a TLS handshake that they cannot pass.
+//! The agent's processes can reach this port too, which is harmless. They start only after the sandbox is claimed, so
+//! their claims are refused, and they lack the coordinator's key, so they cannot complete the TLS handshake.
 
-mod lobby;
+mod unauthenticated;
 
 use std::convert::Infallible;
 use std::io;
@@ -25,58 +26,63 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
-use self::lobby::{Lobby, Seat};
-use crate::{Supervisor, service};
+use self::unauthenticated::{Slot, UnauthenticatedConnections};
+use crate::service;
+use crate::supervisor::Supervisor;
 
 const PORT: u16 = 8080;
 const BACKLOG: u32 = 4096;
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 struct Server {
     supervisor: Arc<Supervisor>,
-    /// In Unix seconds. It is 0 until the claim, because a clock that is read earlier may end up in a snapshot.
+    /// When the sandbox was last in use, in Unix seconds. It stays 0 until the claim: AgentCore may snapshot an
+    /// unclaimed microVM, and a time read before the snapshot would be out of date in every clone.
     last_active: AtomicU64,
 }
 
-/// Returns only if it cannot listen.
+/// Accepts connections forever. It returns only if it cannot listen on the port.
 pub async fn serve(supervisor: Arc<Supervisor>) -> io::Result<()> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     socket.bind((Ipv4Addr::UNSPECIFIED, PORT).into())?;
     let listener = socket.listen(BACKLOG)?;
     let server = Arc::new(Server { supervisor, last_active: AtomicU64::new(0) });
-    let mut lobby = Lobby::default();
+    let mut unauthenticated = UnauthenticatedConnections::new(PORT);
     loop {
         match listener.accept().await {
-            Ok((socket, peer)) => _ = tokio::spawn(server.clone().converse(socket, lobby.seat(peer).await)),
-            Err(_) => sleep(ACCEPT_PAUSE).await,
+            Ok((socket, peer)) => {
+                _ = tokio::spawn(server.clone().serve_socket(socket, unauthenticated.admit(peer).await))
+            }
+            Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
         }
     }
 }
 
 impl Server {
-    /// Until its peer has proved to be the coordinator, a connection can lose its seat.
-    async fn converse(self: Arc<Self>, socket: TcpStream, mut seat: Seat) -> Option<()> {
+    /// Answers HTTP requests on one connection, and serves gRPC if it is upgraded to a WebSocket. The connection can be
+    /// evicted until the TLS handshake has proved that the peer is the coordinator.
+    async fn serve_socket(self: Arc<Self>, socket: TcpStream, mut slot: Slot) -> Option<()> {
         socket.set_nodelay(true).ok();
-        let socket = seat.unless_evicted(self.answer_until_upgraded(socket)).await??;
+        let socket = slot.unless_evicted(self.answer_until_upgraded(socket)).await??;
         let socket = WebSocketStream::from_raw_socket(socket, Role::Server, Some(websocket::config())).await;
         let (pipe, carry) = websocket::pipe(socket);
         let serve = async {
-            let greeting = timeout(HANDSHAKE_PATIENCE, self.supervisor.greet(pipe, false));
-            let connection = seat.unless_evicted(greeting).await?.ok()?.ok()?;
-            drop(seat);
+            let handshake = self.supervisor.authenticate(pipe, false);
+            let connection = slot.unless_evicted(handshake).await?.ok()?;
+            drop(slot);
             self.note_activity();
             service::serve(self.supervisor.clone(), connection).await;
             self.note_activity();
             Some(())
         };
-        // The pipe ends when the socket does, and with it `serve`.
+        // When the socket closes, `serve` reads the end of the pipe and returns. Let it finish, rather than cancelling
+        // it from here.
         let carry = async {
             carry.await.ok();
             std::future::pending().await
@@ -112,8 +118,8 @@ impl Server {
         })
     }
 
-    /// Accounts differ on whether the status or the time decides what is idle. A time that advances while there is
-    /// work, and then stands still, is right on either.
+    /// The body of `/ping`. Descriptions of AgentCore disagree on whether it judges idleness by `status` or by
+    /// `time_of_last_update`. To suit both, the time advances while the sandbox is busy and stands still otherwise.
     fn health(&self) -> Vec<u8> {
         let is_busy = self.supervisor.is_busy();
         if is_busy {
@@ -130,7 +136,7 @@ impl Server {
     async fn claim(&self, body: Incoming) -> ClaimReply {
         let body = Limited::new(body, INVOCATION_BYTES).collect().await.ok();
         let Some(claim) = body.and_then(|body| agentcore::decode(&body.to_bytes())) else {
-            let refusal = "this runtime takes only claims from a Cairn coordinator".to_owned();
+            let refusal = "this runtime accepts only claims from a Cairn coordinator".to_owned();
             return ClaimReply { refusal, ..ClaimReply::default() };
         };
         let reply = self.supervisor.claim(&claim);

@@ -1,4 +1,4 @@
-//! Reads files and folders whatever their modes, and leaves their times alone.
+//! Reads files and folders for a capture, even if their permissions forbid it, and without updating their access times.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -12,10 +12,10 @@ use rustix::io::Errno;
 
 use super::tree::{Stamp, Time};
 
-/// No file system has smaller holes.
+/// No file system has holes smaller than this, so a file of this size that occupies a block has none.
 const SMALLEST_BLOCK: u64 = 512;
 
-/// `None` if there is no such name.
+/// The `stat` of `name` in `parent`, without following a symlink. `None` if there is no such name.
 pub fn stamp(parent: BorrowedFd<'_>, name: &[u8], clock: Time) -> io::Result<Option<Stamp>> {
     match statat(parent, name, AtFlags::SYMLINK_NOFOLLOW) {
         Ok(stat) => Ok(Some(Stamp::new(&stat, clock))),
@@ -27,16 +27,16 @@ pub fn stamp(parent: BorrowedFd<'_>, name: &[u8], clock: Time) -> io::Result<Opt
 pub fn open(parent: BorrowedFd<'_>, name: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK;
     match openat(parent, name, flags | OFlags::NOATIME, Mode::empty()) {
-        // Only its owner may keep a file's access time still.
+        // `O_NOATIME` is allowed only on files that belong to our uid.
         Err(Errno::PERM) => Ok(openat(parent, name, flags, Mode::empty())?),
         opened => Ok(opened?),
     }
 }
 
-/// An open file or folder. If its mode had to be lifted, dropping this puts it back.
+/// An open file or folder. If permissions had to be added to read it, dropping this restores the original mode.
 pub struct Opened {
     file: File,
-    lifted_from: Option<Mode>,
+    original_mode: Option<Mode>,
 }
 
 impl Opened {
@@ -50,15 +50,16 @@ impl Opened {
 
     fn new(parent: BorrowedFd<'_>, name: &[u8], stamp: &Stamp, needed: Mode, flags: OFlags) -> io::Result<Self> {
         let mode = Mode::from_raw_mode(stamp.permissions());
-        let is_lifted = !mode.contains(needed) && chmodat(parent, name, mode | needed, AtFlags::empty()).is_ok();
+        let is_mode_changed = !mode.contains(needed) && chmodat(parent, name, mode | needed, AtFlags::empty()).is_ok();
         let opened = open(parent, name, flags);
-        if is_lifted && opened.is_err() {
+        if is_mode_changed && opened.is_err() {
             chmodat(parent, name, mode, AtFlags::empty())?;
         }
-        Ok(Self { file: opened?.into(), lifted_from: is_lifted.then_some(mode) })
+        Ok(Self { file: opened?.into(), original_mode: is_mode_changed.then_some(mode) })
     }
 
-    /// A folder's names, in rising order. Never inlined, to keep its buffer out of the walk's recursion.
+    /// The names in a folder, sorted. It is never inlined, so that its buffer is not part of each recursive frame of a
+    /// walk.
     #[inline(never)]
     pub fn names(&self) -> io::Result<Vec<Vec<u8>>> {
         let mut buffer = [MaybeUninit::uninit(); 32 << 10];
@@ -74,7 +75,7 @@ impl Opened {
         Ok(names)
     }
 
-    /// A file's content, and how many bytes had to be read for it.
+    /// Splits a file into chunks and holes. Returns the link to its content, and the number of bytes that were read.
     pub fn content(
         &self,
         stamp: &Stamp,
@@ -95,7 +96,7 @@ impl Opened {
     fn seek(&self, to: SeekFrom, size: u64) -> io::Result<u64> {
         match seek(&self.file, to) {
             Ok(offset) => Ok(offset.min(size)),
-            // There is no more data, or the file system knows nothing of holes.
+            // There is no more data, or the file system cannot report holes.
             Err(Errno::NXIO | Errno::INVAL) => Ok(size),
             Err(error) => Err(error.into()),
         }
@@ -110,13 +111,14 @@ impl AsFd for Opened {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        if let Some(mode) = self.lifted_from {
-            // The same call has just succeeded on the same inode.
+        if let Some(mode) = self.original_mode {
+            // The error is ignored, because changing this inode's mode succeeded when it was opened.
             let _ = fchmod(&self.file, mode);
         }
     }
 }
 
+/// Reads a file from an offset with `pread`, whatever the descriptor's own position is.
 struct At<'a> {
     file: &'a File,
     offset: u64,

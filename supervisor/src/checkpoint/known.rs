@@ -1,4 +1,4 @@
-//! Which objects the coordinator has already, and the sending of the others.
+//! Tracks which objects the coordinator already has, so that a capture sends only the others.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
@@ -8,34 +8,38 @@ use std::sync::Mutex;
 use cairn_shared::format::{Digest, Kind, Link, Node, Object, Roots, Sink};
 use cairn_shared::sync::lock;
 
-use super::Emit;
+/// The callback that sends one object to the coordinator.
+pub type Emit<'a> = &'a (dyn Fn(Object) -> io::Result<()> + Sync);
 
-/// Objects, each with the objects that it links to.
+/// Maps each object's digest to the digests of the objects that it links to.
 pub type Graph = HashMap<Digest, Box<[Digest]>>;
 
 pub fn children_of(node: &Node) -> Box<[Digest]> {
     node.links().iter().filter(|link| link.kind != Kind::Hole).map(|link| link.digest).collect()
 }
 
-/// Exactly the objects of the base. Those of older checkpoints are forgotten, since retention may drop them.
+/// The objects of the base checkpoint, with reference counts. Objects that only older checkpoints have are forgotten,
+/// because the garbage collector may delete them.
 #[derive(Default)]
-pub struct Known {
+pub struct KnownObjects {
     roots: Vec<Digest>,
-    objects: HashMap<Digest, Counted>,
+    objects: HashMap<Digest, RefCounted>,
 }
 
-struct Counted {
+struct RefCounted {
     parents: u32,
     children: Box<[Digest]>,
 }
 
-impl Known {
-    /// If so, it has all that is below the link too.
+impl KnownObjects {
+    /// Whether the base has the linked object, and therefore everything below it. A hole or an absent link needs no
+    /// object.
     pub fn has(&self, link: Option<&Link>) -> bool {
         link.is_none_or(|link| link.kind == Kind::Hole || self.objects.contains_key(&link.digest))
     }
 
-    /// Moves to a new base, at a cost that follows the change. `added` has the nodes that the old one lacks.
+    /// Switches to a new base, in time proportional to the difference. `added` must have the nodes that the old base
+    /// lacks.
     pub fn advance(&mut self, base: &Roots, mut added: Graph) {
         let mut gained: Vec<Digest> = base.links().map(|link| link.digest).collect();
         let mut lost = std::mem::replace(&mut self.roots, gained.clone());
@@ -43,7 +47,7 @@ impl Known {
             let object = self.objects.entry(digest).or_insert_with(|| {
                 let children = added.remove(&digest).unwrap_or_default();
                 gained.extend(&children);
-                Counted { parents: 0, children }
+                RefCounted { parents: 0, children }
             });
             object.parents += 1;
         }
@@ -58,15 +62,15 @@ impl Known {
     }
 }
 
-/// Sends each unknown object once.
-pub struct Outbox<'a> {
-    pub known: &'a Known,
+/// Sends the objects that a capture builds, skipping those that the base has or that were already sent.
+pub struct ObjectSender<'a> {
+    pub known: &'a KnownObjects,
     emit: Emit<'a>,
     sent: Mutex<Graph>,
 }
 
-impl<'a> Outbox<'a> {
-    pub fn new(known: &'a Known, emit: Emit<'a>) -> Self {
+impl<'a> ObjectSender<'a> {
+    pub fn new(known: &'a KnownObjects, emit: Emit<'a>) -> Self {
         Self { known, emit, sent: Mutex::default() }
     }
 
@@ -75,7 +79,7 @@ impl<'a> Outbox<'a> {
     }
 }
 
-impl Sink for Outbox<'_> {
+impl Sink for ObjectSender<'_> {
     fn put(&self, kind: Kind, digest: Digest, content: &[u8]) -> io::Result<()> {
         if self.known.objects.contains_key(&digest) || lock(&self.sent).contains_key(&digest) {
             return Ok(());
@@ -85,7 +89,8 @@ impl Sink for Outbox<'_> {
             _ => children_of(&Node::decode(kind, content).map_err(io::Error::other)?),
         };
         let object = Object::seal(kind, digest, content);
-        // Under one lock, or another thread could find it sent and get a parent out ahead of it.
+        // Hold the lock while sending. Otherwise another thread could see this object as sent, and send a parent of it
+        // first.
         if let Slot::Vacant(slot) = lock(&self.sent).entry(digest) {
             (self.emit)(object)?;
             slot.insert(children);

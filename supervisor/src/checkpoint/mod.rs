@@ -1,11 +1,39 @@
-//! Captures and restores the sandbox's three roots, at a cost that follows what changed.
+//! Captures and restores a sandbox's three roots: the workspace, the agent's home and the harness's transcripts.
 //!
-//! A tree in memory mirrors the last capture. There are three ways to bring it up to date, and `root` picks the
-//! cheapest that cannot miss a change: visit the names that inotify reported, compare every name's `stat`, or read
-//! every file. All of them rely on the agent's processes being stopped meanwhile.
+//! # Change tracking
+//!
+//! A capture should cost in proportion to what the turn changed. So [`Disk`] keeps a mirror of each root in memory
+//! (`tree`), as it was last captured or restored, and a capture brings that mirror up to date (`walk`). There are three
+//! ways to do it, and `root` picks the cheapest that cannot miss a change:
+//!
+//! 1. Visit only the names that inotify reported (`watch`).
+//! 2. Scan: list every folder, and read the files whose `stat` differs from the mirror's.
+//! 3. Read every file.
+//!
+//! The capture then sends only the objects that are not in the base, the checkpoint that the turn started from
+//! (`known`).
+//!
+//! # Who changes what, and the races
+//!
+//! `Disk` owns the mirrors, and its callers lock it, so only one restore, check or capture runs at a time. The agent
+//! owns the files while a turn runs. During that time only the watcher's thread is at work here, and it only records
+//! events.
+//!
+//! - The agent could write during a capture. Its processes are frozen first, and stay so until the next turn begins.
+//! - A file could be written twice within one tick of the clock, and keep its timestamps. So a capture trusts a `stat`
+//!   only if the clock had already passed the file's change time when the file was last read.
+//! - A process could write through a descriptor or a mapping that it keeps across turns, with no event and no new
+//!   timestamp. `writers` finds such files, and they are read again at this capture and the next.
+//! - A file could be written through another hard link, or events could be lost. Either falls back to a slower way, as
+//!   `watch` explains.
+//! - A capture could be abandoned, or never committed. Its objects count as stored only once the next turn names it as
+//!   the base. Until then, another attempt sends them all again.
+//! - Something outside the sandbox could change the files between turns. [`Disk::begin_turn`] checks for that, and
+//!   fails with `sandbox_stale`.
 
 mod access;
 mod known;
+mod paths;
 mod restore;
 mod root;
 mod tree;
@@ -13,69 +41,61 @@ mod walk;
 mod watch;
 mod writers;
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cairn_shared::Failure;
 use cairn_shared::exclusion::Exclusions;
-use cairn_shared::format::{Chunking, Object, Roots};
+use cairn_shared::format::{Object, Roots};
 use cairn_shared::limits::{LISTED_ITEM_BYTES, LISTED_ITEMS};
-use cairn_shared::{Failure, Reason};
+use known::{Emit, Graph, KnownObjects, ObjectSender};
+use paths::RootKind;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use root::{Purpose, Root};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use known::{Graph, Known, Outbox};
-use root::{Occasion, Root};
 use watch::Watcher;
 use writers::Writers;
 
+use crate::failure::stale;
+
 const MAX_THREADS: usize = 8;
-/// Address space, not memory: walks recurse once for each of up to 4,096 levels.
+/// The stack of each worker thread. Walks recurse once for each of up to 4,096 levels of folders. The stack only
+/// reserves address space until it is used.
 const STACK_BYTES: usize = 512 << 20;
-/// Each thread holds one descriptor for each of those levels.
+/// The limit on open files to ask for. Each worker thread holds one descriptor for each level of folders that it is in.
 const DESCRIPTORS: u64 = 65_536;
-
-type Emit<'a> = &'a (dyn Fn(Object) -> io::Result<()> + Sync);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Place {
-    Workspace,
-    Home,
-    Native,
-}
-
-impl Place {
-    fn chunking(self) -> Chunking {
-        if self == Self::Native { Chunking::TRANSCRIPTS } else { Chunking::FILES }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Captured {
     pub roots: Roots,
-    /// Sockets and devices. Those in the agent's home start with `~/`.
+    /// The sockets and devices that were left out. Paths in the agent's home start with `~/`.
     pub skipped_paths: Vec<Vec<u8>>,
     pub read_bytes: u64,
-    /// Whether every name in the workspace had to be looked at.
+    /// Whether the whole workspace had to be scanned, instead of only the names that inotify reported.
     pub scanned: bool,
 }
 
-enum Holding {
+/// What the roots are known to hold.
+enum Contents {
+    /// Whatever the image came with: nothing has been restored or captured yet.
     NoTurn,
-    /// As last captured or restored, with the objects in it that the coordinator has yet to confirm.
+    /// The checkpoint that was last captured or restored. The graph has its objects that are not in `known` yet. They
+    /// are moved there when a turn names this checkpoint as its base, which shows that the coordinator has them.
     Checkpoint(Box<Roots>, Option<Graph>),
+    /// A restore or a capture is unfinished or failed, or the files changed between turns.
     Unknown,
 }
 
-/// What the sandbox's three roots hold.
+/// The sandbox's three roots, and what is remembered about them between turns.
 pub struct Disk {
     /// The workspace, the home and the native state.
     roots: [Root; 3],
-    holding: Holding,
-    known: Known,
+    contents: Contents,
+    known: KnownObjects,
     exclude: Option<Vec<String>>,
-    /// The writers at the last capture, and at the one that the base came from.
+    /// The files that frozen processes could write at the last capture.
     last_writers: Arc<Writers>,
+    /// The same, at the capture that produced the base.
     base_writers: Arc<Writers>,
     pool: Option<Arc<ThreadPool>>,
     watcher: Option<Watcher>,
@@ -85,12 +105,12 @@ impl Disk {
     pub fn new(workspace: PathBuf, home: PathBuf) -> Self {
         Self {
             roots: [
-                Root::new(Place::Workspace, workspace),
-                Root::new(Place::Home, home),
-                Root::new(Place::Native, PathBuf::new()),
+                Root::new(RootKind::Workspace, workspace),
+                Root::new(RootKind::Home, home),
+                Root::new(RootKind::Native, PathBuf::new()),
             ],
-            holding: Holding::NoTurn,
-            known: Known::default(),
+            contents: Contents::NoTurn,
+            known: KnownObjects::default(),
             exclude: None,
             last_writers: Arc::default(),
             base_writers: Arc::default(),
@@ -99,7 +119,7 @@ impl Disk {
         }
     }
 
-    /// Replaces what the roots hold. All nodes come first, then the chunks in any order.
+    /// Replaces the contents of the roots with a checkpoint. In `batches`, all nodes must come before any chunk.
     pub fn restore(
         &mut self,
         native: &Path,
@@ -107,22 +127,23 @@ impl Disk {
         batches: impl Iterator<Item = Vec<Object>> + Send,
     ) -> Result<(), Failure> {
         let [workspace, home, _] = self.roots.each_ref().map(|root| root.path.clone());
-        *self = Self { holding: Holding::Unknown, pool: self.pool.take(), ..Self::new(workspace, home) };
+        *self = Self { contents: Contents::Unknown, pool: self.pool.take(), ..Self::new(workspace, home) };
         self.roots[2].path = native.to_owned();
         self.set_exclusions(&[])?;
         let nodes =
             self.start()?.install(|| restore::restore(&mut self.roots, roots, batches, self.watcher.as_ref()))?;
-        self.holding = Holding::Checkpoint(Box::new(roots.clone()), Some(nodes));
+        self.contents = Contents::Checkpoint(Box::new(roots.clone()), Some(nodes));
         Ok(())
     }
 
-    /// Call it before the agent's processes are thawed. Fails with `sandbox_stale` unless the roots hold exactly
-    /// `base`, which is `None` for a sandbox that has had no turn.
+    /// Checks that the roots hold exactly `base`, and fails with `sandbox_stale` if not. `base` is `None` for a session
+    /// with no checkpoint. Call it before the agent's processes are thawed.
     pub fn begin_turn(&mut self, base: Option<&Roots>, exclude: &[String]) -> Result<(), Failure> {
-        match (&mut self.holding, base) {
-            // By the time of the capture, the agent may have used up the sandbox's processes.
-            (Holding::NoTurn, None) => drop(self.start()?),
-            (Holding::Checkpoint(held, unconfirmed), Some(base)) if **held == *base => {
+        match (&mut self.contents, base) {
+            // Start the threads now. By the time of the capture, the agent may have reached the sandbox's process
+            // limit.
+            (Contents::NoTurn, None) => drop(self.start()?),
+            (Contents::Checkpoint(held, unconfirmed), Some(base)) if **held == *base => {
                 if let Some(added) = unconfirmed.take() {
                     self.known.advance(base, added);
                     self.base_writers = self.last_writers.clone();
@@ -134,38 +155,40 @@ impl Disk {
         self.set_exclusions(exclude)
     }
 
-    /// Sends every object that the base lacks, or with `full` every object, each after all that it links to.
-    /// `frozen` lists the agent's processes, which must be stopped. An error from `emit` aborts the capture.
+    /// Captures the roots, and passes `emit` every object that the base lacks, each after all that it links to. With
+    /// `full`, it reads every file and sends every object. `frozen` lists the agent's processes, which must be stopped.
+    /// An error from `emit` aborts the capture.
     pub fn capture(&mut self, native: &Path, frozen: &[u32], full: bool, emit: Emit<'_>) -> Result<Captured, Failure> {
         if self.exclude.is_none() {
             self.set_exclusions(&[])?;
         }
         if self.roots[2].path != native {
-            self.roots[2] = Root::new(Place::Native, native.to_owned());
+            self.roots[2] = Root::new(RootKind::Native, native.to_owned());
         }
         let pool = self.start()?;
-        self.holding = Holding::Unknown;
+        self.contents = Contents::Unknown;
         self.last_writers = Arc::new(Writers::find(frozen));
 
-        let nothing = Known::default();
-        let outbox = Outbox::new(if full { &nothing } else { &self.known }, emit);
-        let occasion = Occasion::Capture([&self.last_writers, &self.base_writers]);
+        let nothing = KnownObjects::default();
+        let sender = ObjectSender::new(if full { &nothing } else { &self.known }, emit);
+        let purpose = Purpose::Capture([&self.last_writers, &self.base_writers]);
         let captured = pool.install(|| {
             self.roots.iter_mut().filter(|_| full).for_each(|root| root.tree = None);
-            refresh(&mut self.roots, occasion, self.watcher.as_ref(), &outbox)
+            refresh(&mut self.roots, purpose, self.watcher.as_ref(), &sender)
         })?;
-        self.holding = Holding::Checkpoint(Box::new(captured.roots.clone()), Some(outbox.into_sent()));
+        self.contents = Contents::Checkpoint(Box::new(captured.roots.clone()), Some(sender.into_sent()));
         Ok(captured)
     }
 
+    /// Fails if the files have changed since `base` was captured or restored. It sends nothing.
     fn check(&mut self, base: &Roots) -> Result<(), Failure> {
         let pool = self.start()?;
-        let outbox = Outbox::new(&self.known, &|_| Ok(()));
-        let now = pool.install(|| refresh(&mut self.roots, Occasion::Check, self.watcher.as_ref(), &outbox));
+        let sender = ObjectSender::new(&self.known, &|_| Ok(()));
+        let now = pool.install(|| refresh(&mut self.roots, Purpose::Check, self.watcher.as_ref(), &sender));
         if now.is_ok_and(|now| now.roots == *base) {
             return Ok(());
         }
-        self.holding = Holding::Unknown;
+        self.contents = Contents::Unknown;
         Err(stale("was changed after its last turn"))
     }
 
@@ -179,10 +202,11 @@ impl Disk {
         Ok(())
     }
 
-    /// Threads start at first use, so that an idle sandbox can be snapshotted.
+    /// Starts the watcher and the thread pool if they are not running. This is put off until first use, so that an
+    /// unclaimed sandbox can be snapshotted.
     fn start(&mut self) -> Result<Arc<ThreadPool>, Failure> {
         if self.watcher.is_none() {
-            // Without one, every capture scans.
+            // A failure is not fatal: without a watcher, every capture scans.
             self.watcher = Watcher::start().ok();
         }
         if let Some(pool) = &self.pool {
@@ -201,13 +225,13 @@ impl Disk {
 
 fn refresh(
     roots: &mut [Root; 3],
-    occasion: Occasion<'_>,
+    purpose: Purpose<'_>,
     watcher: Option<&Watcher>,
-    outbox: &Outbox<'_>,
+    sender: &ObjectSender<'_>,
 ) -> Result<Captured, Failure> {
-    let workspace = roots[0].refresh(occasion, watcher, outbox)?;
-    let home = roots[1].refresh(occasion, watcher, outbox)?;
-    let native = roots[2].refresh(occasion, watcher, outbox)?;
+    let workspace = roots[0].refresh(purpose, watcher, sender)?;
+    let home = roots[1].refresh(purpose, watcher, sender)?;
+    let native = roots[2].refresh(purpose, watcher, sender)?;
     let in_home = roots[1].skipped().map(|path| b"~/".iter().chain(path).copied().take(LISTED_ITEM_BYTES).collect());
     Ok(Captured {
         skipped_paths: roots[0].skipped().cloned().chain(in_home).take(LISTED_ITEMS).collect(),
@@ -215,17 +239,4 @@ fn refresh(
         scanned: workspace.scanned,
         roots: Roots { workspace: workspace.entry, home: home.entry, native: native.entry },
     })
-}
-
-fn stale(why: &str) -> Failure {
-    Reason::SandboxStale.because(format!("the sandbox {why}; the head must be restored into a new one"))
-}
-
-/// A path for a message.
-fn shown(path: &[u8]) -> String {
-    let mut text = String::from_utf8_lossy(path).into_owned();
-    if cairn_shared::limits::truncate(&mut text, 200) {
-        text.push('…');
-    }
-    text
 }

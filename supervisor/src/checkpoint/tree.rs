@@ -12,6 +12,7 @@ use super::watch::WatchId;
 /// A device and an inode number.
 pub type Inode = (u64, u64);
 
+/// One file, folder or other entry in the mirror: as the checkpoint has it, and as `stat` last described it.
 pub struct Item {
     pub entry: Entry,
     pub stamp: Stamp,
@@ -42,18 +43,20 @@ impl Folder {
 pub struct Time(i64, u32);
 
 impl Time {
-    /// The clock that file systems stamp with. No later change gets an earlier time.
+    /// Reads the coarse clock, from which file systems take their timestamps. No later change gets an earlier time.
     pub fn coarse() -> Self {
         Self::read(ClockId::RealtimeCoarse)
     }
 
-    /// A time that is after every change so far. Nothing may change until [`Self::wait`] has returned.
+    /// A time later than the timestamp of every change so far. A change is sure to be stamped at or after it only once
+    /// [`Self::wait`] has returned.
     pub fn next_tick() -> Self {
         let Self(seconds, nanos) = Self::read(ClockId::Realtime);
         Self(seconds, nanos + 1)
     }
 
-    /// Waits for the coarse clock to get here, which takes one tick unless the clock was set back.
+    /// Waits for the coarse clock to reach this time, which takes one tick. It gives up after about 25 ms, in case the
+    /// clock was set back.
     pub fn wait(self) {
         for _ in (0..50).take_while(|_| Self::coarse() < self) {
             std::thread::sleep(Duration::from_micros(500));
@@ -70,12 +73,12 @@ impl Time {
     }
 
     fn is_before(self, clock: Self) -> bool {
-        // No nanoseconds suggests a file system that keeps whole seconds.
+        // Zero nanoseconds suggests a file system that stores whole seconds, so compare only the seconds.
         if self.1 == 0 { self.0 < clock.0 } else { self < clock }
     }
 }
 
-/// What `stat` said about an inode.
+/// The fields of `stat` that show whether an inode has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     pub inode: Inode,
@@ -85,12 +88,14 @@ pub struct Stamp {
     pub links: u32,
     mtime: Time,
     ctime: Time,
-    /// Whether the clock had left the change time behind, so that any later change must move it.
+    /// Whether the clock had already passed `ctime` when the stamp was taken, so that any later change must update
+    /// `ctime`. If not, a write within the same tick could leave the stamp as it is. Git calls such files "racily
+    /// clean".
     pub is_settled: bool,
 }
 
 impl Stamp {
-    /// `clock` must have been read before the content that this vouches for.
+    /// `clock` must be read before the file's content is, or a write between the two could be missed.
     pub fn new(stat: &Stat, clock: Time) -> Self {
         let mut stamp = Self {
             inode: (stat.st_dev, stat.st_ino),
@@ -132,7 +137,8 @@ impl Stamp {
     }
 }
 
-/// Numbers the inodes that have several names. A restore brings its numbers along, so that moving changes no entry.
+/// Assigns an [`Entry::link_group`] number to each inode that has several names. A restore seeds it with the
+/// checkpoint's numbers, so that moving to a new sandbox changes no entry.
 #[derive(Default)]
 pub struct LinkGroups {
     groups: HashMap<Inode, Group>,
@@ -141,19 +147,20 @@ pub struct LinkGroups {
 
 struct Group {
     number: u64,
-    /// It was restored with one name, as its others were outside the checkpoint.
-    is_kept_alone: bool,
+    /// The inode was restored with one name, because its other names were outside the checkpoint. It keeps its number
+    /// all the same.
+    was_restored_alone: bool,
 }
 
 impl LinkGroups {
     pub fn seed(&mut self, stamp: &Stamp, number: u64) {
-        self.groups.insert(stamp.inode, Group { number, is_kept_alone: !stamp.is_hard_link() });
+        self.groups.insert(stamp.inode, Group { number, was_restored_alone: !stamp.is_hard_link() });
         self.highest = self.highest.max(number);
     }
 
     pub fn number(&mut self, stamp: &Stamp) -> u64 {
         match self.groups.get(&stamp.inode) {
-            Some(group) if group.is_kept_alone || stamp.is_hard_link() => group.number,
+            Some(group) if group.was_restored_alone || stamp.is_hard_link() => group.number,
             None if stamp.is_hard_link() => {
                 let number = self.highest.wrapping_add(1).max(1);
                 self.seed(stamp, number);

@@ -1,7 +1,20 @@
-//! Collects the names that change during a turn, with inotify.
+//! Uses inotify to collect the names that change during a turn.
 //!
-//! inotify reports a write under the name that the file was opened by. A write through another name of the same inode
-//! is not reported under this one, so [`Changes::may_hide_alias`] notes whatever could have been such a name.
+//! Each folder in a mirror has a watch, added by a restore or a scan. The [`Watcher`] owns the inotify descriptor and
+//! the recorded [`Changes`], behind one lock. Its thread drains the kernel's queue while the agent runs, and a capture
+//! takes a root's changes once the agent is frozen. Events only ever save work: whenever they might be incomplete, the
+//! capture scans the root or reads every file instead.
+//!
+//! - Events may still be queued when a capture starts. [`Watcher::take`] drains the queue itself, under the same lock
+//!   as the thread, so none is left unrecorded.
+//! - The queue may overflow, or too many names may change. The changes are then marked as incomplete.
+//! - A new folder has no watch, so writes in it go unreported. Creating, moving or removing a folder forces a scan.
+//! - A write is reported only under the name by which the file was opened, and not under its other hard links, which
+//!   this code calls aliases. A capture can `stat` a changed name that still exists to see whether it has any. But
+//!   after `ln a b; echo x >> b; rm b` nothing points to `a`. So a name that was created during the turn, and then
+//!   removed, replaced or moved out of the watched folders, forces a scan ([`Changes::may_hide_alias`]).
+//! - A capture causes events itself when it changes a mode to read a file. [`Watcher::ignoring_modes`] drops those,
+//!   which loses nothing because the agent is frozen.
 
 use std::collections::{HashMap, HashSet};
 use std::mem::MaybeUninit;
@@ -15,25 +28,28 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use super::Place;
+use super::paths::RootKind;
 use crate::procfs;
 
-/// Past this many in one root, names are dropped and the events count as lost.
+/// The most changed names to record for one root. Beyond this, its changes are marked as incomplete.
 const MAX_NAMES: usize = 100_000;
-/// Lets the kernel merge a busy writer's events. A capture does not wait for this: it drains the queue itself.
-const REST: Duration = Duration::from_millis(4);
+/// How long the thread sleeps between drains, which lets the kernel merge a busy writer's repeated events. A capture
+/// does not wait for it.
+const DRAIN_INTERVAL: Duration = Duration::from_millis(4);
 
 pub type WatchId = i32;
 
-/// What happened in one root.
+/// The changes in one root since they were last taken.
 #[derive(Default)]
 pub struct Changes {
-    /// The folders with changes, and all their ancestors. Each name says whether an inode got it during this turn.
+    /// The changed names in each folder. The ancestors of such a folder have an entry too, even if it is empty. A
+    /// name's value says whether it is new: created during this turn, or renamed from a new name.
     folders: HashMap<WatchId, HashMap<Vec<u8>, bool>>,
     name_count: usize,
-    /// The cookies of renames that took a newborn name and have not been seen to arrive.
-    travelling: HashSet<u32>,
+    /// The inotify cookies of renames that moved a new name away, and whose destination has not been reported.
+    pending_renames: HashSet<u32>,
     has_seen_alias: bool,
+    /// Whether some events were lost or never collected.
     pub are_incomplete: bool,
 }
 
@@ -42,12 +58,13 @@ impl Changes {
         Self { are_incomplete: true, ..Self::default() }
     }
 
+    /// Whether a file may have been written through a name that the recorded changes no longer lead to.
     pub fn may_hide_alias(&self) -> bool {
-        self.has_seen_alias || !self.travelling.is_empty()
+        self.has_seen_alias || !self.pending_renames.is_empty()
     }
 
     /// Whether anything changed in this folder or below it.
-    pub fn reach(&self, watch: Option<WatchId>) -> bool {
+    pub fn affects(&self, watch: Option<WatchId>) -> bool {
         watch.is_some_and(|watch| self.folders.contains_key(&watch))
     }
 
@@ -66,22 +83,23 @@ impl Changes {
             self.are_incomplete = true;
             return;
         }
-        let was_born = before == Some(true);
-        let arrives_newborn = flags.contains(ReadFlags::MOVED_TO) && self.travelling.remove(&cookie);
-        // A name stays newborn after it is renamed away, since an exchange of two names looks just the same.
-        let is_born = was_born || arrives_newborn || flags.contains(ReadFlags::CREATE);
-        if before != Some(is_born) {
+        let was_new = before == Some(true);
+        let is_renamed_from_new = flags.contains(ReadFlags::MOVED_TO) && self.pending_renames.remove(&cookie);
+        // A name stays new after it is renamed away, because swapping two names (`RENAME_EXCHANGE`) gives the same
+        // events and leaves both in place.
+        let is_new = was_new || is_renamed_from_new || flags.contains(ReadFlags::CREATE);
+        if before != Some(is_new) {
             self.name_count += usize::from(before.is_none());
-            names.insert(name.to_vec(), is_born);
+            names.insert(name.to_vec(), is_new);
         }
 
         let is_replaced = flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_TO);
         let comes_or_goes = is_replaced || flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_FROM);
-        self.has_seen_alias |= (was_born && is_replaced) || (flags.contains(ReadFlags::ISDIR) && comes_or_goes);
-        if was_born && flags.contains(ReadFlags::MOVED_FROM) {
-            self.has_seen_alias |= self.travelling.len() >= MAX_NAMES;
+        self.has_seen_alias |= (was_new && is_replaced) || (flags.contains(ReadFlags::ISDIR) && comes_or_goes);
+        if was_new && flags.contains(ReadFlags::MOVED_FROM) {
+            self.has_seen_alias |= self.pending_renames.len() >= MAX_NAMES;
             if !self.has_seen_alias {
-                self.travelling.insert(cookie);
+                self.pending_renames.insert(cookie);
             }
         }
     }
@@ -90,8 +108,8 @@ impl Changes {
 #[derive(Default)]
 struct State {
     /// Each watched folder's root and parent.
-    watches: HashMap<WatchId, (Place, Option<WatchId>)>,
-    changes: HashMap<Place, Changes>,
+    watches: HashMap<WatchId, (RootKind, Option<WatchId>)>,
+    changes: HashMap<RootKind, Changes>,
     is_ignoring_modes: bool,
 }
 
@@ -103,11 +121,11 @@ impl State {
         if flags.contains(ReadFlags::IGNORED) {
             self.watches.remove(&watch);
         }
-        let Some(&(place, _)) = self.watches.get(&watch) else { return };
+        let Some(&(root_kind, _)) = self.watches.get(&watch) else { return };
         if self.is_ignoring_modes && flags.contains(ReadFlags::ATTRIB) {
             return;
         }
-        let changes = self.changes.entry(place).or_default();
+        let changes = self.changes.entry(root_kind).or_default();
         let mut next = Some(watch);
         while let Some(folder) = next.filter(|folder| !changes.folders.contains_key(folder)) {
             changes.folders.insert(folder, HashMap::new());
@@ -119,8 +137,8 @@ impl State {
     }
 
     fn lose_events(&mut self) {
-        for place in [Place::Workspace, Place::Home, Place::Native] {
-            self.changes.entry(place).or_default().are_incomplete = true;
+        for root_kind in [RootKind::Workspace, RootKind::Home, RootKind::Native] {
+            self.changes.entry(root_kind).or_default().are_incomplete = true;
         }
     }
 
@@ -148,7 +166,7 @@ struct Shared {
 }
 
 impl Shared {
-    /// Keeps the kernel's short queue from overflowing.
+    /// The watcher's thread. It reads events as they come, so that the kernel's limited queue does not overflow.
     fn drain_until_stopped(&self) {
         loop {
             let mut ready = [PollFd::new(&self.inotify, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
@@ -156,7 +174,7 @@ impl Shared {
                 return;
             }
             lock(&self.state).drain(&self.inotify);
-            thread::sleep(REST);
+            thread::sleep(DRAIN_INTERVAL);
         }
     }
 }
@@ -164,7 +182,7 @@ impl Shared {
 pub struct Watcher(Arc<Shared>);
 
 impl Watcher {
-    /// Fails when the host's user has used up its inotify instances.
+    /// Starts the watcher. It fails if this uid has reached the host's `fs.inotify.max_user_instances`.
     pub fn start() -> io::Result<Self> {
         let shared = Arc::new(Shared {
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
@@ -176,18 +194,19 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// `None` when the host's user has used up its watches.
+    /// Watches a folder. It returns `None` on failure, as when this uid has reached the host's
+    /// `fs.inotify.max_user_watches`.
     pub fn add(&self, folder: BorrowedFd<'_>) -> Option<WatchId> {
-        // Closing is all that shows of a write through `mmap`.
+        // A write through `mmap` causes no MODIFY event, only CLOSE_WRITE when the file is finally closed.
         let writes = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::ATTRIB;
         let names = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
         inotify::add_watch(&self.0.inotify, procfs::path(format!("self/fd/{}", folder.as_raw_fd())), writes | names)
             .ok()
     }
 
-    /// Says where a watched folder is. Its events count from here on.
-    pub fn locate(&self, watch: WatchId, place: Place, parent: Option<WatchId>) {
-        lock(&self.0.state).watches.insert(watch, (place, parent));
+    /// Records a watched folder's root and parent. Its events are ignored until this has been called.
+    pub fn locate(&self, watch: WatchId, root_kind: RootKind, parent: Option<WatchId>) {
+        lock(&self.0.state).watches.insert(watch, (root_kind, parent));
     }
 
     /// Acts as if `name` had been written.
@@ -195,14 +214,14 @@ impl Watcher {
         lock(&self.0.state).record(watch, Some(name), ReadFlags::MODIFY, 0);
     }
 
-    /// All that happened in a root since the last call.
-    pub fn take(&self, place: Place) -> Changes {
+    /// Returns the changes in a root since the last call, and clears them.
+    pub fn take(&self, root_kind: RootKind) -> Changes {
         let mut state = lock(&self.0.state);
         state.drain(&self.0.inotify);
-        state.changes.remove(&place).unwrap_or_default()
+        state.changes.remove(&root_kind).unwrap_or_default()
     }
 
-    /// Runs `work`, which may lift modes and put them back without that counting as a change.
+    /// Runs `work` while ignoring attribute events, so that it can change modes temporarily without recording a change.
     pub fn ignoring_modes<T>(&self, work: impl FnOnce() -> T) -> T {
         let ignore = |is_ignoring| {
             let mut state = lock(&self.0.state);

@@ -1,7 +1,9 @@
-//! The files that frozen processes can write without going through a name. Such writes may leave no event and no time.
+//! Finds the files that frozen processes can write without opening them by name. Such a write may cause no inotify
+//! event and update no timestamp, so a capture reads these files regardless.
 //!
-//! A process can do that with a descriptor that is open for writing, or with a shared mapping. It can also open any of
-//! its descriptors again through `/proc`, and if that one's name has been removed, the event names nothing.
+//! A process can do that through a descriptor that is open for writing, or through a shared mapping. It can also reopen
+//! any of its descriptors for writing through `/proc`. If the name by which that descriptor was opened has been
+//! deleted, no event leads to the file's remaining names.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -18,9 +20,10 @@ use crate::procfs;
 #[derive(Default)]
 pub struct Writers {
     files: Vec<OpenFile>,
-    /// A process would not be inspected, or holds files where they cannot be seen, so it could be writing anything.
+    /// Whether the list may be incomplete, because a process could not be inspected or holds files in a socket or an
+    /// io_uring. Any file could then have been written.
     pub are_unknown: bool,
-    /// The sockets that have been looked at. Threads mostly share theirs.
+    /// The sockets that have been inspected, to avoid doing so again for each thread that shares them.
     sockets: HashSet<PathBuf>,
 }
 
@@ -40,8 +43,9 @@ impl Writers {
         writers
     }
 
-    /// The inode numbers within one root. Either test alone can miss: overlays report another device than `stat` does,
-    /// and a hard link may have been opened elsewhere.
+    /// The inode numbers of the files that may be in one root. A file counts if its device or its path matches, since
+    /// either test alone can miss it: overlayfs reports a different device here than in `stat`, and a hard link may
+    /// have been opened by a path outside the root.
     pub fn within(&self, root: &Path, device: u64) -> HashSet<u64> {
         let is_within = |file: &&OpenFile| file.device == device || file.path.starts_with(root);
         self.files.iter().filter(is_within).map(|file| file.inode).collect()
@@ -85,7 +89,8 @@ impl Writers {
     /// `path` is empty if it is too long to be read.
     fn add_file(&mut self, link: &Path, path: PathBuf) -> io::Result<()> {
         let may_be_nameless = path.as_os_str().is_empty() || path.as_os_str().as_bytes().ends_with(b" (deleted)");
-        // A descriptor's link has the mode that the file was opened with. A running program cannot be open for writing.
+        // The permission bits of a link in `/proc/<pid>/fd` show whether it is open for writing. `exe` is skipped,
+        // because a running program cannot be open for writing.
         if may_be_nameless || (!link.ends_with("exe") && link.symlink_metadata()?.mode() & 0o200 != 0) {
             let file = link.metadata()?;
             if file.is_file() && file.nlink() > 0 {
@@ -95,7 +100,8 @@ impl Writers {
         Ok(())
     }
 
-    /// A socket can hold descriptors that were sent to it, and an io_uring can hold files and pages. Neither says which.
+    /// Sets `are_unknown` if a socket has descriptors in its queue, or an io_uring has registered files or buffers. The
+    /// kernel's counts of those do not say which files they are.
     fn look_inside(&mut self, info: &Path, target: PathBuf) -> io::Result<()> {
         let counters: &[&str] = match target.as_os_str().as_bytes() {
             b"anon_inode:[io_uring]" => &["UserFiles:", "UserBufs:"],
@@ -109,7 +115,8 @@ impl Writers {
     }
 }
 
-/// Reads `address perms offset major:minor inode path`. A read-only mapping counts, since `mprotect` can change that.
+/// Parses a line of `/proc/<pid>/maps` (`address perms offset major:minor inode path`), if the mapping is shared. A
+/// read-only mapping counts too, since `mprotect` can make it writable.
 fn shared_mapping(line: &[u8]) -> Option<OpenFile> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     fields.nth(1).filter(|permissions| permissions.ends_with(b"s"))?;

@@ -1,4 +1,4 @@
-//! A coding CLI as a child that speaks one JSON object a line, on standard input and output.
+//! Runs Claude Code or Codex as a child process that exchanges one JSON object per line on standard input and output.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -17,11 +17,11 @@ use super::json_line;
 use crate::job::blocking;
 use crate::process::{Environment, Exited, Output, Reaper, Tail};
 
-/// Outside the agent's reach, unlike parts of its `PATH`.
+/// Where the CLIs are installed. `PATH` is not searched, because the agent may be able to write to folders on it.
 const PROGRAMS: &str = "/usr/local/bin";
 const QUEUED_MESSAGES: usize = 16;
-/// A longer line is parsed off the runtime's thread.
-const QUICK_LINE_BYTES: usize = 256 * KIB;
+/// A line longer than this is parsed on a blocking thread, so that it does not stall the runtime's only thread.
+const INLINE_PARSE_BYTES: usize = 256 * KIB;
 
 pub struct Cli {
     kind: HarnessKind,
@@ -43,7 +43,7 @@ impl Cli {
     ) -> Result<Self, Failure> {
         let command = [vec![format!("{PROGRAMS}/{kind}")], arguments].concat();
         let child = reaper.spawn(&command, environment).map_err(|error| cannot_start(kind, error))?;
-        // A task writes, so that a CLI which prints while it reads a long prompt is still listened to.
+        // Write from a separate task. Otherwise a CLI that prints while it reads a long prompt would deadlock with us.
         let (input, mut queued) = mpsc::channel::<String>(QUEUED_MESSAGES);
         let mut stdin = child.stdin;
         tokio::spawn(async move {
@@ -63,7 +63,7 @@ impl Cli {
         })
     }
 
-    pub fn session(&self) -> Pid {
+    pub fn unix_session(&self) -> Pid {
         self.pid
     }
 
@@ -71,7 +71,7 @@ impl Cli {
         self.exit.clone().now_or_never().is_none()
     }
 
-    /// If the CLI has died, the next `receive` says so.
+    /// Queues a message. If the CLI has died, the next `receive` reports it.
     pub async fn send(&self, message: Value) {
         self.input.send(format!("{message}\n")).await.ok();
     }
@@ -80,7 +80,7 @@ impl Cli {
     pub async fn receive(&mut self) -> Result<Value, Failure> {
         loop {
             let message = match self.lines.pop_front() {
-                Some(line) if line.len() <= QUICK_LINE_BYTES => json_line::parse(line),
+                Some(line) if line.len() <= INLINE_PARSE_BYTES => json_line::parse(line),
                 Some(line) => blocking(|| Ok(json_line::parse(line))).await?,
                 None => self.read_more().await.map(|()| None)?,
             };
@@ -114,7 +114,8 @@ pub fn cannot_start(kind: HarnessKind, cause: impl std::fmt::Display) -> Failure
     Reason::HarnessFailed.because(format!("cannot start {kind}: {cause}; check the image and the agent's settings"))
 }
 
-/// A string field, or nothing. Messages are read leniently, since both CLIs add and drop fields between versions.
+/// The value as a string, or "" if it is not one. Messages are read leniently, since both CLIs add and drop fields
+/// between versions.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
@@ -138,7 +139,7 @@ pub fn flatten(content: &Value) -> std::borrow::Cow<'_, str> {
     }
 }
 
-/// Whether asking the model again could help. Without a status, the connection was lost.
+/// Whether retrying a model request that got this HTTP status could help. `None` means that the connection was lost.
 pub fn is_transient(status: Option<i64>) -> bool {
     matches!(status, None | Some(408 | 409 | 429 | 500..))
 }

@@ -1,14 +1,15 @@
-//! Reads a line of JSON as a CLI really prints it: perhaps huge, and perhaps not quite Unicode.
+//! Parses a line of JSON from a CLI. Such a line may be huge, and may contain invalid UTF-8 or unpaired surrogates.
 
 use cairn_shared::limits::EVENT_BYTES;
 use serde_json::Value;
 
-/// A string of this length still overflows an event if it is all escapes, so whoever cuts it marks it as cut.
+/// Longer strings are clipped before parsing. An escape takes at most 6 bytes for each byte of text, so a clipped
+/// string is still too long for an event, and the event is correctly marked as truncated.
 const CLIP_BYTES: usize = 7 * EVENT_BYTES;
-/// The fields that may hold the agent's own words, which are split into events and never cut.
+/// The fields that may hold the model's text. They are never clipped, because long text is split into several events.
 const UNCLIPPED_KEYS: [&[u8]; 3] = [b"\"text\":", b"\"delta\":", b"\"thinking\":"];
 
-/// `None` if it is not JSON. The line is mended and shrunk in place, so a huge tool result is never copied.
+/// Returns `None` if the line is not JSON. It is repaired and clipped in place, so a huge tool result is never copied.
 pub fn parse(mut line: Vec<u8>) -> Option<Value> {
     if line.len() > CLIP_BYTES {
         clip_strings(&mut line, CLIP_BYTES);
@@ -21,11 +22,12 @@ pub fn parse(mut line: Vec<u8>) -> Option<Value> {
     })
 }
 
+/// Shortens each string in `line` to at most `limit` bytes, without cutting through an escape sequence.
 fn clip_strings(line: &mut Vec<u8>, limit: usize) {
     let mut at = 0;
     while let Some(quote) = line.get(at..).and_then(|rest| memchr::memchr(b'"', rest)) {
         let start = at + quote + 1;
-        let is_speech = UNCLIPPED_KEYS.iter().any(|key| line[..start - 1].trim_ascii_end().ends_with(key));
+        let is_agent_text = UNCLIPPED_KEYS.iter().any(|key| line[..start - 1].trim_ascii_end().ends_with(key));
         let (mut end, mut keep) = (start, start + limit);
         while let Some(special) = line.get(end..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
             end += special;
@@ -38,7 +40,7 @@ fn clip_strings(line: &mut Vec<u8>, limit: usize) {
             }
             end = escape_end;
         }
-        if !is_speech && keep < end && end < line.len() {
+        if !is_agent_text && keep < end && end < line.len() {
             line.drain(keep..end);
             end = keep;
         }

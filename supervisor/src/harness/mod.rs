@@ -19,33 +19,36 @@ use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::ANSWER_BYTES;
 use cairn_shared::proto::supervisor::v1::{McpServer, Settings};
-use cairn_shared::proto::v1::StopReason;
+use cairn_shared::turn::StopReason;
 use cairn_shared::{Failure, Reason, gateway};
 use rustix::process::Pid;
 
 use crate::events::{Events, cut};
 use crate::process::{Environment, Reaper};
 
-/// How often a CLI asks the model again. The gateway retries by itself, so these are for responses that break off.
+/// How many times a CLI may retry a model request. The gateway retries failed requests itself, so these are for
+/// responses that break off midway.
 const RETRIES: u32 = 10;
-/// The name under which the gateway's own tools appear.
+/// The name of the MCP server through which the gateway offers its own tools.
 const GATEWAY_MCP_SERVER: &str = "cairn";
 
 /// A harness that holds one conversation. After a failure it is not used again.
 #[async_trait]
 pub trait Harness: Send {
-    /// Returns once the transcript holds the whole turn.
+    /// Runs one prompt, reporting its progress to `events`. It returns once the transcript holds the whole turn.
     async fn take_turn(&mut self, prompt: &Prompt, events: &Events) -> Result<Answer, Failure>;
 
-    /// Whether it can take this next turn, or must be started anew.
+    /// Whether this running harness can take `prompt` as its next turn. If not, it is replaced by a new one.
     fn can_take(&self, prompt: &Prompt) -> bool;
 
     fn conversation(&self) -> Conversation;
 
-    /// The Unix session of its own long-lived processes, if it has any. Tools run in other sessions.
-    fn session(&self) -> Option<Pid>;
+    /// The Unix session of the harness's own long-lived processes, if it has any. Its tools run in other sessions,
+    /// which is how a turn tells the harness from the background processes that the agent left.
+    fn unix_session(&self) -> Option<Pid>;
 }
 
+/// What a harness needs in order to start.
 pub struct Launch<'a> {
     pub reaper: &'a Reaper,
     pub gateway_url: &'a str,
@@ -67,7 +70,7 @@ impl Launch<'_> {
     }
 }
 
-/// Returns when the harness is ready for a prompt.
+/// Starts a harness, and returns when it is ready for a prompt.
 pub async fn start(kind: HarnessKind, launch: Launch<'_>) -> Result<Box<dyn Harness>, Failure> {
     Ok(match kind {
         HarnessKind::Claude => Box::new(claude::Claude::start(launch).await?),
@@ -128,8 +131,9 @@ impl Answer {
     }
 }
 
-/// Tells versions of the workspace's instruction files apart. A harness reads them as it starts, so without this a
-/// warm turn would follow old instructions where a cold one follows the new.
+/// The inode, size and change time of each instruction file in the workspace, such as AGENTS.md. A harness reads those
+/// files only when it starts, so it is restarted when they change. Otherwise a warm sandbox would follow old
+/// instructions where a new sandbox follows the current ones.
 #[derive(PartialEq, Eq)]
 pub struct InstructionFiles(Vec<Option<(u64, u64, i64, i64)>>);
 

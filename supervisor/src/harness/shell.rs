@@ -1,4 +1,5 @@
-//! Runs each prompt as a bash script. Its standard output is the answer, and its standard error is news.
+//! The shell harness, which runs each prompt as a bash script. The script's standard output is the answer, and its
+//! standard error is reported as status events.
 
 use std::io::Write;
 
@@ -6,7 +7,7 @@ use async_trait::async_trait;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::{ANSWER_BYTES, KIB};
-use cairn_shared::proto::v1::StopReason;
+use cairn_shared::turn::StopReason;
 use cairn_shared::{Failure, Reason};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
@@ -53,7 +54,8 @@ impl Harness for Shell {
         if let Some(folder) = prompt.attachments.first().and_then(|file| file.path.parent()) {
             environment.insert("CAIRN_ATTACHMENTS".to_owned(), folder.display().to_string());
         }
-        // A file, because an argument holds only 128 KiB and the script's commands may read standard input.
+        // Pass the script as a file. Linux limits one argument to 128 KiB, and the script's own commands may read
+        // standard input.
         let script = layout::generate("prompt.sh", prompt.text.as_str()).await;
         let child =
             script
@@ -79,7 +81,7 @@ impl Harness for Shell {
         self.conversation.clone()
     }
 
-    fn session(&self) -> Option<Pid> {
+    fn unix_session(&self) -> Option<Pid> {
         None
     }
 }
@@ -94,7 +96,8 @@ async fn append(conversation: &Conversation, flags: OFlags, record: serde_json::
     .await
 }
 
-/// Returns enough of the output to fill an answer and to show whether there was more.
+/// Reports standard output as text events. It returns the start of the output: more than an answer can hold if there is
+/// that much, so that the caller can tell that the answer is truncated.
 async fn stream_output(mut stdout: Output, events: &Events) -> String {
     let (mut kept, mut pending) = (String::new(), Vec::new());
     loop {
@@ -133,7 +136,7 @@ async fn stream_errors(mut stderr: Output, events: &Events) -> Tail {
     }
 }
 
-/// The length of `bytes`, less a last character that the next read may complete.
+/// The length of `bytes` without an incomplete UTF-8 character at the end, which the next read may complete.
 fn whole_characters(bytes: &[u8]) -> usize {
     bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len())
 }

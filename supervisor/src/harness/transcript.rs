@@ -1,4 +1,5 @@
-//! Checks on a conversation's transcript. Both CLIs would quietly carry on without one.
+//! Checks that a conversation's transcript exists before a turn, and holds that turn afterwards. Both CLIs would
+//! silently carry on without one.
 
 use std::fs::File;
 use std::io;
@@ -16,14 +17,15 @@ use crate::job::blocking;
 use crate::layout;
 
 const WINDOW_BYTES: usize = 64 * KIB;
-/// Both CLIs write a turn down before they announce its end, so this is waited for only when something is wrong.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long to wait for a turn's last record. Both CLIs write it before they announce the end of the turn, so normally
+/// there is no wait.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Fails unless the conversation can be resumed by this harness. It blocks.
 pub fn require(kind: HarnessKind, conversation: &Conversation) -> Result<(), Failure> {
     if conversation.harness != kind.name() {
         return Err(Reason::HarnessMismatch.because(format!(
-            "the conversation belongs to {}, not {kind}; fork it with --files-only to change harness",
+            "the conversation belongs to {}, not {kind}; to change harness, fork only the session's files",
             conversation.harness
         )));
     }
@@ -47,7 +49,7 @@ pub(super) async fn await_record(
     blocking(move || {
         loop {
             match find_record(&path, marker.as_bytes()) {
-                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(PATIENCE / 50),
+                Err(_) if began.elapsed() < FLUSH_TIMEOUT => std::thread::sleep(FLUSH_TIMEOUT / 50),
                 found => return found.map_err(|error| lost(kind, error)),
             }
         }
@@ -55,7 +57,7 @@ pub(super) async fn await_record(
     .await
 }
 
-/// Searches from the end, so the cost does not grow with the conversation.
+/// Searches backwards from the end of the file, so the cost does not grow with the conversation.
 fn find_record(path: &Path, marker: &[u8]) -> io::Result<()> {
     let file = open(path, OFlags::RDONLY)?;
     let length = file.metadata()?.len();
@@ -66,23 +68,24 @@ fn find_record(path: &Path, marker: &[u8]) -> io::Result<()> {
         start = start.saturating_sub(WINDOW_BYTES as u64);
         let read = file.read_at(&mut buffer, start)?;
         if is_last_window && !buffer[..read].ends_with(b"\n") {
-            return Err(io::Error::other("its last line is torn"));
+            return Err(io::Error::other("its last line is incomplete"));
         }
         if memchr::memmem::rfind(&buffer[..read], marker).is_some() {
             return Ok(());
         }
     }
-    Err(io::Error::other("its last record is absent"))
+    Err(io::Error::other("the turn's last record is missing"))
 }
 
+/// The failure for a transcript that cannot be resumed from.
 pub fn missing(conversation: &Conversation, fault: &str) -> Failure {
     Reason::NativeStateMissing.because(format!(
-        "the transcript of the {} conversation {} {fault}; rewind to an earlier turn, or fork with --files-only",
+        "the transcript of the {} conversation {} {fault}; rewind to an earlier turn, or fork only the session's files",
         conversation.harness, conversation.native_id
     ))
 }
 
-/// The transcript did not survive the turn, though the head's is intact.
+/// The failure for a transcript that was damaged during this turn. The copy in the head checkpoint is still intact.
 pub(super) fn lost(kind: HarnessKind, cause: impl std::fmt::Display) -> Failure {
     let folder = layout::native_root(kind);
     Reason::NativeStateMissing.because(format!(
@@ -95,7 +98,8 @@ pub(super) fn path(kind: HarnessKind, conversation: &Conversation) -> PathBuf {
     layout::native_root(kind).join(&conversation.transcript)
 }
 
-/// Opens a regular file, and neither follows a link nor waits on a FIFO that stands in its place.
+/// Opens a regular file. If the agent has replaced it with a symlink or a FIFO, this fails instead of following the
+/// link or blocking.
 pub(super) fn open(path: &Path, flags: OFlags) -> io::Result<File> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(0o644))?);

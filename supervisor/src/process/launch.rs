@@ -1,7 +1,7 @@
-//! The first moments of every child.
+//! The `launch` mode of the binary, which every child runs first to set itself up before it executes the real program.
 //!
-//! This is a mode of the binary, not a hook after `fork`: until it has executed a program, a child of the undumpable
-//! supervisor may not write its own `oom_score_adj`.
+//! A `pre_exec` hook cannot do this. The supervisor is not dumpable, and a forked child stays so until it executes a
+//! program, which keeps it from writing its own `oom_score_adj`.
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
@@ -10,14 +10,16 @@ use std::{fs, io};
 
 pub const LAUNCH_MODE: &str = "launch";
 
-/// Takes a folder, a program and its arguments, and becomes that program. It returns only if it cannot.
+/// Takes a working directory, a program and its arguments, and executes the program in a new Unix session. It returns
+/// only on failure.
 pub fn launch(mut arguments: impl Iterator<Item = OsString>) -> io::Error {
     let (Some(folder), Some(program)) = (arguments.next(), arguments.next()) else {
         return io::Error::other("launch takes a folder and a program");
     };
-    // When memory runs out, the agent dies first and the supervisor lives to say so. Some kernels lack the file.
+    // Have the out-of-memory killer pick the agent's processes first, so that the supervisor survives to report it.
+    // Some kernels lack this file.
     fs::write("/proc/self/oom_score_adj", "1000").ok();
-    super::shield::restore_signals();
+    super::harden::restore_signals();
     let error = match rustix::process::setsid() {
         Ok(_) => Command::new(&program).args(arguments).current_dir(&folder).exec(),
         Err(error) => error.into(),

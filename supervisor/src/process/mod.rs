@@ -1,8 +1,8 @@
 //! The agent's processes: starting, reaping, freezing and killing them.
 
+mod harden;
 mod launch;
 mod output;
-mod shield;
 pub mod tree;
 
 use std::collections::{BTreeMap, HashMap};
@@ -15,26 +15,26 @@ use std::{fmt, io};
 use cairn_shared::sync::lock;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
+pub use harden::harden;
+pub use launch::{LAUNCH_MODE, launch};
+pub use output::{Output, Tail};
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-pub use launch::{LAUNCH_MODE, launch};
-pub use output::{Output, Tail};
-pub use shield::shield;
-
 use crate::layout;
 
 pub type Environment = BTreeMap<String, String>;
 
-/// Starts children, and reaps them along with every orphan. Nothing else in the process may wait for a child.
+/// Starts child processes, and reaps them and any orphaned descendants. No other code in the supervisor may wait for a
+/// child, because the reaper collects every exit status.
 #[derive(Clone)]
 pub struct Reaper {
     watched: Arc<Mutex<HashMap<Pid, oneshot::Sender<Exit>>>>,
 }
 
-/// A child that leads its own session.
+/// A child process, which is the leader of its own Unix session.
 pub struct Child {
     pub pid: Pid,
     pub exit: Exited,
@@ -43,6 +43,7 @@ pub struct Child {
     pub stderr: Output,
 }
 
+/// A future that resolves when a child has exited. Any number of tasks can wait on clones of it.
 pub type Exited = Shared<BoxFuture<'static, Exit>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +83,7 @@ impl Reaper {
         launcher.args([LAUNCH_MODE, layout::WORKSPACE]).args(command).env_clear().envs(environment);
         launcher.stdin(Stdio::from(child_stdin)).stdout(child_stdout).stderr(child_stderr);
 
-        // The lock is taken first, so that the child cannot be reaped before it is watched.
+        // Lock before spawning, so that `reap` cannot collect the child's status before it is registered here.
         let mut watched = lock(&self.watched);
         let pid = Pid::from_child(&launcher.spawn()?);
         let (watcher, exit) = oneshot::channel();

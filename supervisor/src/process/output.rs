@@ -1,4 +1,4 @@
-//! What a child prints.
+//! Reads a child's standard output and standard error.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,16 +13,18 @@ use tokio::net::unix::pipe;
 use super::Exited;
 
 const READ_BYTES: usize = 64 * KIB;
-/// Lets a filter such as `tee` finish after the child. It is waited for only while something holds the pipe.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+/// How long to keep reading after the child exits, so that a filter such as `tee` can finish. There is no wait if every
+/// writer has already closed the pipe.
+const GRACE_PERIOD: Duration = Duration::from_millis(100);
 const TAIL_BYTES: usize = KIB;
 
-/// A child's pipe, which ends with the child even if a background process still holds it.
+/// One of a child's output pipes. It ends shortly after the child exits, even if a background process keeps it open.
 pub struct Output {
     /// `None` once every writer has closed it.
     pipe: Option<pipe::Receiver>,
+    /// Resolves `GRACE_PERIOD` after the child has exited.
     cutoff: Pin<Box<dyn Future<Output = ()> + Send + Sync>>,
-    /// From the cutoff on: how much of what the pipe held then is unread.
+    /// `None` until the cutoff. Then, how many of the bytes that were in the pipe at the cutoff remain to be read.
     unread: Option<usize>,
     buffer: Vec<u8>,
 }
@@ -31,13 +33,13 @@ impl Output {
     pub(super) fn new(pipe: OwnedFd, exit: Exited) -> io::Result<Self> {
         Ok(Self {
             pipe: Some(pipe::Receiver::from_owned_fd(pipe)?),
-            cutoff: Box::pin(exit.then(|_| tokio::time::sleep(LAST_WORDS))),
+            cutoff: Box::pin(exit.then(|_| tokio::time::sleep(GRACE_PERIOD))),
             unread: None,
             buffer: Vec::with_capacity(READ_BYTES),
         })
     }
 
-    /// The next bytes, or `None` at the end. Dropping the future loses nothing.
+    /// The next bytes, or `None` at the end. It is cancel safe.
     pub async fn read(&mut self) -> Option<&[u8]> {
         self.buffer.clear();
         while self.unread != Some(0) {
@@ -72,7 +74,7 @@ impl Output {
 }
 
 impl Drop for Output {
-    /// A background process that prints must not die of a broken pipe.
+    /// Keeps draining the pipe, so that a background process which still writes to it is not killed by SIGPIPE.
     fn drop(&mut self) {
         if let (Some(mut pipe), Ok(runtime)) = (self.pipe.take(), tokio::runtime::Handle::try_current()) {
             runtime.spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });

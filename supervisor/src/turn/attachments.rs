@@ -1,30 +1,31 @@
-//! Puts a run's attachments in the workspace, where anything may be in the way. It blocks.
+//! Writes a run's attachments to `.cairn/attachments/<run>` in the workspace. The agent controls the workspace, so any
+//! part of that path may already be a file, a symlink or a read-only folder. These functions block.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use cairn_shared::attachment::distinct_names;
+use cairn_shared::attachment::{Attachment, distinct_names};
 use cairn_shared::format::is_valid_name;
-use cairn_shared::proto::v1::Attachment;
 use cairn_shared::{Failure, Reason};
 
 use crate::harness::StagedFile;
 
 const FOLDER_ATTEMPTS: u32 = 1000;
 
-/// Follows no link and overwrites nothing. None of the agent's processes may be running.
+/// Writes the attachments without following a symlink or overwriting a file. The agent's processes must be frozen, or
+/// they could swap a folder for a symlink after it has been checked.
 pub fn stage(workspace: &Path, run: &str, attachments: Vec<Attachment>) -> Result<Vec<StagedFile>, Failure> {
     if attachments.is_empty() {
         return Ok(Vec::new());
     }
     if !is_valid_name(run.as_bytes()) {
-        return Err(Failure::internal(format!("the run {run:?} cannot name a folder")));
+        return Err(Failure::internal(format!("the run id {run:?} is not a valid folder name")));
     }
     write_all(workspace, run, attachments).map_err(|error| {
         Reason::AttachmentInvalid
-            .because(format!("cannot stage the attachments: {error}; mend that in a turn without attachments"))
+            .because(format!("cannot stage the attachments: {error}; fix that in a turn without attachments"))
     })
 }
 
@@ -54,7 +55,8 @@ fn make_writable_folder(path: &Path) -> io::Result<()> {
     }
 }
 
-/// The run's name can be taken, as by a workspace that was imported from another deployment.
+/// Creates a folder named after the run. It adds a number if the name is taken, as it can be in a workspace that was
+/// imported from another deployment.
 fn new_folder(parent: &Path, run: &str) -> io::Result<PathBuf> {
     for number in 1..=FOLDER_ATTEMPTS {
         let folder = parent.join(if number == 1 { run.to_owned() } else { format!("{run}-{number}") });

@@ -1,6 +1,7 @@
-//! One attempt to capture a completed turn. It runs in the background, as fast as its objects are read.
+//! One attempt to capture a completed turn's files. It runs in the background, and waits whenever its outbox is full.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use cairn_shared::Failure;
@@ -8,12 +9,20 @@ use cairn_shared::format::Object;
 use cairn_shared::proto::supervisor::v1 as wire;
 use cairn_shared::sync::lock;
 
-use super::Completed;
 use crate::checkpoint::{Captured, Disk};
 use crate::job::blocking;
 use crate::outbox::Outbox;
 
+/// What a capture needs to know about the turn that completed.
+#[derive(Clone)]
+pub struct Completed {
+    pub native_root: PathBuf,
+    /// The pids of the agent's frozen processes.
+    pub frozen: Vec<u32>,
+}
+
 pub struct Capture {
+    /// The coordinator's name for this attempt.
     pub name: String,
     outbox: Outbox<wire::Object, Result<wire::Captured, Failure>>,
 }
@@ -24,7 +33,8 @@ impl Capture {
         let (producer, finisher) = (capture.clone(), capture.clone());
         let work = blocking(move || {
             let mut disk = lock(&disk);
-            // An attempt that was abandoned while it waited for the disk must not run after its successor.
+            // Stop if this attempt was abandoned while it waited for the lock. Its replacement may have run already,
+            // and running now would overwrite what the `Disk` remembers of that capture.
             producer.outbox.end().transpose()?;
             disk.capture(&turn.native_root, &turn.frozen, full, &|object| producer.emit(object))
         });
@@ -42,6 +52,7 @@ impl Capture {
         Ok(wire::ReadCaptureResponse { objects, captured: end.transpose()? })
     }
 
+    /// Ends the outbox with an error, which also stops the background work when it next sends an object.
     pub fn abandon(&self) {
         self.outbox.finish(Err(Failure::internal("a newer capture has replaced this one")));
     }

@@ -18,10 +18,11 @@ const FIXED: [(&str, &str); 6] = [
     ("GIT_TERMINAL_PROMPT", "0"),
 ];
 const LOOPBACK: &str = "127.0.0.1,localhost,::1";
-/// Credentials that a platform or an image may have left for the supervisor.
+/// Variables with these prefixes are not inherited, because the provider or the image may have put credentials in them.
 const WITHHELD_PREFIXES: [&str; 4] = ["AWS_", "ANTHROPIC_", "CLAUDE_CODE_OAUTH_", "OPENAI_"];
 
-/// Later sources win: the image's `ENV`, which its toolchains need, then Cairn's own, then the agent's `env`.
+/// Builds the environment from these sources, of which later ones win: defaults, the image's `ENV` (which its
+/// toolchains need), Cairn's own variables, and the agent's `env` setting.
 pub fn for_agent(settings: &Settings, gateway_url: &str, git_config: &Path) -> Environment {
     let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
     let image = std::env::vars_os()

@@ -13,10 +13,11 @@ const DEFAULTS: &str = "\
 [user]\nname = Cairn agent\nemail = agent@cairn.invalid\n\
 [init]\ndefaultBranch = main\n\
 [include]\npath = /etc/gitconfig\n";
-/// A takeover cuts a fetch that is under way.
+/// Fetches are retried because one in progress loses its connection when another replica takes over the session.
 const FETCH_ATTEMPTS: usize = 3;
 
-/// Writes git's system configuration, which the agent's own overrides.
+/// Writes git's system-level configuration, which sends the repository's traffic to the gateway. The agent's global and
+/// per-repository configuration override it.
 pub async fn configure(gateway_url: &str, repository_url: &str) -> Result<PathBuf, Failure> {
     let mut config = DEFAULTS.to_owned();
     if !repository_url.is_empty() {
@@ -27,7 +28,8 @@ pub async fn configure(gateway_url: &str, repository_url: &str) -> Result<PathBu
         for spelling in [url.to_owned(), format!("{url}.git")] {
             rewrite(&spelling, &format!("{gateway_url}{}", gateway::GIT));
         }
-        // The longest prefix wins, so these keep `app` from catching its neighbour `app-docs`.
+        // `insteadOf` matches by prefix, so the rule for `.../app` would also rewrite `.../app-docs`. Git uses the
+        // longest match, so map each longer name to itself.
         for next in ('a'..='z').chain('A'..='Z').chain('0'..='9').chain(['-', '_', '.']) {
             rewrite(&format!("{url}{next}"), &format!("{url}{next}"));
         }
@@ -40,15 +42,17 @@ fn quote(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', ""))
 }
 
-/// Leaves the workspace as a clone would: at the pinned commit, on a branch that tracks the remote's.
+/// Checks out the session's revision as a clone would: on a branch that tracks the remote's, or with a detached head if
+/// no branch was given.
 pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Checkout) -> Result<(), Failure> {
-    let pin = checkout.pin.as_ref().ok_or_else(|| Failure::internal("the checkout has no pin"))?;
-    let (url, branch, commit) = (pin.url.as_str(), pin.branch.as_str(), pin.commit.as_str());
+    let revision = checkout.pin.as_ref().ok_or_else(|| Failure::internal("the checkout names no revision"))?;
+    let (url, branch, commit) = (revision.url.as_str(), revision.branch.as_str(), revision.commit.as_str());
     if !matches!(commit.len(), 40 | 64) || !commit.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        return Err(Reason::RepositoryInvalid.because(format!("{commit:?} is no commit id; give all of its digits")));
+        return Err(Reason::RepositoryInvalid
+            .because(format!("{commit:?} is not a full commit id; give all 40 or 64 hex digits")));
     }
     let mut git = Git { reaper, environment: environment.clone() };
-    // Errors are told apart by their English text, and the gateway does not serve large file storage.
+    // Force English, because errors are recognised by their text. Skip Git LFS, which the gateway does not serve.
     git.environment.extend([("LC_ALL", "C"), ("GIT_LFS_SKIP_SMUDGE", "1")].map(|(k, v)| (k.to_owned(), v.to_owned())));
     let failed = |cause: String| {
         Reason::CheckoutFailed.because(format!("cannot check out {url}: {cause}; check the repository, then run again"))
@@ -75,13 +79,13 @@ struct Git<'a> {
 }
 
 impl Git<'_> {
-    /// Says whether the remote has the commit.
+    /// Fetches the commit. Returns `false` if the remote does not have it.
     async fn fetch_commit(&self, commit: &str, depth: u32) -> Result<bool, String> {
         let extent = if depth == 0 { "--tags".to_owned() } else { format!("--depth={depth}") };
         match self.fetch(&[&extent, "origin", commit]).await {
             Ok(()) => {}
             Err(cause) if cause.contains("not our ref") => return Ok(false),
-            // An old server gives out only the tips of its branches, with all that is behind them.
+            // An old server refuses to fetch a commit by id. Fetch every branch in full, and look for it there.
             Err(cause) if cause.contains("unadvertised object") => self.fetch(&["origin"]).await?,
             Err(cause) => return Err(cause),
         }

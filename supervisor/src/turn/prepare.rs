@@ -1,4 +1,5 @@
-//! All of a turn that comes before the prompt. No model is called here.
+//! Everything in a turn that comes before the prompt: checking the files against the head, checking out the repository,
+//! writing attachments and starting the harness. No model is called here, so the coordinator can retry any failure.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -6,22 +7,24 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use cairn_shared::attachment::{self, AttachmentLimits};
-use cairn_shared::format::{Conversation, Roots};
+use cairn_shared::attachment::{self, Attachment, AttachmentLimits};
+use cairn_shared::format::Roots;
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::proto::supervisor::v1::{PrepareRequest, Settings};
+use cairn_shared::proto::supervisor::v1::PrepareRequest;
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 
-use super::{Computer, attachments, environment, git, timed_out};
-use crate::harness::{self, Harness, Launch, Prompt, transcript};
+use super::state::{RunningHarness, SandboxState};
+use super::{attachments, environment, git};
+use crate::failure::timed_out;
+use crate::harness::{self, Launch, Prompt, transcript};
 use crate::job::blocking;
 use crate::layout;
 use crate::process::tree;
 
-const STARTUP_PATIENCE: Duration = Duration::from_secs(120);
-/// A checkout gets as long as the turn, and at least this.
-const CHECKOUT_PATIENCE: Duration = Duration::from_secs(600);
+const HARNESS_START_TIMEOUT: Duration = Duration::from_secs(120);
+/// A checkout may take as long as the turn's timeout, or this long if that is shorter.
+const MIN_CHECKOUT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Prepared {
     pub running: RunningHarness,
@@ -29,21 +32,15 @@ pub struct Prepared {
     pub timeout: Duration,
 }
 
-pub struct RunningHarness {
-    pub kind: HarnessKind,
-    pub harness: Box<dyn Harness>,
-    settings: Settings,
-    instruction_files: harness::InstructionFiles,
-}
-
-pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Prepared, Failure> {
+pub async fn prepare(state: &SandboxState, request: PrepareRequest) -> Result<Prepared, Failure> {
     let PrepareRequest { run, base, conversation, settings, attachments, checkout, exclude, .. } = request;
     let settings = settings.ok_or_else(|| Failure::internal("the turn has no settings"))?;
     let kind: HarnessKind = settings.harness.parse()?;
     let timeout = Duration::from_millis(request.timeout_millis);
+    let attachments: Vec<Attachment> = attachments.into_iter().map(Into::into).collect();
     attachment::validate(&attachments, AttachmentLimits::CEILING)?;
 
-    let (disk, base, expected) = (computer.disk.clone(), base.map(Roots::try_from).transpose()?, conversation.clone());
+    let (disk, base, expected) = (state.disk.clone(), base.map(Roots::try_from).transpose()?, conversation.clone());
     blocking(move || {
         lock(&disk).begin_turn(base.as_ref(), &exclude)?;
         fs::create_dir_all(layout::native_root(kind)).and(make_workspace_enterable()).map_err(Failure::internal)?;
@@ -51,12 +48,12 @@ pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Pre
     })
     .await?;
 
-    let git_config = git::configure(computer.gateway.url(), &settings.repository_url).await?;
-    let environment = environment::for_agent(&settings, computer.gateway.url(), &git_config);
+    let git_config = git::configure(state.gateway.url(), &settings.repository_url).await?;
+    let environment = environment::for_agent(&settings, state.gateway.url(), &git_config);
     if let Some(checkout) = checkout {
-        let patience = timeout.max(CHECKOUT_PATIENCE);
-        let work = git::check_out(&computer.reaper, &environment, &checkout);
-        tokio::time::timeout(patience, work).await.map_err(|_| timed_out(patience))??;
+        let checkout_timeout = timeout.max(MIN_CHECKOUT_TIMEOUT);
+        let work = git::check_out(&state.reaper, &environment, &checkout);
+        tokio::time::timeout(checkout_timeout, work).await.map_err(|_| timed_out(checkout_timeout))??;
     }
 
     // The agent's processes are still frozen, so they cannot swap a folder for a link while this writes.
@@ -67,27 +64,29 @@ pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Pre
     .await?;
     let prompt = Prompt { text: request.prompt, attachments, output_schema: request.output_schema };
 
-    let mut kept = lock(&computer.idle_harness).take();
-    let dismissed = kept.take_if(|idle| !idle.suits(&settings, &instruction_files, conversation.as_ref(), &prompt));
-    // A dismissed harness is killed while it is frozen, so that it adds nothing to the transcript.
-    let session = dismissed.as_ref().and_then(|dismissed| dismissed.harness.session());
+    let mut kept = lock(&state.idle_harness).take();
+    let outdated =
+        kept.take_if(|idle| !idle.is_reusable(&settings, &instruction_files, conversation.as_ref(), &prompt));
+    // Kill an outdated harness before thawing, so that it cannot add anything to the transcript.
+    let session = outdated.as_ref().and_then(|outdated| outdated.harness.unix_session());
     blocking(move || session.map_or(Ok(()), tree::kill_session).and(tree::thaw()).map_err(Failure::internal)).await?;
 
     let running = match kept {
         Some(running) => running,
         None => {
             let launch = Launch {
-                reaper: &computer.reaper,
-                gateway_url: computer.gateway.url(),
+                reaper: &state.reaper,
+                gateway_url: state.gateway.url(),
                 settings: &settings,
                 environment,
                 conversation,
                 output_schema: &prompt.output_schema,
             };
             let harness =
-                tokio::time::timeout(STARTUP_PATIENCE, harness::start(kind, launch)).await.map_err(|_| {
+                tokio::time::timeout(HARNESS_START_TIMEOUT, harness::start(kind, launch)).await.map_err(|_| {
                     Reason::HarnessFailed.because(format!(
-                        "{kind} was not ready after {STARTUP_PATIENCE:?}; check the image and the agent's mcp_servers"
+                        "{kind} was not ready after {HARNESS_START_TIMEOUT:?}; \
+                         check the image and the agent's mcp_servers"
                     ))
                 })??;
             RunningHarness { kind, harness, settings, instruction_files }
@@ -96,26 +95,10 @@ pub async fn prepare(computer: &Computer, request: PrepareRequest) -> Result<Pre
     Ok(Prepared { running, prompt, timeout })
 }
 
-/// After a `chmod 0 .`, no later turn could even start.
+/// Every child starts in the workspace. Without this, no later turn could start once the agent had run `chmod 0 .`.
 fn make_workspace_enterable() -> io::Result<()> {
     match fs::metadata(layout::WORKSPACE)?.permissions().mode() {
         mode if mode & 0o100 == 0 => fs::set_permissions(layout::WORKSPACE, Permissions::from_mode(mode | 0o700)),
         _ => Ok(()),
-    }
-}
-
-impl RunningHarness {
-    /// Whether it would act just as a new one.
-    fn suits(
-        &self,
-        settings: &Settings,
-        instruction_files: &harness::InstructionFiles,
-        conversation: Option<&Conversation>,
-        prompt: &Prompt,
-    ) -> bool {
-        self.settings == *settings
-            && self.instruction_files == *instruction_files
-            && conversation.is_some_and(|wanted| wanted.native_id == self.harness.conversation().native_id)
-            && self.harness.can_take(prompt)
     }
 }

@@ -108,14 +108,32 @@ fn streamed(state: Shared, events: Vec<Event>, pause: Duration, hold: Option<&st
                 tokio::time::sleep(pause).await;
             }
             if let Some(name) = hold {
-                state.send_modify(|state| _ = state.held.insert(name.clone()));
-                let _ = state.subscribe().wait_for(|state| state.released.contains(&name)).await;
+                Hold { state, name }.wait().await;
             }
             let kind = data["type"].as_str().unwrap_or_default();
             Ok(Frame::data(Bytes::from(format!("event: {kind}\ndata: {data}\n\n"))))
         }
     });
     response(StatusCode::OK, "text/event-stream", StreamBody::new(frames).boxed_unsync())
+}
+
+/// An answer that has stopped at `HOLD: name`. The server drops it early if the client closes the connection.
+struct Hold {
+    state: Shared,
+    name: String,
+}
+
+impl Hold {
+    async fn wait(self) {
+        self.state.send_modify(|state| _ = state.held.insert(self.name.clone()));
+        let _ = self.state.subscribe().wait_for(|state| state.released.contains(&self.name)).await;
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.state.send_if_modified(|state| !state.released.contains(&self.name) && state.hung_up.insert(self.name.clone()));
+    }
 }
 
 fn refusal(status: StatusCode, message: &str) -> Response {

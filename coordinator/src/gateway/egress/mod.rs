@@ -15,7 +15,6 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use cairn_shared::failure::chain;
 use cairn_shared::limits::KIB;
-use cairn_shared::proto::v1::HostRefused;
 use futures::future::select_ok;
 use http::StatusCode;
 use http_body_util::BodyExt;
@@ -32,8 +31,8 @@ use url::Host;
 use self::policy::Refusal;
 pub use self::policy::{Destination, Policy};
 use super::message::Rejection;
-use super::notice::Notices;
-use crate::provider::Pipe;
+use super::notice::{HostRefusal, Notices};
+use crate::support::Pipe;
 
 const WAIT_FOR_ADDRESSES: Duration = Duration::from_secs(10);
 const WAIT_FOR_CONNECTION: Duration = Duration::from_secs(15);
@@ -87,8 +86,8 @@ impl Egress {
         let advice =
             if remedy.is_empty() { String::new() } else { format!("; an operator can allow it with {remedy}") };
         let rejection = Rejection::new(StatusCode::FORBIDDEN, format!("{message}{advice}"));
-        let (host, port) = (destination.host.to_string(), destination.port.into());
-        self.notices.refusal(HostRefused { host, port, message, remedy }).await;
+        let (host, port) = (destination.host.to_string(), destination.port);
+        self.notices.refusal(HostRefusal { host, port, message, remedy }).await;
         Err(rejection)
     }
 

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 use crate::config::{Anthropic, OpenAi};
-use crate::secret::{Secret, Secrets};
+use crate::support::secret::{Secret, Secrets};
 
 pub const COUNT_TOKENS: &str = "/v1/messages/count_tokens";
 
@@ -88,7 +88,7 @@ impl Credential {
         let (secret, scheme) = found.ok_or_else(|| {
             let variables = sources.iter().map(|(variable, _)| *variable).collect::<Vec<_>>().join(" or ");
             Reason::ModelKeyMissing.because(format!(
-                "there is no key for the model; set {variables} where `cairn serve` runs, and restart it"
+                "there is no key for the model; set {variables} in the server's environment, and restart the server"
             ))
         })?;
         let prefix = if scheme == Scheme::ApiKey { "" } else { "Bearer " };

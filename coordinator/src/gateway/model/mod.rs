@@ -21,11 +21,15 @@ use tokio::time::Instant;
 use self::api::{Api, COUNT_TOKENS};
 use super::budget::{Budget, RUN_BYTES};
 use super::clients::Clients;
-use super::message::{self, Rejection, Request, Response};
+use super::message;
+use super::message::{Rejection, Request, Response};
 use super::notice::Notices;
-use crate::config::{Agent, Models, Span};
-use crate::repository::is_loopback;
-use crate::secret::Secrets;
+use crate::config::Models;
+use crate::model::AccessPolicy;
+use crate::model::repository::is_loopback;
+use crate::support::backoff::Backoff;
+use crate::support::secret::Secrets;
+use crate::support::units::Span;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
@@ -55,23 +59,23 @@ pub struct Model {
 }
 
 /// Why one attempt gave nothing for the harness.
-enum Setback {
-    Passing { cause: String, retry_after: Option<Duration> },
-    Lasting(Failure),
+enum AttemptError {
+    Transient { cause: String, retry_after: Option<Duration> },
+    Permanent(Failure),
 }
 
 impl Model {
     /// `None` for an agent that needs no model from the gateway.
     pub fn for_agent(
-        agent: &Agent,
+        access: &AccessPolicy,
         models: &Models,
         secrets: &Secrets,
         clients: &Clients,
         notices: Arc<Notices>,
     ) -> Result<Option<Self>, Failure> {
-        let api = match agent.harness() {
-            HarnessKind::Claude if !agent.direct_model => Api::anthropic(&models.anthropic, secrets)?,
-            HarnessKind::Codex if !agent.direct_model => Api::openai(&models.openai, secrets)?,
+        let api = match access.model_of {
+            Some(HarnessKind::Claude) => Api::anthropic(&models.anthropic, secrets)?,
+            Some(HarnessKind::Codex) => Api::openai(&models.openai, secrets)?,
             _ => return Ok(None),
         };
         Ok(Some(Self { client: clients.choose(is_loopback(&api.base_url)), api, notices }))
@@ -96,7 +100,7 @@ impl Model {
             let uncounted = |_| Rejection::new(StatusCode::BAD_GATEWAY, "the model's server did not count the tokens");
             return self.attempt(request()).await.map_err(uncounted);
         }
-        match self.persist(request).await {
+        match self.send_with_retries(request).await {
             Ok(response) => Ok(response),
             Err(failure) => {
                 // A status that neither harness retries.
@@ -107,31 +111,30 @@ impl Model {
         }
     }
 
-    async fn persist(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, Failure> {
-        let (mut deadline, mut pause) = (None, FIRST_PAUSE);
+    async fn send_with_retries(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, Failure> {
+        let (mut deadline, mut backoff) = (None, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
         loop {
             let (cause, retry_after) = match self.attempt(request()).await {
                 Ok(response) => return Ok(response),
-                Err(Setback::Lasting(failure)) => return Err(failure),
-                Err(Setback::Passing { cause, retry_after }) => (cause, retry_after),
+                Err(AttemptError::Permanent(failure)) => return Err(failure),
+                Err(AttemptError::Transient { cause, retry_after }) => (cause, retry_after),
             };
             let now = Instant::now();
             let left = deadline.get_or_insert(now + self.api.retry_for).saturating_duration_since(now);
             if left.is_zero() || retry_after.is_some_and(|asked| asked > left) {
                 return Err(self.unavailable(&cause, retry_after));
             }
-            // Runs that were turned away together should not come back together.
-            let wait = pause.mul_f64(rand::random_range(0.75..1.0)).max(retry_after.unwrap_or_default()).min(left);
+
+            let wait = backoff.next_pause().max(retry_after.unwrap_or_default()).min(left);
             let seconds = wait.as_secs_f64();
             self.notices.status(format!("the model's server {cause}; trying again in {seconds:.1}s")).await;
             tokio::time::sleep(wait).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
         }
     }
 
-    async fn attempt(&self, request: RequestBuilder) -> Result<Response, Setback> {
+    async fn attempt(&self, request: RequestBuilder) -> Result<Response, AttemptError> {
         let secret = &self.api.credential.secret;
-        let answer = request.send().await.map_err(|error| Setback::Passing {
+        let answer = request.send().await.map_err(|error| AttemptError::Transient {
             cause: format!("could not be reached ({})", chain(&error.without_url())),
             retry_after: None,
         })?;
@@ -148,14 +151,14 @@ impl Model {
             // Text that is cut could end in part of the key.
             _ => String::new(),
         };
-        match self.judge(status, &headers, &text) {
-            Some(setback) => Err(setback),
+        match self.classify(status, &headers, &text) {
+            Some(error) => Err(error),
             None => Ok(message::streamed(status, headers, Full::new(text.into()))),
         }
     }
 
     /// `None` for an error that is the harness's to handle, such as a conversation that has grown too long.
-    fn judge(&self, status: StatusCode, headers: &HeaderMap, text: &str) -> Option<Setback> {
+    fn classify(&self, status: StatusCode, headers: &HeaderMap, text: &str) -> Option<AttemptError> {
         let error = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
         let detail = error["error"]["message"].as_str().map(|message| format!(" ({message:.300})"));
         let (code, origin) = (status.as_u16(), self.api.origin());
@@ -163,16 +166,16 @@ impl Model {
         let variable = &self.api.credential.secret.variable;
         let rejected = |cause: &str| {
             Reason::ModelKeyRejected.because(format!(
-                "{origin} rejected the key: it {cause}; set {variable} to a valid one where `cairn serve` runs, and restart it"
+                "{origin} rejected the key: it {cause}; set {variable} to a valid one in the server's environment, and restart the server"
             ))
         };
-        Some(Setback::Lasting(match code {
+        Some(AttemptError::Permanent(match code {
             // Its message often quotes part of the key.
             401 => rejected("answered 401"),
             403 => rejected(&cause),
             429 if error["error"]["code"] == "insufficient_quota" => Reason::ModelUnavailable
                 .because(format!("{origin} {cause}; add credit to the account that {variable} belongs to")),
-            408 | 429 | 500.. => return Some(Setback::Passing { cause, retry_after: retry_after(headers) }),
+            408 | 429 | 500.. => return Some(AttemptError::Transient { cause, retry_after: retry_after(headers) }),
             300..=399 => Reason::ModelError.because(format!(
                 "{origin} answered with a redirect, which the key may not follow; correct {}.base_url",
                 self.api.table

@@ -14,12 +14,13 @@ use tokio_util::sync::CancellationToken;
 use url::{Host, Position, Url};
 
 use super::html;
-use crate::gateway::egress::{self, Destination, Egress};
-use crate::gateway::message::{self, Rejection};
-use crate::provider::Pipe;
+use crate::gateway::egress::{Destination, Egress};
+use crate::gateway::message::Rejection;
+use crate::gateway::{egress, message};
+use crate::support::Pipe;
 
 pub const DOWNLOAD_BYTES: usize = 2 * MIB;
-const PATIENCE: Duration = Duration::from_secs(15);
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(15);
 const REDIRECTS: usize = 5;
 const LONGEST_URL: usize = 8192;
 /// HTML must name its encoding this early.
@@ -47,8 +48,8 @@ pub async fn get(url: &str, egress: &Egress, tls: &TlsConnector) -> Result<Page,
         }
         Err(format!("the page redirects more than {REDIRECTS} times"))
     };
-    let outcome = tokio::time::timeout(PATIENCE, following).await;
-    outcome.unwrap_or_else(|_| Err(format!("the page did not arrive within {} seconds", PATIENCE.as_secs())))
+    let outcome = tokio::time::timeout(DOWNLOAD_TIMEOUT, following).await;
+    outcome.unwrap_or_else(|_| Err(format!("the page did not arrive within {} seconds", DOWNLOAD_TIMEOUT.as_secs())))
 }
 
 fn check(url: Url) -> Result<Url, &'static str> {

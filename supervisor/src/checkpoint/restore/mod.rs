@@ -1,6 +1,18 @@
-//! Writes a checkpoint into the roots, and leaves their mirrors as a capture would have.
+//! Writes a checkpoint into the roots, and builds their mirrors so that the first capture need not read the files
+//! again.
 //!
-//! Every folder on a path is one that this restore made, and no name repeats, so nothing is written through a link.
+//! The steps are:
+//!
+//! 1. Receive all nodes, and work out from them where each chunk goes (`plan`).
+//! 2. Empty the roots, and create the folders.
+//! 3. Write the chunks as they arrive, in parallel. Each is checked against its digest first.
+//! 4. Create the hard links and the entries that have no data, set modes and times, and watch each folder.
+//!
+//! A restore runs before any of the agent's processes exist, so its own threads are the only writers. They cannot
+//! conflict: each chunk has its own ranges of the files, and an atomic flag gives a chunk that arrives twice to one
+//! thread. Nothing can be written outside the roots, because every folder on a path is one that this restore created,
+//! and a checkpoint that repeats a name in a folder is refused, so no symlink can take a folder's place. A restore that
+//! fails leaves partial files behind, and no turn is accepted on them.
 
 mod plan;
 mod writer;
@@ -9,16 +21,16 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cairn_shared::format::{FormatError, Kind, Node, Object, Roots};
 use cairn_shared::{Failure, Reason};
+use plan::{Nodes, Plan};
 use rayon::prelude::*;
+use writer::Writer;
 
 use super::known::{Graph, children_of};
 use super::root::Root;
 use super::tree::{Item, Time};
 use super::watch::Watcher;
-use plan::{Nodes, Plan};
-use writer::Writer;
 
-/// Returns the checkpoint's nodes.
+/// Restores `checkpoint`, and returns the graph of its nodes.
 pub fn restore(
     roots: &mut [Root; 3],
     checkpoint: &Roots,
@@ -32,7 +44,7 @@ pub fn restore(
 
     let batches = std::iter::once(first_chunks).chain(batches);
     batches.par_bridge().try_for_each(|batch| batch.iter().try_for_each(|chunk| write_chunk(&plan, &writer, chunk)))?;
-    if let Some((digest, _)) = plan.chunks.iter().find(|(_, wanted)| !wanted.is_written.load(Relaxed)) {
+    if let Some((digest, _)) = plan.chunks.iter().find(|(_, planned)| !planned.is_written.load(Relaxed)) {
         return Err(Reason::ObjectMissing.because(format!("the restore ended before chunk {digest} had arrived")));
     }
 
@@ -44,7 +56,8 @@ pub fn restore(
         root.has_excluded_alias = false;
         root.tree = Some(tree);
         if let Some(watcher) = watcher {
-            watcher.take(root.place);
+            // Discard the events that the restore itself caused.
+            watcher.take(root.kind);
         }
     }
     drop(plan);
@@ -53,7 +66,7 @@ pub fn restore(
     Ok(graph)
 }
 
-/// Also returns the chunks that shared a batch with the last nodes.
+/// Reads batches up to the first that has a chunk. Returns the nodes, and the chunks of that batch.
 fn receive_nodes(batches: impl Iterator<Item = Vec<Object>>) -> Result<(Nodes, Vec<Object>), Failure> {
     let mut nodes = Nodes::new();
     for batch in batches {
@@ -68,28 +81,33 @@ fn receive_nodes(batches: impl Iterator<Item = Vec<Object>>) -> Result<(Nodes, V
 }
 
 fn write_chunk(plan: &Plan<'_>, writer: &Writer<'_>, chunk: &Object) -> Result<(), Failure> {
-    let wanted = plan.chunks.get(&chunk.digest).filter(|_| chunk.kind == Kind::Chunk);
-    let wanted = wanted.ok_or(FormatError("an object arrived that no file holds"))?;
-    if wanted.is_written.swap(true, Relaxed) {
+    let planned = plan.chunks.get(&chunk.digest).filter(|_| chunk.kind == Kind::Chunk);
+    let planned = planned.ok_or(FormatError("the restore received an object that is not part of any file"))?;
+    if planned.is_written.swap(true, Relaxed) {
         return Ok(());
     }
     let content = open(chunk)?;
-    if content.len() as u64 != wanted.length {
+    if content.len() as u64 != planned.length {
         return Err(FormatError("a link does not match its chunk").into());
     }
-    let mut files = wanted.places.chunk_by(|a, b| a.0 == b.0);
-    files.try_for_each(|places| writer.write(places[0].0, places.iter().map(|(_, offset)| *offset), &content))
+    let mut files = planned.destinations.chunk_by(|a, b| a.0 == b.0);
+    files.try_for_each(|destinations| {
+        writer.write(destinations[0].0, destinations.iter().map(|(_, offset)| *offset), &content)
+    })
 }
 
 fn open(object: &Object) -> Result<bytes::Bytes, Failure> {
     object.open().map_err(|error| {
-        Reason::ObjectDamaged
-            .because(format!("object {} is damaged: {error}; run `cairn check --read-data`", object.digest))
+        Reason::ObjectDamaged.because(format!(
+            "object {} is damaged: {error}; check the store for damage, and rewind to an intact turn",
+            object.digest
+        ))
     })
 }
 
-/// Nothing else writes until the clock has reached `tick`, so the stamps can be trusted although they are new.
-/// Returns whether every folder is watched.
+/// Marks the stamps in a restored tree as settled, although its files were only just written. That is safe because
+/// `restore` waits for the clock to reach `tick` before anything else can write. Returns whether every folder is
+/// watched.
 fn settle(item: &mut Item, tick: Time) -> bool {
     item.stamp.settle(tick);
     let Some(folder) = &mut item.folder else { return true };

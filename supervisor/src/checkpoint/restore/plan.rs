@@ -11,6 +11,7 @@ pub type Nodes = HashMap<Digest, Node>;
 /// An index into [`Plan::names`].
 pub type NameId = usize;
 
+/// One directory entry of the checkpoint, with its position in the tree.
 pub struct Name<'a> {
     pub entry: &'a Entry,
     /// An index into the three roots.
@@ -19,20 +20,21 @@ pub struct Name<'a> {
     pub children: Vec<NameId>,
 }
 
+/// A chunk that the checkpoint needs.
 #[derive(Default)]
-pub struct Wanted {
+pub struct PlannedChunk {
     pub length: u64,
-    /// Files and offsets.
-    pub places: Vec<(NameId, u64)>,
+    /// Each file and offset at which the chunk must be written.
+    pub destinations: Vec<(NameId, u64)>,
     pub is_written: AtomicBool,
 }
 
 #[derive(Default)]
 pub struct Plan<'a> {
-    /// The roots come first.
+    /// Every entry, breadth first. The three roots come first, so a root's index is also its `NameId`.
     pub names: Vec<Name<'a>>,
-    pub chunks: HashMap<Digest, Wanted>,
-    /// The names of each inode that has a link group. The data goes to the first.
+    pub chunks: HashMap<Digest, PlannedChunk>,
+    /// The names of each hard-linked inode, by root and [`Entry::inode_key`]. The data is written to the first name.
     pub hard_links: HashMap<(usize, Entry), Vec<NameId>>,
 }
 
@@ -62,7 +64,7 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    /// The names from its root down to it.
+    /// The components of an entry's path, starting below its root.
     pub fn steps(&self, id: NameId) -> Vec<&'a [u8]> {
         let upwards = std::iter::successors(Some(&self.names[id]), |name| name.parent.map(|id| &self.names[id]));
         let mut steps: Vec<_> = upwards.filter(|name| name.parent.is_some()).map(|name| &*name.entry.name).collect();
@@ -76,7 +78,7 @@ impl<'a> Plan<'a> {
             Node::DirectoryIndex(pages) => {
                 return pages.iter().try_for_each(|page| self.add_entries(folder, &page.link, nodes));
             }
-            Node::Extents(_) => return Err(FormatError("a folder holds a file's content")),
+            Node::Extents(_) => return Err(FormatError("a folder's link leads to a file's content")),
         };
         for entry in entries {
             let (id, Name { root, children, .. }) = (self.names.len(), &self.names[folder]);
@@ -94,12 +96,14 @@ impl<'a> Plan<'a> {
             Kind::Hole => {}
             Kind::Chunk => {
                 let length = content.data_bytes;
-                let wanted =
-                    self.chunks.entry(content.digest).or_insert_with(|| Wanted { length, ..Wanted::default() });
-                if wanted.length != content.length() {
+                let planned = self
+                    .chunks
+                    .entry(content.digest)
+                    .or_insert_with(|| PlannedChunk { length, ..PlannedChunk::default() });
+                if planned.length != content.length() {
                     return Err(FormatError("a chunk has two lengths"));
                 }
-                wanted.places.push((file, offset));
+                planned.destinations.push((file, offset));
             }
             _ => {
                 for part in node(content, nodes)?.links() {

@@ -1,4 +1,4 @@
-//! The file system's side of a restore.
+//! Creates the files and folders of a restore's [`Plan`].
 
 use std::fs::{self, File};
 use std::io;
@@ -10,18 +10,21 @@ use cairn_shared::format::Body;
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use rayon::prelude::*;
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT};
-use rustix::fs::{chmodat, linkat, mkdirat, mknodat, openat, symlinkat, utimensat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, chmodat, linkat, mkdirat, mknodat, openat,
+    symlinkat, utimensat,
+};
 use rustix::io::Errno;
 
 use super::plan::{NameId, Plan};
+use crate::checkpoint::access;
+use crate::checkpoint::paths::{RootKind, shown};
 use crate::checkpoint::root::Root;
 use crate::checkpoint::tree::{Folder, Item, Stamp, Time};
 use crate::checkpoint::watch::Watcher;
-use crate::checkpoint::{Place, access, shown};
 
-/// So many names of 255 bytes fit within `PATH_MAX`.
-const STEPS_AT_ONCE: usize = 15;
+/// The most components in a path that is passed to the kernel. This many names of 255 bytes fit within `PATH_MAX`.
+const NAMES_PER_PATH: usize = 15;
 
 pub struct Writer<'a> {
     plan: &'a Plan<'a>,
@@ -71,22 +74,24 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// Finishes the first name and links the rest to it, so that no later step moves a stamp that was taken.
+    /// Finishes the first name of an inode, and links the other names to it. This must come before `finish` takes their
+    /// stamps, because adding a link updates the inode's change time.
     pub fn make_hard_links(&self, names: &[NameId]) -> Result<(), Failure> {
         let Some((&first, rest)) = names.split_first() else { return Ok(()) };
         self.at(first, |parent, path| self.finish_leaf(parent, path, first).map(drop))?;
         rest.iter().try_for_each(|&id| {
-            let (from, from_path) = self.reach(first).map_err(|error| self.failure(first, error))?;
+            let (from, from_path) = self.short_path(first).map_err(|error| self.failure(first, error))?;
             let from = from.as_ref().unwrap_or(&self.opened[self.plan.names[first].root]);
             self.at(id, |parent, path| Ok(linkat(from, &from_path, parent, path, AtFlags::empty())?))
         })
     }
 
-    /// Makes what no chunk has made, and sets modes and times, a folder's after all that is in it.
+    /// Creates the entries that no chunk was written to, sets modes and times, and returns the root's mirror. A folder
+    /// is finished after its contents, which would otherwise change its time or be locked out by its mode.
     pub fn finish(&self, root: NameId) -> Result<Item, Failure> {
         let item = self.finish_item(CWD, self.roots[root].path.as_os_str().as_bytes(), root)?;
         if let Some((watcher, folder)) = self.watcher.zip(item.folder.as_deref()) {
-            locate_watches(watcher, self.roots[root].place, None, folder);
+            locate_watches(watcher, self.roots[root].kind, None, folder);
         }
         Ok(item)
     }
@@ -128,10 +133,10 @@ impl<'a> Writer<'a> {
 
     fn set_metadata(&self, parent: BorrowedFd<'_>, path: &[u8], id: NameId) -> io::Result<Stamp> {
         let name = &self.plan.names[id];
-        // Somebody else may own a root itself.
+        // A root folder itself may belong to another uid, in which case its mode and times cannot be set.
         let allow_for_root = |error| if error == Errno::PERM && name.parent.is_none() { Ok(()) } else { Err(error) };
-        // Transcripts keep today's time, because Claude Code deletes old ones.
-        if self.roots[name.root].place != Place::Native {
+        // Transcripts keep the current time, because Claude Code deletes old ones.
+        if self.roots[name.root].kind != RootKind::Native {
             let last_modification =
                 Timespec { tv_sec: name.entry.mtime.seconds, tv_nsec: name.entry.mtime.nanos.into() };
             let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification };
@@ -150,16 +155,18 @@ impl<'a> Writer<'a> {
         Ok(openat(parent, path, OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC, mode)?.into())
     }
 
+    /// Calls `work` with a folder and a path from that folder to the entry `id`.
     fn at(&self, id: NameId, work: impl FnOnce(BorrowedFd<'_>, &[u8]) -> io::Result<()>) -> Result<(), Failure> {
         let root = &self.opened[self.plan.names[id].root];
-        let done = self.reach(id).and_then(|(folder, path)| work(folder.as_ref().unwrap_or(root).as_fd(), &path));
+        let done = self.short_path(id).and_then(|(folder, path)| work(folder.as_ref().unwrap_or(root).as_fd(), &path));
         done.map_err(|error| self.failure(id, error))
     }
 
-    /// A path that is short enough for the kernel, and the folder that it starts from unless that is the root.
-    fn reach(&self, id: NameId) -> io::Result<(Option<OwnedFd>, Vec<u8>)> {
+    /// A path to an entry that fits within `PATH_MAX`, and the folder that it is relative to. `None` means the entry's
+    /// root.
+    fn short_path(&self, id: NameId) -> io::Result<(Option<OwnedFd>, Vec<u8>)> {
         let (root, steps) = (&self.opened[self.plan.names[id].root], self.plan.steps(id));
-        let mut paths = steps.chunks(STEPS_AT_ONCE).map(|steps| steps.join(&b'/'));
+        let mut paths = steps.chunks(NAMES_PER_PATH).map(|steps| steps.join(&b'/'));
         let (mut folder, last) = (None, paths.next_back().unwrap_or_default());
         for path in paths {
             folder = Some(access::open(folder.as_ref().unwrap_or(root).as_fd(), &path, OFlags::DIRECTORY)?);
@@ -170,10 +177,10 @@ impl<'a> Writer<'a> {
     fn failure(&self, id: NameId, error: io::Error) -> Failure {
         let root = &self.roots[self.plan.names[id].root];
         if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
-            let setting = match root.place {
-                Place::Workspace => "workspace_size",
-                Place::Home => "home_size",
-                Place::Native => "state_size",
+            let setting = match root.kind {
+                RootKind::Workspace => "workspace_size",
+                RootKind::Home => "home_size",
+                RootKind::Native => "state_size",
             };
             return Reason::WorkspaceFull.because(format!(
                 "the checkpoint does not fit in {}; raise the agent's `{setting}`, or set its `storage` to \"disk\"",
@@ -198,9 +205,9 @@ fn stamp(parent: BorrowedFd<'_>, path: &[u8]) -> io::Result<Stamp> {
     access::stamp(parent, path, Time::coarse())?.ok_or_else(|| io::ErrorKind::NotFound.into())
 }
 
-fn locate_watches(watcher: &Watcher, place: Place, parent: Option<&Folder>, folder: &Folder) {
+fn locate_watches(watcher: &Watcher, kind: RootKind, parent: Option<&Folder>, folder: &Folder) {
     if let Some(watch) = folder.watch {
-        watcher.locate(watch, place, parent.and_then(|parent| parent.watch));
+        watcher.locate(watch, kind, parent.and_then(|parent| parent.watch));
     }
-    folder.subfolders().for_each(|(_, child)| locate_watches(watcher, place, Some(folder), child));
+    folder.subfolders().for_each(|(_, child)| locate_watches(watcher, kind, Some(folder), child));
 }

@@ -23,9 +23,10 @@ const FLAGS: [&str; 9] = [
     // A workspace's settings could change the model, or switch off the tools or the transcript.
     "--setting-sources=",
     "--strict-mcp-config",
-    // Or else a resumed conversation keeps its first system prompt.
+    // Without this, a resumed conversation keeps its first system prompt.
     "--system-prompt-snapshot=off",
 ];
+/// Environment variables that are set to 1.
 const SWITCHES: [&str; 9] = [
     // With `--add-dir`, this reads CLAUDE.md although no settings are read.
     "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD",
@@ -38,16 +39,17 @@ const SWITCHES: [&str; 9] = [
     "DISABLE_ERROR_REPORTING",
     "DISABLE_TELEMETRY",
 ];
-/// These act after the turn's end, or move the conversation out of the workspace.
+/// Tools that are always denied, because they act after the turn has ended or move the conversation out of the
+/// workspace.
 const UNSUPPORTED_TOOLS: [&str; 5] = ["Monitor", "ScheduleWakeup", "Workflow", "EnterWorktree", "ExitWorktree"];
-/// These reach past `allow_hosts`, so an agent has them only if `allowed_tools` names them.
+/// These tools can reach hosts outside `allow_hosts`, so an agent has them only if `allowed_tools` names them.
 const WEB_TOOLS: [&str; 2] = ["WebFetch", "WebSearch"];
 const AGENTS_FILE_BYTES: u64 = MIB as u64;
 
 pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Value>) -> io::Result<Vec<String>> {
     let settings = launch.settings;
     let mut arguments = Vec::from(FLAGS.map(str::to_owned));
-    // Joined by `=`, no value can be taken for a flag.
+    // The `--flag=value` form keeps a value that starts with a dash from being read as a flag.
     let mut set = |flag: &str, value: &str| arguments.extend((!value.is_empty()).then(|| format!("--{flag}={value}")));
     set(if launch.conversation.is_some() { "resume" } else { "session-id" }, native_id);
     set("add-dir", layout::WORKSPACE);
@@ -67,7 +69,7 @@ pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Val
         set("json-schema", &schema.to_string());
     }
 
-    // Files, because an argument holds only 128 KiB.
+    // These are passed as files, because Linux limits one argument to 128 KiB.
     let instructions = format!("{}{}", settings.instructions, tokio::task::spawn_blocking(agents_file).await?);
     for (flag, name, content) in [
         ("system-prompt-file", "system-prompt.md", settings.system_prompt.clone()),
@@ -81,7 +83,8 @@ pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Val
     Ok(arguments)
 }
 
-/// Claude Code falls back to AGENTS.md only when it reads the workspace's settings too, so this does it instead.
+/// The workspace's AGENTS.md as extra instructions, if there is no CLAUDE.md. Claude Code has this fallback itself, but
+/// only when it reads the workspace's settings, which `FLAGS` turns off.
 fn agents_file() -> String {
     let workspace = Path::new(layout::WORKSPACE);
     let path = workspace.join("AGENTS.md");
@@ -101,7 +104,7 @@ fn mcp_config(launch: &Launch<'_>) -> String {
         } else {
             json!({ "type": "http", "url": server.url })
         };
-        // The first request then waits for the server, and offers its tools.
+        // Makes the first model request wait for this server, so that it includes the server's tools.
         entry["alwaysLoad"] = true.into();
         servers.insert(server.name, entry);
     }

@@ -7,7 +7,7 @@ mod stream;
 use async_trait::async_trait;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::proto::v1::{StopReason, Usage};
+use cairn_shared::turn::{StopReason, Usage};
 use cairn_shared::{Failure, Reason};
 use rustix::process::Pid;
 use serde_json::{Value, json};
@@ -20,7 +20,7 @@ use super::{Answer, Harness, Launch, Prompt, transcript};
 use crate::events::Events;
 
 const KIND: HarnessKind = HarnessKind::Claude;
-/// Claude Code's own name for the workspace.
+/// The folder in which Claude Code keeps the transcripts for `/workspace`.
 const PROJECT: &str = "-workspace";
 
 pub struct Claude {
@@ -40,6 +40,7 @@ impl Claude {
         let schema = Some(launch.output_schema).filter(|source| !source.is_empty()).map(Schema::adapt).transpose()?;
         let described = schema.as_ref().map(Schema::described);
         match Self::spawn(&launch, conversation.clone(), schema).await {
+            // Claude Code rejected the schema. Start it again with the schema as a description only.
             Err(failure) if failure.message.contains("--json-schema") => {
                 Self::spawn(&launch, conversation, described).await
             }
@@ -67,13 +68,14 @@ impl Claude {
                 "result" if message["startup_failure_reason"] == "resume_target_not_found" => {
                     return Err(transcript::missing(&self.conversation, "holds nothing that claude can resume"));
                 }
-                "result" => return Err(cannot_start(KIND, complaint(&message))),
+                "result" => return Err(cannot_start(KIND, error_text(&message))),
                 _ => {}
             }
         }
     }
 
-    /// Follows the stream up to the result that answers this prompt, and no other.
+    /// Turns Claude Code's messages into events until the result of this prompt arrives. Sub-agents' messages, and
+    /// results that answer anything else, are skipped.
     async fn await_result(&mut self, prompt_id: &str, stream: &mut Stream<'_>) -> Result<Value, Failure> {
         loop {
             let message = self.cli.receive().await?;
@@ -91,6 +93,7 @@ impl Claude {
         }
     }
 
+    /// Answers a request from Claude Code with an error, since no user is present to decide on it.
     async fn refuse(&self, request_id: &Value) {
         let response = json!({ "subtype": "error", "request_id": request_id, "error": "nobody is there to ask" });
         self.cli.send(json!({ "type": "control_response", "response": response })).await;
@@ -114,7 +117,8 @@ impl Harness for Claude {
         events.usage(usage(&result));
         let stop_reason = stop_reason(&result)?;
         self.conversation.harness_version = stream.version.unwrap_or_default();
-        // At a limit, the model's last message may have been dropped.
+        // If the turn stopped at a limit, the transcript may lack the model's last message. Look for the prompt
+        // instead.
         let last_record = stream.last_record.filter(|_| stop_reason == StopReason::EndTurn).unwrap_or(prompt_id);
         transcript::await_record(KIND, &self.conversation, last_record).await?;
 
@@ -127,7 +131,8 @@ impl Harness for Claude {
         }
     }
 
-    /// The schema is fixed at launch, and a budget covers the life of the process.
+    /// The process cannot be reused with another schema, which is a launch flag. Nor can it with a budget, which Claude
+    /// Code applies to the life of the process and not to one turn.
     fn can_take(&self, prompt: &Prompt) -> bool {
         let schema = self.schema.as_ref().map_or("", |schema| &schema.source);
         self.cli.is_alive() && !self.has_budget && schema == prompt.output_schema
@@ -137,29 +142,30 @@ impl Harness for Claude {
         self.conversation.clone()
     }
 
-    fn session(&self) -> Option<Pid> {
-        Some(self.cli.session())
+    fn unix_session(&self) -> Option<Pid> {
+        Some(self.cli.unix_session())
     }
 }
 
 fn stop_reason(result: &Value) -> Result<StopReason, Failure> {
     match text(&result["subtype"]) {
         "success" if result["is_error"] != true => Ok(StopReason::EndTurn),
-        "success" => Err(model_failure(result["api_error_status"].as_i64(), &complaint(result))),
+        "success" => Err(model_failure(result["api_error_status"].as_i64(), &error_text(result))),
         "error_max_turns" => Ok(StopReason::MaxSteps),
         "error_max_budget_usd" => Ok(StopReason::Budget),
         "error_max_structured_output_retries" => Err(Reason::OutputInvalid
-            .because(format!("no answer matched the output schema: {}; simplify the schema", complaint(result)))),
-        _ => Err(Reason::HarnessFailed.because(format!("claude gave up: {}; run the turn again", complaint(result)))),
+            .because(format!("no answer matched the output schema: {}; simplify the schema", error_text(result)))),
+        _ => Err(Reason::HarnessFailed.because(format!("claude gave up: {}; run the turn again", error_text(result)))),
     }
 }
 
-fn complaint(result: &Value) -> String {
+fn error_text(result: &Value) -> String {
     let parts = list(&result["errors"]).iter().chain([&result["result"]]).filter_map(Value::as_str);
     crate::events::cut(&parts.collect::<Vec<_>>().join("; "), cairn_shared::limits::KIB).0
 }
 
-/// Unlike the result's `usage` and `total_cost_usd`, this covers exactly one turn, sub-agents included.
+/// Adds up `model_usage_since_last_result`. Unlike the result's `usage` and `total_cost_usd`, that field covers exactly
+/// one turn, sub-agents included.
 fn usage(result: &Value) -> Usage {
     let models = || result["model_usage_since_last_result"].as_object().into_iter().flat_map(|models| models.values());
     let total = |field: &str| models().map(|model| count(&model[field])).fold(0, i64::saturating_add);

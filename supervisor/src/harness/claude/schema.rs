@@ -1,4 +1,5 @@
-//! Claude Code takes a structured answer as a tool's input, which must be an object.
+//! Adapts a run's output schema for Claude Code. It collects a structured answer as the input of a tool, which must be
+//! an object, so a schema for any other type is wrapped in an object with one property.
 
 use cairn_shared::{Failure, Reason};
 use serde_json::{Value, json};
@@ -6,9 +7,9 @@ use serde_json::{Value, json};
 const WRAPPER: &str = "answer";
 
 pub struct Schema {
-    /// As the run gave it.
+    /// The schema as it was submitted.
     pub source: String,
-    /// As Claude Code takes it.
+    /// The schema that is passed to Claude Code.
     pub adapted: Value,
     is_wrapped: bool,
 }
@@ -17,7 +18,8 @@ impl Schema {
     pub fn adapt(source: &str) -> Result<Self, Failure> {
         let mut schema: Value = serde_json::from_str(source)
             .map_err(|error| Reason::SchemaInvalid.because(format!("the output schema is not JSON: {error}")))?;
-        // It refuses a schema that names a draft newer than 7. The coordinator applies the real one.
+        // Claude Code refuses a `$schema` newer than draft 7, so drop it. The coordinator validates the answer against
+        // the original schema. Definitions are moved to the top of the result, where `$ref`s expect them.
         let mut remove = |key: &str| schema.as_object_mut()?.remove(key);
         remove("$schema");
         let definitions = ["$defs", "definitions"].map(|key| (key, remove(key)));
@@ -32,7 +34,8 @@ impl Schema {
         Ok(Self { source: source.to_owned(), adapted: schema, is_wrapped })
     }
 
-    /// For a schema with keywords that Claude Code refuses: the model reads it, and only the coordinator enforces it.
+    /// The fallback for a schema with keywords that Claude Code refuses. The model gets the schema as a description,
+    /// and only the coordinator enforces it.
     pub fn described(&self) -> Self {
         let mut adapted = json!({ "description": format!("It must match this JSON schema: {}", self.source) });
         if self.is_wrapped {
@@ -42,7 +45,7 @@ impl Schema {
         Self { source: self.source.clone(), adapted, is_wrapped: self.is_wrapped }
     }
 
-    /// The answer that the run asked for, as JSON text.
+    /// The answer as JSON text, without the wrapper if one was added.
     pub fn answer_in(&self, tool_input: &Value) -> String {
         if self.is_wrapped { &tool_input[WRAPPER] } else { tool_input }.to_string()
     }

@@ -8,21 +8,22 @@ use serde_json::Value;
 use crate::events::Events;
 use crate::harness::cli::{flatten, is_transient, list, model_failure, text};
 
-/// The model name on errors and notices that Claude Code dresses up as answers.
+/// The model name on the errors and notices that Claude Code formats as assistant messages.
 const SYNTHETIC: &str = "<synthetic>";
 
-/// One turn's stream. Each block of a model response is a message of its own, because a retry may keep some of them.
+/// The state of one turn's stream. Each content block of a model response gets its own message id, because a retry may
+/// keep some blocks and discard others.
 pub struct Stream<'a> {
     events: &'a Events,
-    /// The response that is streaming, or streamed last.
+    /// The id of the current or most recent model response.
     response: String,
-    /// Its blocks that have given text.
+    /// The indexes of that response's blocks for which text has been reported.
     blocks: BTreeSet<u64>,
-    /// The one among them that is not yet whole.
+    /// The block that is still streaming, if any.
     open_block: Option<u64>,
     pub version: Option<String>,
     pub last_text: String,
-    /// The transcript's name for the model's last message.
+    /// The id of the model's last message in the transcript.
     pub last_record: Option<String>,
 }
 
@@ -90,7 +91,7 @@ impl<'a> Stream<'a> {
             }
             "content_block_delta" => {
                 let index = event["index"].as_u64().unwrap_or(0);
-                if self.say(&format!("{}/{index}", self.response), &event["delta"]).await {
+                if self.emit_text(&format!("{}/{index}", self.response), &event["delta"]).await {
                     self.blocks.insert(index);
                     self.open_block = Some(index);
                 }
@@ -100,7 +101,8 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// A whole block. It repeats what was streamed, unless Claude Code fell back to a request without streaming.
+    /// Handles a completed block. Its text has already been reported from the deltas, unless Claude Code fell back to a
+    /// request without streaming.
     async fn assistant(&mut self, message: &Value) {
         let was_streamed = message["message"]["id"] == self.response.as_str();
         if !was_streamed {
@@ -110,7 +112,7 @@ impl<'a> Stream<'a> {
         self.last_record = message["uuid"].as_str().map(str::to_owned);
         for block in list(&message["message"]["content"]) {
             if !was_streamed {
-                self.say(text(&message["uuid"]), block).await;
+                self.emit_text(text(&message["uuid"]), block).await;
             }
             match text(&block["type"]) {
                 "text" => text(&block["text"]).clone_into(&mut self.last_text),
@@ -122,14 +124,15 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Gives out the words in a block or a delta, and says whether it had any.
-    async fn say(&self, id: &str, block: &Value) -> bool {
+    /// Reports the text and reasoning in a block or a delta, and returns whether there was any.
+    async fn emit_text(&self, id: &str, block: &Value) -> bool {
         let (words, thoughts) = (text(&block["text"]), text(&block["thinking"]));
         self.events.reasoning(id, thoughts).await;
         self.events.text(id, words).await;
         !(words.is_empty() && thoughts.is_empty())
     }
 
+    /// Withdraws the text of the current response's blocks, from index `first` onward.
     async fn discard_from(&mut self, first: Option<u64>) {
         let Some(first) = first else { return };
         self.open_block = None;

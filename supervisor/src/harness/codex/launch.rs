@@ -14,8 +14,8 @@ use crate::process::Environment;
 const CONFIG: [&str; 16] = [
     "model_provider=\"cairn\"",
     "approval_policy=\"never\"",
-    // Each turn asks for full access. A thread that began with it would trust the workspace's .codex/config.toml,
-    // which could change the model or keep Codex from starting.
+    // Each turn overrides this with full access. A thread that started with full access would trust the workspace's
+    // .codex/config.toml, which could change the model or keep Codex from starting.
     "sandbox_mode=\"read-only\"",
     "project_doc_fallback_filenames=[\"CLAUDE.md\"]",
     // A login shell would replace the PATH of the image and the agent.
@@ -57,7 +57,8 @@ pub fn environment(launch: &Launch<'_>) -> Environment {
     environment
 }
 
-/// The instructions go in the user's own AGENTS.md. Unlike `developerInstructions`, a resumed thread sees it change.
+/// Removes any configuration left in `CODEX_HOME`, and writes the agent's instructions to AGENTS.md there. A resumed
+/// thread notices changes to that file, but not to the `developerInstructions` parameter.
 pub async fn write_state_folder(instructions: String) -> io::Result<()> {
     tokio::task::spawn_blocking(move || {
         let folder = layout::state_folder(KIND);
@@ -69,18 +70,19 @@ pub async fn write_state_folder(instructions: String) -> io::Result<()> {
     .await?
 }
 
-/// For `thread/start` and `thread/resume` alike.
+/// The parameters that `thread/start` and `thread/resume` share.
 pub fn thread_parameters(launch: &Launch<'_>) -> Value {
     let mut servers = Map::new();
     for server in launch.mcp_servers() {
         let mut entry = if server.url.is_empty() {
-            // Codex would otherwise keep the proxy and the agent's `env` from it.
+            // Codex passes a server only the variables listed here, and it needs the proxy settings and the agent's
+            // `env`.
             let inherited: Vec<_> = launch.environment.keys().collect();
             json!({ "command": server.command, "args": server.args, "env": server.env, "env_vars": inherited })
         } else {
             json!({ "url": server.url })
         };
-        // The thread then waits for the server, so that the first request offers its tools.
+        // Makes the thread wait for this server, so that the first model request includes the server's tools.
         entry["required"] = true.into();
         servers.insert(server.name, entry);
     }

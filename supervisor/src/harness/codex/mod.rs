@@ -9,7 +9,7 @@ use std::path::Path;
 use async_trait::async_trait;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::proto::v1::{StopReason, Usage};
+use cairn_shared::turn::{StopReason, Usage};
 use cairn_shared::{Failure, Reason};
 use rustix::process::Pid;
 use serde_json::{Value, json};
@@ -22,11 +22,12 @@ use crate::layout;
 
 const KIND: HarnessKind = HarnessKind::Codex;
 const METHOD_NOT_FOUND: i32 = -32601;
-/// How Codex says that it cannot resume from a transcript.
+/// Fragments of the errors with which Codex reports that it cannot resume from a transcript.
 const UNRESUMABLE: [&str; 3] = ["no rollout found", "is empty", "session metadata"];
 
 pub struct Codex {
     cli: Cli,
+    /// The number of requests sent, which is also the id of the latest.
     requests: u64,
     conversation: Conversation,
     effort: Option<String>,
@@ -88,7 +89,8 @@ impl Codex {
         self.cli.send(json!({ "id": self.requests, "method": method, "params": parameters })).await;
     }
 
-    /// The result or Codex's complaint. Notifications that come first are dropped.
+    /// Sends a request, and returns its result or Codex's error message. Notifications that arrive before it are
+    /// dropped.
     async fn call(&mut self, method: &str, parameters: Value) -> Result<Result<Value, String>, Failure> {
         self.request(method, parameters).await;
         loop {
@@ -107,8 +109,8 @@ impl Codex {
                     return Ok(Message::Notification(method, parameters));
                 }
                 (id, Value::Null, _) if id == self.requests => {
-                    let complaint = take("error")["message"].as_str().map(str::to_owned);
-                    return Ok(Message::Reply(complaint.map_or_else(|| Ok(take("result")), Err)));
+                    let error_text = take("error")["message"].as_str().map(str::to_owned);
+                    return Ok(Message::Reply(error_text.map_or_else(|| Ok(take("result")), Err)));
                 }
                 (id, Value::String(_), _) if !id.is_null() => {
                     let error = json!({ "code": METHOD_NOT_FOUND, "message": "nobody is there to ask" });
@@ -119,7 +121,8 @@ impl Codex {
         }
     }
 
-    /// Follows the turn that was just requested, and returns it as it ended. Sub-agents' threads share the stream.
+    /// Turns the notifications of the turn that was just requested into events, and returns Codex's final `turn`
+    /// object. Sub-agents' threads send notifications too, of which only the token usage is kept.
     async fn await_turn(&mut self, stream: &mut Stream<'_>, usage: &mut Usage) -> Result<Value, Failure> {
         let mut turn_id = None;
         loop {
@@ -139,8 +142,8 @@ impl Codex {
             let is_own_turn = is_own_thread && about.is_some() && about == turn_id.as_deref();
             match method.as_str() {
                 "thread/tokenUsage/updated" => {
-                    let is_news = self.is_news(&parameters);
-                    if is_news && (is_own_turn || !is_own_thread) {
+                    let is_new_report = self.is_new_report(&parameters);
+                    if is_new_report && (is_own_turn || !is_own_thread) {
                         add_request(usage, &parameters["tokenUsage"]["last"]);
                     }
                 }
@@ -151,15 +154,16 @@ impl Codex {
         }
     }
 
-    /// Codex repeats its last report of usage when it resumes and when it retries.
-    fn is_news(&mut self, report: &Value) -> bool {
+    /// Whether a usage report differs from its thread's previous one. Codex repeats the last report when it resumes and
+    /// when it retries, and a repeat must not be counted.
+    fn is_new_report(&mut self, report: &Value) -> bool {
         let total = count(&report["tokenUsage"]["total"]["totalTokens"]);
         self.reported.insert(text(&report["threadId"]).to_owned(), total) != Some(total)
     }
 }
 
 enum Message {
-    /// To the latest request.
+    /// The reply to the latest request.
     Reply(Result<Value, String>),
     Notification(String, Value),
 }
@@ -185,7 +189,10 @@ impl Harness for Codex {
         match text(&turn["status"]) {
             "completed" => {}
             "failed" => return Err(stream::failure(&turn["error"])),
-            other => return Err(Reason::HarnessFailed.because(format!("codex left the turn {other}; run it again"))),
+            other => {
+                return Err(Reason::HarnessFailed
+                    .because(format!("codex ended the turn with the status {other:?}; run it again")));
+            }
         }
         let last_record = format!("\"turn_id\":{},\"last_agent_message\"", turn["id"]);
         transcript::await_record(KIND, &self.conversation, last_record).await?;
@@ -202,12 +209,12 @@ impl Harness for Codex {
         self.conversation.clone()
     }
 
-    fn session(&self) -> Option<Pid> {
-        Some(self.cli.session())
+    fn unix_session(&self) -> Option<Pid> {
+        Some(self.cli.unix_session())
     }
 }
 
-/// OpenAI counts cached tokens as input too, and Cairn does not.
+/// Adds one model request's tokens to `usage`. OpenAI's input count includes cached tokens, and Cairn's does not.
 fn add_request(usage: &mut Usage, request: &Value) {
     let (read, written) = (count(&request["cachedInputTokens"]), count(&request["cacheWriteInputTokens"]));
     let fresh = count(&request["inputTokens"]).saturating_sub(read).saturating_sub(written).max(0);

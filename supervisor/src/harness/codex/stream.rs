@@ -11,7 +11,7 @@ use crate::harness::cli::{flatten, is_transient, list, model_failure, text};
 
 pub struct Stream<'a> {
     events: &'a Events,
-    /// Messages that have given text and are not yet whole.
+    /// The ids of unfinished messages for which text has been reported.
     open: BTreeSet<String>,
     pub last_text: String,
 }
@@ -70,7 +70,8 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Codex would spend minutes on a status such as 404.
+    /// Handles Codex's notice that it will retry a model request. A permanent error such as 404 fails the turn at once,
+    /// because Codex would keep retrying it for minutes.
     async fn retry(&mut self, error: &Value) -> Result<(), Failure> {
         if !is_transient(http_status(error)) {
             return Err(failure(error));

@@ -1,0 +1,128 @@
+//! `cairn diff`.
+
+use std::ffi::OsString;
+
+use cairn_client::Client;
+use cairn_client::v1::diff_checkpoints_response::Item;
+use cairn_client::v1::{ChangeType, DiffCheckpointsRequest, FileChange};
+use console::{Style, style};
+
+use super::{path_bytes, shown};
+use crate::error::Result;
+use crate::output::Output;
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Diff {
+    /// SESSION, SESSION@N or run:ID. Alone, it is compared with its parent
+    #[arg(value_name = "REF")]
+    first: String,
+    /// The newer side, if the first is to be the older
+    #[arg(value_name = "REF")]
+    second: Option<String>,
+    /// Compare only this file or folder
+    #[arg(long)]
+    path: Option<OsString>,
+    /// List the changed files, with no patch
+    #[arg(long, visible_alias = "stat")]
+    summary: bool,
+    /// Compare .git folders too
+    #[arg(long)]
+    include_git: bool,
+}
+
+impl Diff {
+    pub async fn run(self, client: &Client, output: Output) -> Result {
+        let (base, checkpoint) = match self.second {
+            Some(second) => (self.first, second),
+            None => (String::new(), self.first),
+        };
+        let (path, summary_only, include_git) = (path_bytes(self.path), self.summary, self.include_git);
+        let request = DiffCheckpointsRequest { checkpoint, base, path, summary_only, include_git };
+        let mut replies = client.checkpoints().diff_checkpoints(request).await?.into_inner();
+        let (mut painter, mut kinds) = (Painter::default(), [0; 4]);
+        while let Some(reply) = replies.message().await? {
+            match &reply.item {
+                _ if output.json => output.message(&reply)?,
+                Some(Item::Change(change)) => {
+                    kinds[change.r#type() as usize] += 1;
+                    if summary_only {
+                        output.line(summary_line(change))?;
+                    }
+                }
+                Some(Item::Patch(patch)) if output.stdout_is_terminal => {
+                    output.data(painter.paint(patch).as_bytes())?
+                }
+                Some(Item::Patch(patch)) => output.data(patch)?,
+                None => {}
+            }
+        }
+        let [_, added, modified, deleted] = kinds;
+        let files = text::count(kinds.iter().sum(), "file");
+        output.note(format_args!("{files} changed: {added} added, {modified} modified, {deleted} deleted"));
+        Ok(())
+    }
+}
+
+fn summary_line(change: &FileChange) -> String {
+    let letter = match change.r#type() {
+        ChangeType::Added => style('A').green(),
+        ChangeType::Deleted => style('D').red(),
+        ChangeType::Modified | ChangeType::Unspecified => style('M').yellow(),
+    };
+    format!("{letter} {}", shown(&change.path))
+}
+
+/// Colours a patch for a terminal, and leaves binary data out.
+#[derive(Default)]
+struct Painter {
+    unfinished_line: Vec<u8>,
+    section: Section,
+}
+
+#[derive(Default, PartialEq)]
+enum Section {
+    #[default]
+    Heading,
+    Hunks,
+    Binary,
+}
+
+impl Painter {
+    fn paint(&mut self, piece: &[u8]) -> String {
+        let mut painted = String::new();
+        for part in piece.split_inclusive(|byte| *byte == b'\n') {
+            self.unfinished_line.extend_from_slice(part);
+            if let Some(b'\n') = part.last() {
+                let line = std::mem::take(&mut self.unfinished_line);
+                painted.extend(self.paint_line(&String::from_utf8_lossy(&line[..line.len() - 1])));
+            }
+        }
+        painted
+    }
+
+    fn paint_line(&mut self, line: &str) -> Option<String> {
+        if line.starts_with("diff --git ") {
+            self.section = Section::Heading;
+        }
+        let look = match self.section {
+            Section::Binary => return None,
+            Section::Heading if line == "GIT binary patch" => {
+                self.section = Section::Binary;
+                return Some(format!(
+                    "{}\n",
+                    style("(binary or very large; redirect the output to get its patch)").dim()
+                ));
+            }
+            _ if line.starts_with("@@") => {
+                self.section = Section::Hunks;
+                Style::new().cyan()
+            }
+            Section::Heading => Style::new().bold(),
+            Section::Hunks if line.starts_with('+') => Style::new().green(),
+            Section::Hunks if line.starts_with('-') => Style::new().red(),
+            Section::Hunks => Style::new(),
+        };
+        Some(format!("{}\n", look.apply_to(text::clean(line))))
+    }
+}

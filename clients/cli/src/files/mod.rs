@@ -1,0 +1,58 @@
+//! The commands that open a checkpoint, or make one of a local folder.
+
+mod browse;
+mod diff;
+mod export;
+mod import;
+mod pack;
+mod unpack;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use cairn_client::Client;
+pub use import::import_path;
+pub use unpack::unpack;
+
+use crate::error::Result;
+use crate::output::Output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List a folder of a completed turn
+    Ls(browse::Ls),
+    /// Print a file of a completed turn
+    Cat(browse::Cat),
+    /// Show what a turn changed, or compare two turns
+    Diff(diff::Diff),
+    /// Write a turn's workspace to a folder or a tar archive
+    Export(export::Export),
+    /// Start a session from a folder or a tar archive
+    Import(import::Import),
+}
+
+impl Command {
+    pub async fn run(self, client: &Client, output: Output) -> Result {
+        match self {
+            Self::Ls(command) => command.run(client, output).await,
+            Self::Cat(command) => command.run(client, output).await,
+            Self::Diff(command) => command.run(client, output).await,
+            Self::Export(command) => command.run(client, output).await,
+            Self::Import(command) => command.run(client, output).await,
+        }
+    }
+}
+
+fn path_bytes(path: Option<OsString>) -> Vec<u8> {
+    path.unwrap_or_default().into_vec()
+}
+
+/// A name on one line, with escapes for what is not printable text.
+fn shown(path: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in path.utf8_chunks() {
+        text += &chunk.valid().escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"");
+        text += &chunk.invalid().escape_ascii().to_string();
+    }
+    text
+}

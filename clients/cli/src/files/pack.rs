@@ -1,0 +1,150 @@
+//! A local folder as an archive. It follows no link and changes nothing.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use cairn_shared::archive::conversation::{Role, role};
+use cairn_shared::archive::{BLOCK, Member, MemberKind, padding, quoted, split, write};
+use cairn_shared::exclusion::Exclusions;
+use cairn_shared::format::Mtime;
+use cairn_shared::{Failure, Reason};
+use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, SeekFrom, Stat, openat, readlinkat, seek, statat};
+use rustix::io::Errno;
+
+pub struct Packer {
+    pub folder: PathBuf,
+    pub exclusions: Exclusions,
+}
+
+impl Packer {
+    /// About how long the archive will be.
+    pub fn measure(&self) -> Result<u64, Failure> {
+        let mut total = 0;
+        self.walk(|_, _, stat| {
+            let is_file = FileType::from_raw_mode(stat.st_mode) == FileType::RegularFile;
+            let data = if is_file { stat.st_size.min(stat.st_blocks.saturating_mul(512)).cast_unsigned() } else { 0 };
+            total += 3 * BLOCK as u64 + data;
+            Ok(())
+        })?;
+        Ok(total)
+    }
+
+    /// Returns the paths of the sockets and devices that it skipped.
+    pub fn pack(&self, mut archive: impl Write) -> Result<Vec<Vec<u8>>, Failure> {
+        let (mut skipped, mut first_names) = (Vec::new(), HashMap::new());
+        self.walk(|folder, path, stat| {
+            let (file_type, name) = (FileType::from_raw_mode(stat.st_mode), split(path).1);
+            // The transcripts are a root of their own, and links do not cross roots.
+            let first_name = (file_type != FileType::Directory && stat.st_nlink > 1 && role(path) == Role::Workspace)
+                .then(|| first_names.entry((stat.st_dev, stat.st_ino)).or_insert_with(|| path.to_vec()).clone());
+            let mut file = None;
+            let kind = match (file_type, first_name.filter(|first| first != path)) {
+                (FileType::Socket | FileType::BlockDevice | FileType::CharacterDevice | FileType::Unknown, _) => {
+                    skipped.push(path.to_vec());
+                    return Ok(());
+                }
+                (_, Some(first)) => MemberKind::HardLink(first),
+                (FileType::Directory, _) => MemberKind::Folder,
+                (FileType::Symlink, _) => MemberKind::Symlink(readlinkat(folder, name, Vec::new())?.into_bytes()),
+                (FileType::Fifo, _) => MemberKind::Fifo,
+                (FileType::RegularFile, _) => {
+                    let size = stat.st_size.cast_unsigned();
+                    MemberKind::File { size, runs: runs(file.insert(open(folder, name, OFlags::NONBLOCK)?), size)? }
+                }
+            };
+            let mtime = Mtime { seconds: stat.st_mtime, nanos: stat.st_mtime_nsec.try_into().unwrap_or(0) };
+            let member = Member { path: path.to_vec(), mode: stat.st_mode & 0o7777, mtime, kind };
+            archive.write_all(&write::header(&member))?;
+            if let (Some(file), MemberKind::File { runs, .. }) = (&file, &member.kind) {
+                runs.iter().try_for_each(|run| copy(file, run, &mut archive))?;
+            }
+            archive.write_all(padding(member.kind.data_bytes()))
+        })?;
+        archive.write_all(write::END).and_then(|()| archive.flush()).map_err(|error| self.failure(b"", error))?;
+        Ok(skipped)
+    }
+
+    /// Depth first, by name. It holds one descriptor however deep it goes.
+    fn walk(&self, mut visit: impl FnMut(&File, &[u8], &Stat) -> io::Result<()>) -> Result<(), Failure> {
+        let mut path = Vec::new();
+        let mut walk = || -> io::Result<()> {
+            let mut folder =
+                File::from(rustix::fs::open(&self.folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?);
+            visit(&folder, b"", &rustix::fs::fstat(&folder)?)?;
+            let mut levels = vec![(0, names(&folder)?)];
+            while let Some((length, unvisited)) = levels.last_mut() {
+                path.truncate(*length);
+                let Some(name) = unvisited.pop() else {
+                    levels.pop();
+                    if !levels.is_empty() {
+                        folder = open(&folder, b"..", OFlags::DIRECTORY)?;
+                    }
+                    continue;
+                };
+                path.extend((*length > 0).then_some(b'/').iter().chain(&name));
+                let stat = statat(&folder, &name, AtFlags::SYMLINK_NOFOLLOW)?;
+                let is_folder = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
+                match role(&path) {
+                    Role::Private => continue,
+                    Role::Workspace if self.exclusions.excludes(&path, is_folder) => continue,
+                    _ => visit(&folder, &path, &stat)?,
+                }
+                if is_folder {
+                    folder = open(&folder, &name, OFlags::DIRECTORY)?;
+                    levels.push((path.len(), names(&folder)?));
+                }
+            }
+            Ok(())
+        };
+        walk().map_err(|error| self.failure(&path, error))
+    }
+
+    fn failure(&self, path: &[u8], error: io::Error) -> Failure {
+        let remedy = if path.is_empty() { "" } else { "; mend that, or leave it out with --exclude" };
+        let path = quoted(self.folder.join(OsStr::from_bytes(path)).as_os_str().as_bytes());
+        Reason::FileError.because(format!("cannot read {path}: {error}{remedy}"))
+    }
+}
+
+fn open(folder: &File, name: &[u8], flags: OFlags) -> io::Result<File> {
+    Ok(openat(folder, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?.into())
+}
+
+/// Last first.
+fn names(folder: &File) -> io::Result<Vec<Vec<u8>>> {
+    let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.retain(|name| name != b"." && name != b"..");
+    names.sort_unstable_by(|a, b| b.cmp(a));
+    Ok(names)
+}
+
+fn runs(file: &File, size: u64) -> io::Result<Vec<Range<u64>>> {
+    let (mut runs, mut offset) = (Vec::new(), 0);
+    while offset < size {
+        let run = match seek(file, SeekFrom::Data(offset)) {
+            Ok(start) => start.min(size)..seek(file, SeekFrom::Hole(start))?.min(size),
+            Err(Errno::NXIO) => break,
+            // The file system knows nothing of holes.
+            Err(_) => offset..size,
+        };
+        offset = run.end;
+        runs.push(run);
+    }
+    Ok(runs)
+}
+
+fn copy(mut file: &File, run: &Range<u64>, archive: &mut impl Write) -> io::Result<()> {
+    file.seek(io::SeekFrom::Start(run.start))?;
+    let length = run.end - run.start;
+    if io::copy(&mut file.take(length), archive)? == length {
+        Ok(())
+    } else {
+        Err(io::Error::other("it shrank meanwhile"))
+    }
+}

@@ -1,0 +1,162 @@
+//! An untrusted archive as a local folder.
+//!
+//! Paths are resolved one name at a time, never through a link, and every file is made exclusively. So nothing can be
+//! written outside the target, and nothing that is there can be replaced.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use bytes::Bytes;
+use cairn_shared::archive::{ArchiveReader, Member, MemberKind, below, quoted, split, steps};
+use cairn_shared::{Failure, Reason};
+use futures::FutureExt;
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, chmodat, fchmod, futimens, linkat, mkdirat,
+    mknodat, openat, symlinkat, utimensat,
+};
+use rustix::io::Errno;
+use tokio::io::AsyncBufRead;
+use tokio_util::io::StreamReader;
+
+/// An agent must not be able to plant a program that runs as whoever exported it.
+const FILE_MODE_BITS: u32 = 0o1777;
+const PIECE_BYTES: usize = 256 << 10;
+
+/// Makes `target` if need be. Folders that are there already are added to, and keep their modes.
+pub fn unpack(mut source: impl Read, target: &Path) -> Result<(), Failure> {
+    let read = || {
+        let mut piece = Vec::with_capacity(PIECE_BYTES);
+        let count = source.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece);
+        count.map(|count| (count > 0).then(|| Bytes::from(piece))).transpose()
+    };
+    let archive = ArchiveReader::new(StreamReader::new(futures::stream::iter(std::iter::from_fn(read))));
+    // The reader is asynchronous for the server's sake. This source blocks instead, so nothing ever waits.
+    let unpacked = tokio::task::unconstrained(unpack_members(archive, target)).now_or_never();
+    unpacked.unwrap_or_else(|| Err(Failure::internal("unpacking waited for a source that blocks")))
+}
+
+async fn unpack_members(mut archive: ArchiveReader<impl AsyncBufRead + Unpin>, target: &Path) -> Result<(), Failure> {
+    let failure = |path: &[u8], error: io::Error| match error.downcast::<Failure>() {
+        Ok(failure) => failure,
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => cairn_shared::archive::failure(error),
+        Err(error) => {
+            let is_taken = matches!(Errno::from_io_error(&error), Some(Errno::EXIST | Errno::NOTDIR | Errno::LOOP));
+            let cause =
+                if is_taken { "something is in the way; export to a new folder".into() } else { error.to_string() };
+            Reason::FileError.because(format!("cannot write {} in {}: {cause}", quoted(path), target.display()))
+        }
+    };
+    let mut unpacker = Unpacker::new(target).map_err(|error| failure(b".", error))?;
+    while let Some(member) = archive.next().await? {
+        unpacker.add(&member, &mut archive).await.map_err(|error| failure(&member.path, error))?;
+    }
+    // Last and deepest first, since a folder's mode may shut us out and its time moves with every new name.
+    for folder in std::mem::take(&mut unpacker.new_folders).iter().rev() {
+        unpacker.finish_folder(folder).map_err(|error| failure(&folder.path, error))?;
+    }
+    Ok(())
+}
+
+struct Unpacker {
+    root: OwnedFd,
+    is_root_new: bool,
+    /// The folder that was used last.
+    current: (Vec<u8>, OwnedFd),
+    new_folders: Vec<Member>,
+}
+
+impl Unpacker {
+    fn new(target: &Path) -> io::Result<Self> {
+        let is_root_new = !target.exists();
+        std::fs::create_dir_all(target)?;
+        let root = rustix::fs::open(target, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        Ok(Self { current: (Vec::new(), root.try_clone()?), root, is_root_new, new_folders: Vec::new() })
+    }
+
+    async fn add(&mut self, member: &Member, archive: &mut ArchiveReader<impl AsyncBufRead + Unpin>) -> io::Result<()> {
+        if member.path.is_empty() {
+            self.new_folders.extend(self.is_root_new.then(|| member.clone()));
+            return Ok(());
+        }
+        let (parent, name) = split(&member.path);
+        self.enter(parent)?;
+        let (folder, mode) = (&self.current.1, Mode::from_raw_mode(member.mode & FILE_MODE_BITS));
+        match &member.kind {
+            MemberKind::Folder => match mkdirat(folder, name, Mode::RWXU) {
+                Err(Errno::EXIST) => self.enter(&member.path)?,
+                made => made.map(|()| self.new_folders.push(member.clone()))?,
+            },
+            MemberKind::File { size, runs } => {
+                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+                let file = File::from(openat(folder, name, flags, Mode::RUSR | Mode::WUSR)?);
+                for run in runs {
+                    for offset in run.clone().step_by(PIECE_BYTES) {
+                        let mut piece =
+                            vec![0; usize::try_from(run.end - offset).unwrap_or(usize::MAX).min(PIECE_BYTES)];
+                        archive.read_data(&mut piece).await?;
+                        file.write_all_at(&piece, offset)?;
+                    }
+                }
+                if member.kind.data_bytes() < *size {
+                    file.set_len(*size)?;
+                }
+                fchmod(&file, mode)?;
+                futimens(&file, &times(member))?;
+            }
+            MemberKind::Symlink(target) => {
+                symlinkat(target, folder, name)?;
+                utimensat(folder, name, &times(member), AtFlags::SYMLINK_NOFOLLOW)?;
+            }
+            MemberKind::Device => {}
+            MemberKind::Fifo => {
+                mknodat(folder, name, FileType::Fifo, Mode::empty(), 0)?;
+                chmodat(folder, name, mode, AtFlags::empty())?;
+                utimensat(folder, name, &times(member), AtFlags::SYMLINK_NOFOLLOW)?;
+            }
+            MemberKind::HardLink(target) => {
+                let (from, first_name) = split(target);
+                linkat(descend(&self.root, from)?, first_name, folder, name, AtFlags::empty())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_folder(&mut self, folder: &Member) -> io::Result<()> {
+        let (parent, name) = split(&folder.path);
+        self.enter(parent)?;
+        let opened = descend(&self.current.1, name)?;
+        futimens(&opened, &times(folder))?;
+        Ok(fchmod(&opened, Mode::from_raw_mode(folder.mode))?)
+    }
+
+    fn enter(&mut self, path: &[u8]) -> io::Result<()> {
+        let opened = match below(path, &self.current.0) {
+            Some([]) => return Ok(()),
+            Some(rest) => descend(&self.current.1, rest)?,
+            None => descend(&self.root, path)?,
+        };
+        self.current = (path.to_vec(), opened);
+        Ok(())
+    }
+}
+
+/// Makes the folders that the archive only implies.
+fn descend(from: &OwnedFd, path: &[u8]) -> io::Result<OwnedFd> {
+    steps(path).try_fold(from.try_clone()?, |folder, name| {
+        let open = || openat(&folder, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
+        match open() {
+            Err(Errno::NOENT) => Ok(mkdirat(&folder, name, Mode::from_raw_mode(0o777)).and_then(|()| open())?),
+            opened => Ok(opened?),
+        }
+    })
+}
+
+fn times(member: &Member) -> Timestamps {
+    Timestamps {
+        last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
+        last_modification: Timespec { tv_sec: member.mtime.seconds, tv_nsec: member.mtime.nanos.into() },
+    }
+}

@@ -1,0 +1,54 @@
+//! The commands of `cairn` that use only the public API. docs/cli.md describes them.
+//!
+//! The `cairn` binary, in `coordinator/`, adds those that need the server's own code: `serve`, `doctor` and `image`.
+
+#![forbid(unsafe_code)]
+
+mod connect;
+mod error;
+mod files;
+mod output;
+mod remedy;
+mod run;
+mod schedule;
+mod sessions;
+mod store;
+pub mod text;
+mod token;
+
+pub use connect::{ConnectionOptions, Connector, LocalServer};
+pub use error::{Error, Result};
+pub use files::unpack;
+pub use output::Output;
+
+#[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one in a process")]
+pub enum Command {
+    #[command(flatten)]
+    Run(run::Command),
+    #[command(flatten)]
+    Sessions(sessions::Command),
+    #[command(flatten)]
+    Files(files::Command),
+    /// Send prompts at set times, or on demand
+    #[command(subcommand)]
+    Schedule(schedule::Command),
+    /// Make, list and revoke access tokens
+    #[command(subcommand)]
+    Token(token::Command),
+    #[command(flatten)]
+    Store(store::Command),
+}
+
+impl Command {
+    pub async fn run(self, connector: &Connector, output: Output) -> Result {
+        match self {
+            Self::Run(command) => command.run(connector, output).await,
+            Self::Sessions(command) => command.run(connector, output).await,
+            Self::Files(command) => command.run(&connector.open().await?, output).await,
+            Self::Schedule(command) => command.run(&connector.open().await?, output).await,
+            Self::Token(command) => command.run(connector, output).await,
+            Self::Store(command) => command.run(&connector.open().await?, output).await,
+        }
+    }
+}

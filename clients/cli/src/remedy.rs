@@ -1,0 +1,29 @@
+//! The commands that help after an error. The server names none, since not every client has them.
+
+use cairn_shared::Reason;
+
+/// A hint to print after an error with this reason.
+pub fn hint(reason: &str) -> Option<&'static str> {
+    Some(match Reason::from_name(reason)? {
+        Reason::AgentNotFound => "`cairn agents` lists the agents",
+        Reason::SessionNotFound => "`cairn sessions` lists your sessions",
+        Reason::RunNotFound => "`cairn log SESSION` lists a session's runs",
+        Reason::CheckpointNotFound | Reason::CheckpointExpired => "`cairn log SESSION` lists a session's turns",
+        Reason::PathNotFound => "`cairn ls REF` lists a turn's files",
+        Reason::NotAFile => "`cairn ls -l REF PATH` describes it, and `cairn export` copies a folder",
+        Reason::ScheduleNotFound => "`cairn schedule list` lists your schedules",
+        Reason::TokenNotFound => "`cairn token list` lists the tokens",
+        Reason::SessionBusy | Reason::PreviousRunUnfinished => {
+            "`cairn watch RUN` follows a run, and `cairn cancel RUN` ends it"
+        }
+        Reason::HarnessMismatch => {
+            "`cairn fork SESSION NEW --files-only --agent AGENT` takes a session's files to another harness"
+        }
+        Reason::ObjectMissing | Reason::ObjectDamaged => {
+            "`cairn check --read-data` lists the damaged turns, and `cairn rewind` goes back to an intact one"
+        }
+        Reason::StoreFull => "`cairn rm` removes a session, and `cairn gc` then frees its space",
+        Reason::Unauthenticated => "the token comes from CAIRN_TOKEN, or else from the local server's data_dir",
+        _ => return None,
+    })
+}

@@ -1,0 +1,34 @@
+//! Which run `watch`, `cancel` and `show` mean.
+
+use cairn_client::v1::{GetRunRequest, ListRunsRequest};
+use cairn_client::{Client, PAGE_SIZE};
+use cairn_shared::Reason;
+
+use crate::error::{Error, Result};
+use crate::text;
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// A run's id, or a session for its current run
+    run: String,
+}
+
+impl Choice {
+    /// A word that names nothing comes back as it is, for the command's own call to refuse.
+    pub async fn id(&self, client: &Client) -> Result<String> {
+        if let Some(id) = self.run.strip_prefix("run:").or(self.run.strip_prefix("runs/")) {
+            return Ok(id.to_owned());
+        }
+        let found = client.runs().get_run(GetRunRequest { name: self.run.clone() }).await;
+        if !found.map_err(Error::from).is_err_and(|error| error.is(Reason::RunNotFound)) {
+            return Ok(self.run.clone());
+        }
+        let request = ListRunsRequest { parent: self.run.clone(), page_size: PAGE_SIZE, page_token: String::new() };
+        let newest_first = match client.runs().list_runs(request).await.map_err(Error::from) {
+            Err(error) if error.is(Reason::SessionNotFound) => Vec::new(),
+            listed => listed?.into_inner().runs,
+        };
+        let current = newest_first.iter().rfind(|run| run.end_time.is_none()).or(newest_first.first());
+        Ok(current.map_or(&*self.run, |run| text::id(&run.name)).to_owned())
+    }
+}

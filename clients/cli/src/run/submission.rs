@@ -1,0 +1,179 @@
+//! Turns the arguments of `cairn run` into a submission.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
+
+use cairn_client::v1::{self, GetRunRequest, ImportHeader, Repository, Submission};
+use cairn_client::{Client, new_run_id, required};
+use cairn_shared::attachment::{self, Attachment, AttachmentLimits};
+use cairn_shared::limits::MIB;
+use cairn_shared::{Failure, Reason};
+
+use crate::error::{Error, Result};
+use crate::files;
+use crate::output::Output;
+
+/// No server can be configured to take more of one prompt, schema or attachment. It applies its own, lower limits.
+const INPUT_BYTES: usize = 3 * MIB;
+
+#[derive(clap::Args)]
+pub struct Turn {
+    /// The prompt, or - to read it from stdin
+    prompt: String,
+    /// The agent [default: the session's, or claude]
+    #[arg(long, short)]
+    agent: Option<String>,
+    /// The session to continue or create [default: a new one]
+    #[arg(long, short)]
+    session: Option<String>,
+    /// The run's id; the same command again attaches to the same run [default: random]
+    #[arg(long, value_name = "RUN")]
+    id: Option<String>,
+    /// Give the agent a file or an image (repeatable)
+    #[arg(long, value_name = "FILE")]
+    attach: Vec<PathBuf>,
+    /// Start a new session from a copy of this folder, or from a tar archive
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["repository", "branch", "commit"])]
+    from: Option<PathBuf>,
+    /// With --from: leave out the paths that match (repeatable)
+    #[arg(long, value_name = "PATTERN", requires = "from")]
+    exclude: Vec<String>,
+    /// Label the run (repeatable)
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
+    metadata: Vec<(String, String)>,
+    /// Print only an answer that matches this JSON schema, given as a file or as JSON text
+    #[arg(long, value_name = "FILE|JSON")]
+    schema: Option<String>,
+    /// Start a new session from this repository, if the agent allows it
+    #[arg(long, value_name = "URL")]
+    repository: Option<String>,
+    /// Start a new session from this branch
+    #[arg(long)]
+    branch: Option<String>,
+    /// Start a new session from this commit, given in full
+    #[arg(long)]
+    commit: Option<String>,
+}
+
+impl Turn {
+    /// Reads and checks all that it can before `--from` creates a session.
+    pub async fn prepare(self, client: &Client, output: Output) -> Result<Submission> {
+        let repository = Repository {
+            url: self.repository.unwrap_or_default(),
+            branch: self.branch.unwrap_or_default(),
+            commit: self.commit.unwrap_or_default(),
+        };
+        // With an id of our own, sending the submission twice cannot start two runs.
+        let id = self.id.filter(|id| !id.is_empty()).unwrap_or_else(new_run_id);
+        let mut submission = Submission {
+            run_id: id.strip_prefix("runs/").filter(|rest| !rest.is_empty()).unwrap_or(&id).to_owned(),
+            session: self.session.unwrap_or_default(),
+            agent: self.agent.unwrap_or_default(),
+            prompt: read_prompt(self.prompt, output)?,
+            attachments: read_attachments(&self.attach)?,
+            metadata: self.metadata.into_iter().collect(),
+            output_schema: self.schema.map(read_schema).transpose()?.unwrap_or_default(),
+            repository: (repository != Repository::default()).then_some(repository),
+        };
+
+        if let Some(folder) = self.from {
+            submission.session = start_session(client, output, &submission, &folder, self.exclude).await?;
+        }
+        Ok(submission)
+    }
+}
+
+/// Imports the folder, unless the same command has been given before and its run exists.
+async fn start_session(
+    client: &Client,
+    output: Output,
+    submission: &Submission,
+    folder: &Path,
+    exclude: Vec<String>,
+) -> Result<String> {
+    match client.runs().get_run(GetRunRequest { name: submission.run_id.clone() }).await.map_err(Error::from) {
+        Err(error) if error.is(Reason::RunNotFound) => {}
+        found => {
+            let earlier = required(found?.into_inner().run)?.session;
+            return Ok(if submission.session.is_empty() { earlier } else { submission.session.clone() });
+        }
+    }
+    let header = ImportHeader { session: submission.session.clone(), agent: submission.agent.clone(), exclude };
+    match files::import_path(client, output, folder, header).await {
+        Err(error) if error.is(Reason::SessionExists) => {
+            let remedy = "leave out --from to continue it, or choose another name";
+            Err(Reason::SessionExists
+                .because(format!("session {} already exists; {remedy}", submission.session))
+                .into())
+        }
+        imported => Ok(imported?.name),
+    }
+}
+
+fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
+}
+
+/// The argument itself, or stdin for `-`.
+pub fn read_prompt(argument: String, output: Output) -> Result<String> {
+    let prompt = if argument == "-" {
+        if io::stdin().is_terminal() {
+            output.note("type the prompt, then press Ctrl-D");
+        }
+        let bytes = read_bounded(Ok(io::stdin().lock()), Path::new("stdin"), Reason::PromptTooLarge)?;
+        saved_text(&bytes)
+            .ok_or_else(|| Reason::InvalidArgument.because("the prompt is not UTF-8 text; send files with --attach"))?
+            .to_owned()
+    } else {
+        argument
+    };
+    if prompt.trim().is_empty() {
+        return Err(Reason::PromptEmpty.because("the prompt is empty; say what the agent should do").into());
+    }
+    Ok(prompt)
+}
+
+fn read_attachments(paths: &[PathBuf]) -> Result<Vec<v1::Attachment>> {
+    let attachments = paths.iter().map(|path| read_attachment(path)).collect::<Result<Vec<_>>>()?;
+    attachment::validate(&attachments, AttachmentLimits::CEILING)?;
+    Ok(attachments.into_iter().map(|Attachment { filename, content }| v1::Attachment { filename, content }).collect())
+}
+
+fn read_attachment(path: &Path) -> Result<Attachment> {
+    if path.is_dir() {
+        let message = format!("{} is a folder; attach files, or start a session from it with --from", path.display());
+        return Err(Reason::AttachmentInvalid.because(message).into());
+    }
+    Ok(Attachment {
+        filename: path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+        content: read_bounded(File::open(path), path, Reason::AttachmentsTooLarge)?,
+    })
+}
+
+fn read_schema(argument: String) -> Result<String> {
+    if argument.trim_start().starts_with('{') || matches!(argument.trim(), "true" | "false") {
+        return Ok(argument);
+    }
+    let bytes = read_bounded(File::open(&argument), Path::new(&argument), Reason::SchemaInvalid)?;
+    let invalid = |fault: &str| -> Failure { Reason::SchemaInvalid.because(format!("{argument} {fault}")) };
+    let schema = saved_text(&bytes).ok_or_else(|| invalid("is not UTF-8 text"))?.trim();
+    // To the server an empty schema is no schema, and the answer would go unchecked.
+    if schema.is_empty() { Err(invalid("is empty").into()) } else { Ok(schema.to_owned()) }
+}
+
+/// UTF-8, less the byte-order mark that some editors add.
+fn saved_text(bytes: &[u8]) -> Option<&str> {
+    Some(str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}'))
+}
+
+fn read_bounded(source: io::Result<impl Read>, name: &Path, too_large: Reason) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = source.and_then(|source| source.take(INPUT_BYTES as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(Error::file("read", name))? > INPUT_BYTES {
+        let remedy = "send less, or put large files in a folder and use --from";
+        let message = format!("{} holds more than 3 MiB, which is past every limit; {remedy}", name.display());
+        return Err(too_large.because(message).into());
+    }
+    Ok(bytes)
+}

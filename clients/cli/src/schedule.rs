@@ -1,0 +1,224 @@
+//! `cairn schedule`.
+
+use cairn_client::v1::{
+    CreateScheduleRequest, DeleteScheduleRequest, Firing, GetScheduleRequest, ListFiringsRequest, ListSchedulesRequest,
+    Schedule, TriggerScheduleRequest, UpdateScheduleRequest,
+};
+use cairn_client::{Client, PAGE_SIZE, pages, required};
+use prost_types::{FieldMask, Timestamp};
+
+use super::{run, text};
+use crate::error::{Error, Result};
+use crate::output::Output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add a schedule; without --cron it runs only when triggered
+    Add {
+        name: String,
+        /// The prompt, or - to read it from stdin
+        prompt: String,
+        #[command(flatten)]
+        settings: Settings,
+        /// Add it switched off
+        #[arg(long)]
+        disabled: bool,
+    },
+    /// List schedules
+    #[command(alias = "ls")]
+    List,
+    /// Show a schedule, and the next times that it fires
+    Show { name: String },
+    /// Change a schedule; an empty value clears a setting
+    Edit {
+        name: String,
+        /// The new prompt, or - to read it from stdin
+        prompt: Option<String>,
+        /// The same as PROMPT
+        #[arg(long = "prompt", value_name = "PROMPT", conflicts_with = "prompt")]
+        prompt_option: Option<String>,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Fire a schedule now, and print the run's id
+    Trigger { name: String },
+    /// Switch a schedule on
+    Enable { name: String },
+    /// Switch a schedule off; it can still be triggered
+    Disable { name: String },
+    /// List the times that a schedule fired or was skipped, newest first
+    History {
+        name: String,
+        /// Show at most this many
+        #[arg(long, short = 'n', value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Remove a schedule; its sessions and runs stay
+    Rm { name: String },
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// The agent [default: the session's, or claude]
+    #[arg(long, short)]
+    agent: Option<String>,
+    /// Run in this session [default: a new one each time]
+    #[arg(long, short)]
+    session: Option<String>,
+    /// When to fire: five fields, or six with seconds first, such as "0 9 * * MON-FRI"
+    #[arg(long, value_name = "EXPR")]
+    cron: Option<String>,
+    /// The expression's time zone, such as Europe/Paris [default: UTC]
+    #[arg(long, alias = "timezone", alias = "tz", value_name = "ZONE")]
+    time_zone: Option<String>,
+}
+
+impl Command {
+    pub async fn run(self, client: &Client, output: Output) -> Result {
+        match self {
+            Self::Add { name, prompt, settings, disabled } => {
+                let (schedule, _) = settings.into_change(name, Some(run::read_prompt(prompt, output)?));
+                let request = CreateScheduleRequest { schedule: Some(Schedule { disabled, ..schedule }) };
+                announce(client.schedules().create_schedule(request).await?.into_inner().schedule, output)
+            }
+            Self::List => list(client, output).await,
+            Self::Show { name } => {
+                let reply = client.schedules().get_schedule(GetScheduleRequest { name }).await?;
+                show(&required(reply.into_inner().schedule)?, output)
+            }
+            Self::Edit { name, prompt, prompt_option, settings } => {
+                let prompt = prompt.or(prompt_option).map(|prompt| run::read_prompt(prompt, output)).transpose()?;
+                let (schedule, fields) = settings.into_change(name, prompt);
+                if fields.is_empty() {
+                    return Err(Error::Misuse(
+                        "give a new prompt, --agent, --session, --cron or --time-zone".to_owned(),
+                    ));
+                }
+                update(client, output, schedule, &fields).await
+            }
+            Self::Enable { name } => {
+                update(client, output, Schedule { name, ..Schedule::default() }, &["disabled"]).await
+            }
+            Self::Disable { name } => {
+                update(client, output, Schedule { name, disabled: true, ..Schedule::default() }, &["disabled"]).await
+            }
+            Self::Trigger { name } => trigger(client, output, name).await,
+            Self::History { name, limit } => history(client, output, &name, limit.unwrap_or(usize::MAX)).await,
+            Self::Rm { name } => {
+                let reply = client.schedules().delete_schedule(DeleteScheduleRequest { name: name.clone() }).await?;
+                output.done(reply.get_ref(), format_args!("removed schedule {name}"))
+            }
+        }
+    }
+}
+
+impl Settings {
+    /// The new values, and the fields that were given.
+    fn into_change(self, name: String, prompt: Option<String>) -> (Schedule, Vec<&'static str>) {
+        let mut fields = Vec::new();
+        let mut given = |field, value: Option<String>| value.inspect(|_| fields.push(field)).unwrap_or_default();
+        let schedule = Schedule {
+            name,
+            prompt: given("prompt", prompt),
+            agent: given("agent", self.agent),
+            session: given("session", self.session),
+            cron: given("cron", self.cron),
+            time_zone: given("time_zone", self.time_zone),
+            ..Schedule::default()
+        };
+        (schedule, fields)
+    }
+}
+
+async fn update(client: &Client, output: Output, schedule: Schedule, fields: &[&str]) -> Result {
+    let update_mask = Some(FieldMask { paths: fields.iter().map(|field| (*field).to_owned()).collect() });
+    let request = UpdateScheduleRequest { schedule: Some(schedule), update_mask };
+    announce(client.schedules().update_schedule(request).await?.into_inner().schedule, output)
+}
+
+fn announce(schedule: Option<Schedule>, output: Output) -> Result {
+    let schedule = required(schedule)?;
+    let id = text::id(&schedule.name);
+    let outlook = match schedule.next_times.first() {
+        Some(next) => format!("next fires at {}", time_in_zone(*next, &schedule)),
+        None if schedule.disabled => format!("is disabled; `cairn schedule enable {id}` switches it on"),
+        None => format!("fires only on `cairn schedule trigger {id}`"),
+    };
+    output.done(&schedule, format_args!("schedule {id} {outlook}"))
+}
+
+async fn list(client: &Client, output: Output) -> Result {
+    let schedules = pages(usize::MAX, async |page_token| {
+        let request = ListSchedulesRequest { page_size: PAGE_SIZE, page_token };
+        let page = client.schedules().list_schedules(request).await?.into_inner();
+        Ok((page.schedules, page.next_page_token))
+    })
+    .await?;
+    let headings = ["SCHEDULE", "AGENT", "SESSION", "CRON", "NEXT", "PROMPT"];
+    output.list(&schedules, "there are no schedules; `cairn schedule add` makes one", headings, |schedule| {
+        let next = schedule.next_times.first().map(|next| time_in_zone(*next, schedule));
+        [
+            text::id(&schedule.name).to_owned(),
+            or(text::id(&schedule.agent), "-"),
+            or(text::id(&schedule.session), "(new)"),
+            or(&schedule.cron, "on demand"),
+            next.unwrap_or_else(|| if schedule.disabled { "disabled" } else { "-" }.to_owned()),
+            text::cut(&text::one_line(&schedule.prompt), 200).into_owned(),
+        ]
+    })
+}
+
+fn show(schedule: &Schedule, output: Output) -> Result {
+    if output.json {
+        return output.message(schedule);
+    }
+    let next: Vec<String> = schedule.next_times.iter().map(|next| time_in_zone(*next, schedule)).collect();
+    output.fields(&[
+        ("Schedule", text::id(&schedule.name).to_owned()),
+        ("State", if schedule.disabled { "disabled" } else { "enabled" }.to_owned()),
+        ("Agent", text::id(&schedule.agent).to_owned()),
+        ("Session", or(text::id(&schedule.session), "a new one each time")),
+        ("Cron", or(&schedule.cron, "none: on demand")),
+        ("Time zone", or(&schedule.time_zone, "UTC")),
+        ("Next", next.join("\n")),
+        ("Prompt", text::clean(&schedule.prompt)),
+    ])
+}
+
+async fn trigger(client: &Client, output: Output, name: String) -> Result {
+    let reply = client.schedules().trigger_schedule(TriggerScheduleRequest { name }).await?;
+    let firing = required(reply.into_inner().firing)?;
+    if let Some(error) = firing.skipped {
+        return Err(Error::Failed(error));
+    }
+    let run = text::id(&firing.run);
+    output.note(format_args!("triggered; follow it with `cairn watch {run}`"));
+    if output.json { output.message(&firing) } else { output.line(run) }
+}
+
+async fn history(client: &Client, output: Output, name: &str, limit: usize) -> Result {
+    let firings = pages(limit, async |page_token| {
+        let request = ListFiringsRequest { parent: name.to_owned(), page_size: PAGE_SIZE, page_token };
+        let page = client.schedules().list_firings(request).await?.into_inner();
+        Ok((page.firings, page.next_page_token))
+    })
+    .await?;
+    output.list(&firings, "it has not fired yet", ["DUE", "CAUSE", "RUN", "OUTCOME"], |firing: &Firing| {
+        let outcome = match &firing.skipped {
+            Some(why) => format!("skipped ({})", why.reason),
+            None => run::state(firing.run_state()),
+        };
+        let cause = if firing.triggered { "trigger" } else { "cron" };
+        [text::time(firing.due_time), cause.to_owned(), or(text::id(&firing.run), "-"), or(&outcome, "removed")]
+    })
+}
+
+/// In the schedule's own zone, so that it can be read against the expression.
+fn time_in_zone(time: Timestamp, schedule: &Schedule) -> String {
+    let zoned = text::instant(Some(time)).and_then(|time| time.in_tz(&or(&schedule.time_zone, "UTC")).ok());
+    zoned.map_or_else(|| text::time(Some(time)), |time| time.strftime("%a %Y-%m-%d %H:%M:%S %Z").to_string())
+}
+
+fn or(value: &str, if_blank: &str) -> String {
+    text::one_line(if value.trim().is_empty() { if_blank } else { value })
+}

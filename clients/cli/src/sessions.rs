@@ -1,0 +1,214 @@
+//! Commands about whole sessions, and the agents that they run with.
+
+use cairn_client::v1::{
+    Checkpoint, DeleteSessionRequest, ForkSessionRequest, GetCheckpointRequest, GetSessionRequest, ListAgentsRequest,
+    ListRunsRequest, ListSessionsRequest, Origin, RewindSessionRequest, Run, Session, StopSessionRequest,
+};
+use cairn_client::{Client, PAGE_SIZE, pages, required};
+use cairn_shared::Reason;
+use console::style;
+
+use super::{run, text};
+use crate::connect::Connector;
+use crate::error::{Error, Result};
+use crate::output::Output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List sessions, the most recently used first
+    Sessions,
+    /// List a session's turns, newest first
+    Log {
+        /// The session's name
+        session: String,
+        /// Show at most this many
+        #[arg(long, short = 'n', value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Start a new session from a turn's files and conversation
+    Fork {
+        /// SESSION (its head), SESSION@N (its Nth turn) or run:ID
+        #[arg(value_name = "REF")]
+        reference: String,
+        /// The new session's name
+        new: String,
+        /// The new session's agent; another harness needs --files-only [default: the source's]
+        #[arg(long, short)]
+        agent: Option<String>,
+        /// Take the files, and start a fresh conversation
+        #[arg(long)]
+        files_only: bool,
+    },
+    /// Make a session continue from another of its turns; later turns stay readable
+    Rewind {
+        /// SESSION@N (its Nth turn) or run:ID
+        #[arg(value_name = "REF")]
+        reference: String,
+    },
+    /// Drop a session's warm sandbox; its next turn restores the last checkpoint
+    Stop {
+        /// The session's name
+        session: String,
+    },
+    /// Remove a session, with its runs and checkpoints
+    Rm {
+        /// The session's name
+        session: String,
+        /// Confirm it, since it cannot be undone
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// List the server's agents
+    Agents,
+}
+
+impl Command {
+    pub async fn run(self, connector: &Connector, output: Output) -> Result {
+        if let Self::Rm { session, yes: false } = &self {
+            return Err(Error::Misuse(format!("removing {session} cannot be undone; add --yes to confirm")));
+        }
+        let client = &connector.open().await?;
+        match self {
+            Self::Sessions => list(client, output).await,
+            Self::Log { session, limit } => log(client, output, &session, limit.unwrap_or(usize::MAX)).await,
+            Self::Fork { reference, new, agent, files_only } => {
+                let agent = agent.unwrap_or_default();
+                let request = ForkSessionRequest { checkpoint: reference.clone(), session: new, agent, files_only };
+                let session = required(client.sessions().fork_session(request).await?.into_inner().session)?;
+                let (id, taken) =
+                    (text::id(&session.name), if files_only { "files" } else { "files and conversation" });
+                output.done(&session, format_args!("session {id} starts from the {taken} of {reference}"))
+            }
+            Self::Rewind { reference } => rewind(client, output, reference).await,
+            Self::Stop { session: name } => {
+                let reply = client.sessions().stop_session(StopSessionRequest { name }).await?;
+                let session = required(reply.into_inner().session)?;
+                let id = text::id(&session.name);
+                output.done(&session, format_args!("session {id} has no sandbox now; its next turn gets a new one"))
+            }
+            Self::Rm { session, .. } => {
+                let reply = client.sessions().delete_session(DeleteSessionRequest { name: session.clone() }).await?;
+                output.done(reply.get_ref(), format_args!("removed session {session}"))
+            }
+            Self::Agents => agents(client, output).await,
+        }
+    }
+}
+
+async fn list(client: &Client, output: Output) -> Result {
+    let mut sessions = pages(usize::MAX, async |page_token| {
+        let request = ListSessionsRequest { page_size: PAGE_SIZE, page_token };
+        let page = client.sessions().list_sessions(request).await?.into_inner();
+        Ok((page.sessions, page.next_page_token))
+    })
+    .await?;
+    sessions.sort_by_key(|session| std::cmp::Reverse(text::instant(session.update_time)));
+    let headings = ["SESSION", "AGENT", "TURN", "SANDBOX", "UNFINISHED", "UPDATED"];
+    output.list(&sessions, "there are no sessions; `cairn run PROMPT` starts one", headings, |session| {
+        [
+            text::id(&session.name).to_owned(),
+            text::id(&session.agent).to_owned(),
+            session.head.rsplit_once('/').map_or("-", |(_, turn)| turn).to_owned(),
+            text::variant(session.sandbox_state().as_str_name(), "SANDBOX_STATE_"),
+            session.unfinished_runs.to_string(),
+            text::ago(session.update_time),
+        ]
+    })
+}
+
+async fn log(client: &Client, output: Output, session: &str, limit: usize) -> Result {
+    let runs = pages(limit, async |page_token| {
+        let page_size = i32::try_from(limit).unwrap_or(PAGE_SIZE).min(PAGE_SIZE);
+        let request = ListRunsRequest { parent: session.to_owned(), page_size, page_token };
+        let page = client.runs().list_runs(request).await?.into_inner();
+        Ok((page.runs, page.next_page_token))
+    })
+    .await?;
+    if output.json {
+        return runs.iter().try_for_each(|run| output.message(run));
+    }
+    let session = get(client, session).await?;
+    let mut rows: Vec<_> = runs.iter().map(|run| run_row(run, &session)).collect();
+    if rows.len() < limit {
+        let request = GetCheckpointRequest { name: format!("{}/checkpoints/0", session.name) };
+        match client.checkpoints().get_checkpoint(request).await.map_err(Error::from) {
+            Ok(reply) => rows.push(origin_row(&required(reply.into_inner().checkpoint)?, &session)),
+            Err(error) if error.is(Reason::CheckpointNotFound) || error.is(Reason::CheckpointExpired) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    output.table("the session has no turns", ["TURN", "RUN", "OUTCOME", "CHANGED", "WHEN", "PROMPT"], rows)
+}
+
+fn run_row(run: &Run, session: &Session) -> [String; 6] {
+    let outcome = match &run.error {
+        Some(error) => style(format!("{} ({})", run::state(run.state()), text::one_line(&error.reason))).red(),
+        None => style(run::state(run.state())),
+    };
+    let checkpoint = run.checkpoint.as_ref();
+    [
+        checkpoint.map_or("-".to_owned(), |checkpoint| turn(checkpoint, session)),
+        text::id(&run.name).to_owned(),
+        outcome.to_string(),
+        checkpoint.map_or("-".to_owned(), |checkpoint| text::count(checkpoint.changed_files, "file")),
+        text::ago(run.create_time),
+        text::cut(&text::one_line(&run.prompt), 200).into_owned(),
+    ]
+}
+
+fn origin_row(checkpoint: &Checkpoint, session: &Session) -> [String; 6] {
+    let (outcome, source) = match checkpoint.origin() {
+        Origin::Fork if checkpoint.parent.is_empty() => ("forked", String::new()),
+        Origin::Fork => ("forked", format!("from {}", text::reference(&checkpoint.parent))),
+        _ => ("imported", text::size(checkpoint.size_bytes)),
+    };
+    let (none, when) = ("-".to_owned(), text::ago(checkpoint.create_time));
+    [turn(checkpoint, session), none.clone(), outcome.to_owned(), none, when, style(source).dim().to_string()]
+}
+
+fn turn(checkpoint: &Checkpoint, session: &Session) -> String {
+    let number = checkpoint.turn;
+    if checkpoint.name == session.head {
+        style(format!("{number} (head)")).green().to_string()
+    } else if checkpoint.expired {
+        style(format!("{number} (expired)")).dim().to_string()
+    } else {
+        number.to_string()
+    }
+}
+
+async fn rewind(client: &Client, output: Output, reference: String) -> Result {
+    let reply = client.checkpoints().get_checkpoint(GetCheckpointRequest { name: reference }).await?;
+    let checkpoint = required(reply.into_inner().checkpoint)?.name;
+    let before = get(client, checkpoint.split("/checkpoints/").next().unwrap_or_default()).await?.head;
+    let reply = client.sessions().rewind_session(RewindSessionRequest { checkpoint }).await?;
+    let session = required(reply.into_inner().session)?;
+    let (id, head) = (text::id(&session.name), text::reference(&session.head));
+    let sentence = if before == session.head {
+        format!("session {id} was already at {head}; `cairn log {id}` lists its turns")
+    } else {
+        format!("session {id} continues from {head}; `cairn rewind {}` undoes this", text::reference(&before))
+    };
+    output.done(&session, sentence)
+}
+
+async fn get(client: &Client, session: &str) -> Result<Session> {
+    Ok(required(
+        client.sessions().get_session(GetSessionRequest { name: session.to_owned() }).await?.into_inner().session,
+    )?)
+}
+
+async fn agents(client: &Client, output: Output) -> Result {
+    let agents = pages(usize::MAX, async |page_token| {
+        let request = ListAgentsRequest { page_size: PAGE_SIZE, page_token };
+        let page = client.agents().list_agents(request).await?.into_inner();
+        Ok((page.agents, page.next_page_token))
+    })
+    .await?;
+    let headings = ["AGENT", "HARNESS", "MODEL", "PROVIDER", "IMAGE", "REPOSITORY"];
+    output.list(&agents, "the server has no agents; add one to its configuration", headings, |agent| {
+        let harness = text::variant(agent.harness().as_str_name(), "HARNESS_");
+        [text::id(&agent.name), &harness, &agent.model, &agent.provider, &agent.image, &agent.repository_url]
+            .map(|cell| if cell.is_empty() { "-".to_owned() } else { text::one_line(cell) })
+    })
+}

@@ -1,0 +1,102 @@
+//! `cairn token`.
+
+use cairn_client::v1::{self, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Token};
+use cairn_client::{PAGE_SIZE, pages, required};
+
+use super::text;
+use crate::connect::Connector;
+use crate::error::{Error, Result};
+use crate::output::Output;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Make a token for --owner, and print its secret, which is never shown again
+    Create {
+        /// What it may do
+        #[arg(long, default_value = "user")]
+        role: Role,
+        /// A note of what it is for
+        #[arg(long, value_name = "TEXT")]
+        description: Option<String>,
+    },
+    /// List tokens, without their secrets
+    #[command(alias = "ls")]
+    List,
+    /// Revoke a token on every replica
+    Revoke {
+        /// Its id, from `cairn token list`
+        token: String,
+    },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Role {
+    /// Reads its owner's sessions, runs, checkpoints and schedules
+    ReadOnly,
+    /// Also makes and changes them
+    User,
+    /// Also manages tokens and the store, and acts for any owner
+    Admin,
+}
+
+impl Command {
+    pub async fn run(self, connector: &Connector, output: Output) -> Result {
+        match self {
+            Self::Create { role, description } => {
+                let no_owner = || Error::Misuse("say whose token it is with --owner NAME".to_owned());
+                let owner = connector.options.owner.clone().ok_or_else(no_owner)?;
+                let mut token = Token { owner, description: description.unwrap_or_default(), ..Token::default() };
+                token.set_role(match role {
+                    Role::ReadOnly => v1::Role::ReadOnly,
+                    Role::User => v1::Role::User,
+                    Role::Admin => v1::Role::Admin,
+                });
+                create(connector, output, token).await
+            }
+            Self::List => list(connector, output).await,
+            Self::Revoke { token: name } => {
+                let reply = connector.open().await?.tokens().revoke_token(RevokeTokenRequest { name }).await?;
+                let token = required(reply.into_inner().token)?;
+                output.done(&token, format_args!("revoked token {} of {}", text::id(&token.name), token.owner))
+            }
+        }
+    }
+}
+
+async fn create(connector: &Connector, output: Output, token: Token) -> Result {
+    let request = CreateTokenRequest { token: Some(token) };
+    let reply = connector.open().await?.tokens().create_token(request).await?.into_inner();
+    if output.json {
+        return output.message(&reply);
+    }
+    let token = required(reply.token)?;
+    let (id, role, owner) = (text::id(&token.name), role(&token), &token.owner);
+    output.note(format_args!("made {role} token {id} for {owner}; its secret, for CAIRN_TOKEN, is shown only now"));
+    output.line(reply.secret)
+}
+
+async fn list(connector: &Connector, output: Output) -> Result {
+    let client = connector.open().await?;
+    let mut tokens = pages(usize::MAX, async |page_token| {
+        let request = ListTokensRequest { page_size: PAGE_SIZE, page_token };
+        let page = client.tokens().list_tokens(request).await?.into_inner();
+        Ok((page.tokens, page.next_page_token))
+    })
+    .await?;
+    tokens.retain(|token| connector.options.owner.as_ref().is_none_or(|owner| *owner == token.owner));
+    let headings = ["TOKEN", "OWNER", "ROLE", "STATE", "CREATED", "DESCRIPTION"];
+    output.list(&tokens, "there are no tokens; `cairn token create --owner NAME` makes one", headings, |token| {
+        [
+            text::id(&token.name).to_owned(),
+            token.owner.clone(),
+            role(token),
+            if token.revoke_time.is_some() { "revoked" } else { "active" }.to_owned(),
+            text::ago(token.create_time),
+            text::one_line(&token.description),
+        ]
+    })
+}
+
+fn role(token: &Token) -> String {
+    text::variant(token.role().as_str_name(), "ROLE_")
+}

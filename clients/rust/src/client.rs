@@ -1,0 +1,66 @@
+//! The stubs of every service, over one connection.
+
+use crate::v1::agent_service_client::AgentServiceClient;
+use crate::v1::checkpoint_service_client::CheckpointServiceClient;
+use crate::v1::run_service_client::RunServiceClient;
+use crate::v1::schedule_service_client::ScheduleServiceClient;
+use crate::v1::session_service_client::SessionServiceClient;
+use crate::v1::store_service_client::StoreServiceClient;
+use crate::v1::token_service_client::TokenServiceClient;
+use crate::{Error, Result, Transport};
+
+/// The most items that the server puts in a page.
+pub const PAGE_SIZE: i32 = 1000;
+
+/// Clones share one connection. If it is lost, the next call opens another.
+#[derive(Clone)]
+pub struct Client(pub(crate) Transport);
+
+impl Client {
+    pub fn agents(&self) -> AgentServiceClient<Transport> {
+        AgentServiceClient::new(self.0.clone())
+    }
+
+    pub fn sessions(&self) -> SessionServiceClient<Transport> {
+        SessionServiceClient::new(self.0.clone())
+    }
+
+    pub fn runs(&self) -> RunServiceClient<Transport> {
+        RunServiceClient::new(self.0.clone())
+    }
+
+    pub fn checkpoints(&self) -> CheckpointServiceClient<Transport> {
+        CheckpointServiceClient::new(self.0.clone())
+    }
+
+    pub fn schedules(&self) -> ScheduleServiceClient<Transport> {
+        ScheduleServiceClient::new(self.0.clone())
+    }
+
+    pub fn store(&self) -> StoreServiceClient<Transport> {
+        StoreServiceClient::new(self.0.clone())
+    }
+
+    pub fn tokens(&self) -> TokenServiceClient<Transport> {
+        TokenServiceClient::new(self.0.clone())
+    }
+}
+
+/// Up to `limit` items of a paged list. `fetch` takes a page token, and returns that page and the next token.
+pub async fn pages<T>(limit: usize, fetch: impl AsyncFn(String) -> Result<(Vec<T>, String)>) -> Result<Vec<T>> {
+    let (mut items, mut token) = (Vec::new(), String::new());
+    loop {
+        let (page, next) = fetch(token).await?;
+        items.extend(page);
+        if next.is_empty() || items.len() >= limit {
+            items.truncate(limit);
+            return Ok(items);
+        }
+        token = next;
+    }
+}
+
+/// Unwraps a field that the API always sets.
+pub fn required<T>(field: Option<T>) -> Result<T> {
+    field.ok_or(Error::IncompleteReply)
+}

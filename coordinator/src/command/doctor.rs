@@ -1,0 +1,206 @@
+//! `cairn doctor`: tries each thing that `cairn serve` depends on, the way that it would.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use cairn_cli::{Error, Output, Result, text};
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::identity::Identity;
+use cairn_shared::proto::supervisor::v1::Claim;
+use cairn_shared::{Failure, Reason, handshake};
+use console::style;
+use serde::Serialize;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::config::Config;
+use crate::db::Database;
+use crate::gateway::Gateway;
+use crate::model::{Address, Name, ProviderKind, ProviderSettings};
+use crate::sandbox::provider::Provider;
+use crate::sandbox::provider::docker::Docker;
+use crate::storage::store::StoreError;
+use crate::storage::{MARKER, Storage, StorageError, store};
+use crate::support::secret::Secrets;
+use crate::support::units::Span;
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
+/// Somebody is waiting, so an outage is reported instead of waited out.
+const STORE_RETRIES: Span = Span::seconds(2);
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    status: Status,
+    reason: Option<&'static str>,
+    message: String,
+}
+
+struct Report {
+    output: Output,
+    is_well: bool,
+}
+
+pub async fn run(file: Option<&Path>, output: Output) -> Result {
+    let mut report = Report { output, is_well: true };
+    match Config::load(file) {
+        Err(failure) => report.add("configuration", Err(failure))?,
+        Ok(mut config) => {
+            config.store.retry_for = STORE_RETRIES;
+            let source = file.map_or("the defaults".to_owned(), |file| file.display().to_string());
+            let agents = config.agents.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
+            let listening = super::serve::check_listener(&config).await;
+            report.add("configuration", listening.map(|()| format!("{source}, with the agents {agents}")))?;
+            check_sandboxes(&config, &mut report).await?;
+            check_data(&config, &mut report).await?;
+            check_keys(&config, &mut report)?;
+        }
+    }
+    if report.is_well { Ok(()) } else { Err(Error::Reported) }
+}
+
+async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
+    let mut images = BTreeMap::new();
+    for (name, agent) in &config.agents {
+        match &agent.provider {
+            ProviderSettings::Docker(docker) => _ = images.entry(&docker.image).or_insert(&agent.provider),
+            ProviderSettings::AgentCore(_) => {
+                let message = format!("the runtime of {name} is not tried, since that would start a microVM");
+                report.print(Finding { check: "agentcore", status: Status::Warning, reason: None, message })?;
+            }
+        }
+    }
+    if images.is_empty() {
+        return Ok(());
+    }
+    // A deployment of its own, which no running server's reconciler will touch.
+    let docker = Docker::new(&config.docker, &format!("doctor-{}", Name::random()));
+    let daemon = in_time(Reason::ProviderUnavailable, docker.place()).await;
+    let is_up = daemon.is_ok();
+    report.add("docker", daemon.map(|_| "the daemon answers".to_owned()))?;
+    for (image, settings) in images.into_iter().filter(|_| is_up) {
+        report.add("image", try_sandbox(&docker, image, settings).await)?;
+    }
+    Ok(())
+}
+
+async fn try_sandbox(docker: &Docker, image: &str, settings: &ProviderSettings) -> Result<String, Failure> {
+    let locator = docker.blueprint(settings).await?.locator;
+    let address = Address { provider: ProviderKind::Docker, id: hex::encode(rand::random::<[u8; 16]>()), locator };
+    let claim = Claim {
+        version: handshake::VERSION.into(),
+        nonce: rand::random::<[u8; 32]>().into(),
+        client_certificate: Identity::generate().map_err(Failure::internal)?.certificate,
+        idle_seconds: 60,
+    };
+    let protocol = docker.create(&address, settings, &claim).await.map(|(reply, _)| reply.version);
+    let destroyed = docker.destroy(&address).await;
+    let finding = format!("{image} starts confined, and its supervisor speaks protocol {}", protocol?);
+    destroyed?;
+    Ok(finding)
+}
+
+async fn check_data(config: &Config, report: &mut Report) -> Result {
+    let database = in_time(Reason::DatabaseUnavailable, Database::open(config)).await;
+    let kind = match config.database {
+        Some(_) => "Postgres".to_owned(),
+        None => format!("SQLite in {}", config.data_dir.display()),
+    };
+    report.add("database", database.clone().map(|_| format!("{kind} has the current schema")))?;
+    report.add("store", in_time(Reason::StoreUnavailable, try_store(config, database.ok())).await)
+}
+
+async fn try_store(config: &Config, database: Option<Database>) -> Result<String, Failure> {
+    let store = store::open(config).await?;
+    let key = format!("doctor-{}", Name::random());
+    store.put(&key, Bytes::from_static(b"written by cairn doctor\n")).await.map_err(StorageError::from)?;
+    store.delete(&key).await.map_err(StorageError::from)?;
+    if let Some(database) = database {
+        // Opening would tie a new database to a new store, and that choice is the first start's.
+        let (_, has_store) = database.deployment().await?;
+        if has_store || !matches!(store.fetch(MARKER).await, Err(StoreError::Missing(_))) {
+            Storage::open(database, store, &config.limits).await?;
+        }
+    }
+    Ok(format!("{} takes a verified write", config.store.url))
+}
+
+/// Only that they are set: trying a key would cost money.
+fn check_keys(config: &Config, report: &mut Report) -> Result {
+    let gateway = match Gateway::new(config) {
+        Ok(gateway) => gateway,
+        Err(failure) => return report.add("keys", Err(failure)),
+    };
+    let needs_key = |harness: &HarnessKind| config.agents.values().find(|it| it.access.model_of == Some(*harness));
+    let routes: Vec<_> = [HarnessKind::Claude, HarnessKind::Codex]
+        .iter()
+        .filter_map(needs_key)
+        .map(|agent| (agent.harness.kind, gateway.route(&agent.access, None, mpsc::channel(1).0).map(drop)))
+        .collect();
+    // Most people use one of the two.
+    let if_missing = if routes.iter().any(|(_, route)| route.is_ok()) { Status::Warning } else { Status::Failed };
+    for (harness, route) in routes {
+        match route {
+            Ok(()) => report.add("keys", Ok(format!("{harness}: a key is set")))?,
+            Err(Failure { reason, message }) => {
+                let (reason, message) = (Some(reason.name()), format!("{harness}: {message}"));
+                report.print(Finding { check: "keys", status: if_missing, reason, message })?;
+            }
+        }
+    }
+
+    let secrets = Secrets::from_environment();
+    for (name, agent) in &config.agents {
+        let token = agent.access.repository.token_env.iter();
+        let unset: BTreeSet<_> =
+            token.chain(&agent.harness.env_from).filter(|variable| secrets.get(variable).is_none()).collect();
+        for variable in unset {
+            let message = format!("agent {name} names {variable}; set it in the server's environment");
+            report.add("keys", Err(Reason::ConfigInvalid.because(message)))?;
+        }
+    }
+    Ok(())
+}
+
+async fn in_time<T>(reason: Reason, check: impl Future<Output = Result<T, impl Into<Failure>>>) -> Result<T, Failure> {
+    let silent = |_| Err(reason.because("there was no answer in a minute; check its address, and that it is running"));
+    timeout(CHECK_TIMEOUT, check).await.map_or_else(silent, |checked| checked.map_err(Into::into))
+}
+
+impl Report {
+    fn add(&mut self, check: &'static str, outcome: Result<String, Failure>) -> Result {
+        self.print(match outcome {
+            Ok(message) => Finding { check, status: Status::Ok, reason: None, message },
+            Err(Failure { reason, message }) => {
+                Finding { check, status: Status::Failed, reason: Some(reason.name()), message }
+            }
+        })
+    }
+
+    fn print(&mut self, finding: Finding) -> Result {
+        self.is_well &= finding.status != Status::Failed;
+        let mark = match finding.status {
+            Status::Ok => style("ok     ").green(),
+            Status::Warning => style("warning").yellow(),
+            Status::Failed => style("failed ").red().bold(),
+        };
+        let reason = style(finding.reason.map(|reason| format!(" ({reason})")).unwrap_or_default()).dim();
+        let printed = if self.output.json {
+            self.output.value(&finding)
+        } else {
+            self.output.line(format_args!("{mark} {:13} {}{reason}", finding.check, text::one_line(&finding.message)))
+        };
+        // The exit code is the verdict, whether or not anybody reads on.
+        if matches!(printed, Err(Error::PipeClosed)) { Ok(()) } else { printed }
+    }
+}

@@ -1,0 +1,76 @@
+//! `cairn serve`: starts a replica, and stops it without failing a turn.
+
+mod background;
+mod descriptors;
+mod listener;
+mod local;
+mod logging;
+mod monitor;
+
+use std::io::Write;
+use std::time::Duration;
+
+use cairn_shared::Failure;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tracing::info;
+
+use crate::api::Dispatcher;
+use crate::config::Config;
+use crate::engine::{Coordinator, queue};
+
+/// After the drain: for handing sessions over, and for each step of tidying up.
+const SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub async fn run(config: Config) -> Result<(), Failure> {
+    logging::start();
+    let mut terminate = signal(SignalKind::terminate()).map_err(Failure::internal)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::internal)?;
+    let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+
+    let most_connections = descriptors::raise_limit(config.limits.connections);
+    let listener = listener::Listener::bind(&config).await?;
+    let sole_use = local::take_sqlite(&config).await?;
+    let admin_token = local::admin_token(&config).await?;
+    let coordinator = tokio::select! {
+        opened = Coordinator::open(config) => opened?,
+        () = asked_to_stop() => return Ok(()),
+    };
+    if sole_use.is_some() {
+        coordinator.db.succeed_all_replicas().await?;
+    }
+    background::heartbeat(&coordinator).await?;
+    info!(deployment = coordinator.storage.deployment(), version = env!("CARGO_PKG_VERSION"), "starting");
+
+    let mut tasks = background::start(&coordinator);
+    let health = monitor::start(&coordinator, &mut tasks).await?;
+    let ready = format!("listening on {}", listener.address);
+    let dispatcher = Dispatcher::new(&coordinator, &admin_token, health)?;
+    let api = tokio::spawn(listener.serve(coordinator.clone(), dispatcher, most_connections));
+    let turns = tokio::spawn(queue::work(coordinator.clone()));
+    let _ = writeln!(std::io::stdout(), "{ready}");
+
+    let broken = tokio::select! {
+        () = asked_to_stop() => None,
+        Some(Err(panic)) = tasks.join_next() => Some(Failure::from(panic)),
+    };
+    info!("stopping");
+    coordinator.stopping.cancel();
+    let stop = async {
+        let _ = timeout(coordinator.config.drain.0 + SHUTDOWN_STEP_TIMEOUT, turns).await;
+        tasks.shutdown().await;
+        let leave = async { (coordinator.db.leave().await, coordinator.sandboxes.destroy_unwanted().await) };
+        let _ = tokio::join!(timeout(SHUTDOWN_STEP_TIMEOUT, leave), timeout(SHUTDOWN_STEP_TIMEOUT / 5, api));
+    };
+    // A second signal stops it at once, which is as safe as any crash.
+    tokio::select! { () = stop => {}, () = asked_to_stop() => {} }
+    broken.map_or(Ok(()), Err)
+}
+
+/// Tries the listener's settings on a free port, since a running server may have the real one.
+pub async fn check_listener(config: &Config) -> Result<(), Failure> {
+    let host = config.listen.rsplit_once(':').map_or("", |(host, _)| host);
+    let mut on_free_port = config.clone();
+    on_free_port.listen = format!("{host}:0");
+    listener::Listener::bind(&on_free_port).await.map(drop)
+}

@@ -1,0 +1,134 @@
+//! An agent as it is written: as a table of the configuration file, and as the JSON that each run stores.
+//!
+//! Both have the same keys, and neither may change in a way that a released version would misread.
+
+mod parse;
+mod validate;
+
+use std::collections::BTreeMap;
+
+use cairn_shared::harness::HarnessKind;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{ProviderKind, WorkspaceStorage};
+use crate::support::units::{Size, Span};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentFile {
+    /// Optional only in the file, where an agent that is named after its harness need not repeat it.
+    pub harness: Option<HarnessKind>,
+    pub model: Option<String>,
+    pub system_prompt: Option<String>,
+    pub instructions: Option<String>,
+    pub allowed_tools: Vec<String>,
+    pub denied_tools: Vec<String>,
+    pub mcp_servers: BTreeMap<String, McpServerFile>,
+    pub max_steps: Option<u32>,
+    pub budget_usd: Option<f64>,
+    pub reasoning_effort: Option<String>,
+    pub env: BTreeMap<String, String>,
+    /// Variables of the coordinator that are passed into the sandbox.
+    pub env_from: Vec<String>,
+    /// The harness reaches its model by itself, with credentials in its environment.
+    pub direct_model: bool,
+    pub timeout: Span,
+
+    pub warm: Span,
+    pub spare: u32,
+    pub keep_checkpoints: u32,
+    pub exclude: Vec<String>,
+
+    pub provider: ProviderKind,
+    pub image: String,
+    pub cpus: f64,
+    pub memory: Size,
+    pub processes: u32,
+    pub storage: WorkspaceStorage,
+    pub workspace_size: Size,
+    pub home_size: Size,
+    pub state_size: Size,
+    pub tmp_size: Size,
+    pub network: String,
+    pub runtime_arn: Option<String>,
+    pub runtime_qualifier: Option<String>,
+    pub runtime_lifetime: Span,
+
+    pub allow_hosts: Vec<String>,
+    pub allow_private_hosts: Vec<String>,
+    pub web_fetch: bool,
+    pub repository: Option<RepositoryFile>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct McpServerFile {
+    pub command: Option<String>,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub url: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RepositoryFile {
+    pub url: Option<String>,
+    pub branch: Option<String>,
+    pub token_env: Option<String>,
+    /// 0 fetches the whole history. The default is 1.
+    pub depth: Option<u32>,
+    pub allow_urls: Vec<String>,
+}
+
+impl Default for AgentFile {
+    fn default() -> Self {
+        Self {
+            harness: None,
+            model: None,
+            system_prompt: None,
+            instructions: None,
+            allowed_tools: Vec::new(),
+            denied_tools: Vec::new(),
+            mcp_servers: BTreeMap::new(),
+            max_steps: None,
+            budget_usd: None,
+            reasoning_effort: None,
+            env: BTreeMap::new(),
+            env_from: Vec::new(),
+            direct_model: false,
+            timeout: Span::seconds(3600),
+            warm: Span::seconds(300),
+            spare: 0,
+            keep_checkpoints: 100,
+            exclude: Vec::new(),
+            provider: ProviderKind::Docker,
+            image: "cairn-sandbox:latest".to_owned(),
+            cpus: 2.0,
+            memory: Size::mib(4096),
+            processes: 512,
+            storage: WorkspaceStorage::Tmpfs,
+            workspace_size: Size::mib(2048),
+            home_size: Size::mib(512),
+            state_size: Size::mib(512),
+            tmp_size: Size::mib(512),
+            network: "none".to_owned(),
+            runtime_arn: None,
+            runtime_qualifier: None,
+            runtime_lifetime: Span::seconds(8 * 3600),
+            allow_hosts: Vec::new(),
+            allow_private_hosts: Vec::new(),
+            web_fetch: false,
+            repository: None,
+        }
+    }
+}
+
+impl AgentFile {
+    pub fn new(harness: HarnessKind) -> Self {
+        Self { harness: Some(harness), ..Self::default() }
+    }
+
+    fn harness_kind(&self) -> HarnessKind {
+        self.harness.unwrap_or(HarnessKind::Claude)
+    }
+}

@@ -1,0 +1,104 @@
+//! The checks that an agent must pass when the configuration is loaded. A stored agent is not checked again, so a run
+//! that an earlier release accepted still starts.
+
+use cairn_shared::exclusion::Exclusions;
+use cairn_shared::harness::HarnessKind;
+
+use super::AgentFile;
+use crate::config::{InvalidSetting, check};
+use crate::model::ProviderKind;
+use crate::support::units::Size;
+
+impl AgentFile {
+    pub(in crate::config) fn validate(&self) -> Result<(), InvalidSetting> {
+        self.validate_harness_settings()?;
+        self.validate_sandbox()?;
+        check(!self.timeout.0.is_zero(), "timeout", "must be more than 0s")?;
+        check(self.keep_checkpoints > 0, "keep_checkpoints", "must be at least 1")?;
+        let exclusions = Exclusions::for_workspace(&self.exclude).and(Exclusions::for_home(&self.exclude));
+        exclusions.map_err(|failure| InvalidSetting::new("exclude", format!("has a {}", failure.message)))?;
+        let Some(repository) = &self.repository else { return Ok(()) };
+        let message = "needs a url, or allow_urls for sessions to choose from";
+        check(repository.url.is_some() || !repository.allow_urls.is_empty(), "repository", message)?;
+        let is_variable = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let message = "must have the name of a variable as its token_env";
+        check(repository.token_env.as_deref().is_none_or(is_variable), "repository", message)
+    }
+
+    fn validate_harness_settings(&self) -> Result<(), InvalidSetting> {
+        use HarnessKind::{Claude, Codex};
+        let harness = self.harness_kind();
+        let settings: [(&str, bool, &[HarnessKind]); 11] = [
+            ("model", self.model.is_some(), &[Claude, Codex]),
+            ("system_prompt", self.system_prompt.is_some(), &[Claude, Codex]),
+            ("instructions", self.instructions.is_some(), &[Claude, Codex]),
+            ("mcp_servers", !self.mcp_servers.is_empty(), &[Claude, Codex]),
+            ("reasoning_effort", self.reasoning_effort.is_some(), &[Claude, Codex]),
+            ("web_fetch", self.web_fetch, &[Claude, Codex]),
+            ("direct_model", self.direct_model, &[Claude, Codex]),
+            ("allowed_tools", !self.allowed_tools.is_empty(), &[Claude]),
+            ("denied_tools", !self.denied_tools.is_empty(), &[Claude]),
+            ("max_steps", self.max_steps.is_some(), &[Claude]),
+            ("budget_usd", self.budget_usd.is_some(), &[Claude]),
+        ];
+        for (key, is_set, honoured_by) in settings {
+            let message = format!("cannot be honoured by the {harness} harness; remove it");
+            check(!is_set || honoured_by.contains(&harness), key, &message)?;
+        }
+        let efforts: &[&str] = match harness {
+            Claude => &["low", "medium", "high", "xhigh", "max"],
+            _ => &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+        };
+        let is_known = self.reasoning_effort.as_deref().is_none_or(|effort| efforts.contains(&effort));
+        check(is_known, "reasoning_effort", &format!("must be one of {}", efforts.join(", ")))?;
+        let is_tool_name = |name: &String| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric());
+        let message = "must list built-in tools by name, such as \"Read\"; only denied_tools takes patterns";
+        check(self.allowed_tools.iter().all(is_tool_name), "allowed_tools", message)?;
+        let is_taken = self.web_fetch && self.mcp_servers.contains_key("cairn");
+        check(!is_taken, "mcp_servers", "names \"cairn\", which web_fetch uses; choose another name")?;
+        check(self.max_steps != Some(0), "max_steps", "must be at least 1")?;
+        check(self.budget_usd.is_none_or(|usd| usd.is_finite() && usd > 0.0), "budget_usd", "must be more than 0")?;
+
+        let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
+        let is_sound = self.env.iter().all(|(name, value)| is_variable(name) && !value.contains('\0'));
+        check(is_sound, "env", "has a name that is empty or holds '=', or a NUL")?;
+        check(self.env_from.iter().all(is_variable), "env_from", "must list the names of variables")?;
+        for (name, server) in &self.mcp_servers {
+            let is_plain = !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
+            check(is_plain, "mcp_servers", &format!("names {name:?}; use only letters, digits, '_' and '-'"))?;
+            let message = format!("must give {name} either a command or a url");
+            check(server.command.is_some() != server.url.is_some(), "mcp_servers", &message)?;
+        }
+        Ok(())
+    }
+
+    fn validate_sandbox(&self) -> Result<(), InvalidSetting> {
+        check((0.01..=4096.0).contains(&self.cpus), "cpus", "must be between 0.01 and 4096")?;
+        check(self.memory >= Size::mib(32), "memory", "must be at least \"32MiB\"")?;
+        check(self.processes >= 32, "processes", "must be at least 32")?;
+        for (key, size) in [
+            ("workspace_size", self.workspace_size),
+            ("home_size", self.home_size),
+            ("state_size", self.state_size),
+            ("tmp_size", self.tmp_size),
+        ] {
+            check(size >= Size::mib(1), key, "must be at least \"1MiB\"")?;
+        }
+        let is_shared = self.network == "host" || self.network.starts_with("container:");
+        let message =
+            "must be \"none\", \"isolated\" or the name of a Docker network, and not the host's or a container's";
+        check(!is_shared && !self.network.is_empty(), "network", message)?;
+        match self.provider {
+            ProviderKind::Docker => {
+                let message = "needs a network to reach the model; set network = \"isolated\"";
+                check(!self.direct_model || self.network != "none", "direct_model", message)
+            }
+            ProviderKind::AgentCore => {
+                check(self.runtime_arn.is_some(), "provider", "\"agentcore\" needs a runtime_arn")?;
+
+                let message = "must be longer than timeout, or no turn could be sure to finish";
+                check(self.runtime_lifetime.0 > self.timeout.0, "runtime_lifetime", message)
+            }
+        }
+    }
+}

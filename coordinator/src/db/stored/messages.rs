@@ -1,0 +1,285 @@
+//! Converts the model's types to and from the public messages that are stored.
+//!
+//! The API sends these same messages, so it uses these conversions too. That keeps a run that a client asks for equal
+//! to the copy in its stored `end` event.
+
+use std::time::SystemTime;
+
+use cairn_shared::Failure;
+use cairn_shared::format::Digest;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::proto::v1;
+use prost_types::Timestamp;
+
+use crate::db::signed;
+use crate::model::repository::{RepositoryRequest, Revision};
+use crate::model::{
+    CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Firing, FiringOutcome, Name, Phase, Run,
+    RunFailure, RunState, RunStatus, Schedule, ScheduleDefinition, Submission, Work,
+};
+
+const PHASES: [(Phase, v1::Phase); 6] = [
+    (Phase::Queued, v1::Phase::Queued),
+    (Phase::Starting, v1::Phase::Starting),
+    (Phase::Restoring, v1::Phase::Restoring),
+    (Phase::Preparing, v1::Phase::Preparing),
+    (Phase::Executing, v1::Phase::Executing),
+    (Phase::Capturing, v1::Phase::Capturing),
+];
+
+impl From<&Run> for v1::Run {
+    fn from(run: &Run) -> Self {
+        let mut message = Self {
+            name: run.name.within("runs"),
+            session: run.session.within("sessions"),
+            agent: run.agent.within("agents"),
+            state: v1::RunState::from(run.state.status()).into(),
+            prompt: run.prompt.text.clone(),
+            prompt_truncated: run.prompt.is_truncated,
+            metadata: run.metadata.clone(),
+            create_time: Some(run.created_at.into()),
+            ..run.state.work().map(work_fields).unwrap_or_default()
+        };
+        match &run.state {
+            RunState::Queued | RunState::Running(_) => {}
+            RunState::Completed { stop_reason, checkpoint, ended_at, .. } => {
+                message.stop_reason = (*stop_reason).into();
+                message.checkpoint = Some(checkpoint.as_ref().into());
+                message.session_head = checkpoint.name.to_string();
+                message.end_time = Some((*ended_at).into());
+            }
+            RunState::Failed { head, ended_at, .. } | RunState::Cancelled { head, ended_at, .. } => {
+                message.edits_discarded = run.state.work().is_some_and(|work| work.is_prompted);
+                message.session_head = head.as_ref().map(ToString::to_string).unwrap_or_default();
+                message.end_time = Some((*ended_at).into());
+            }
+        }
+        if let RunState::Failed { failure, .. } = &run.state {
+            message.error = Some(failure.into());
+        }
+        message
+    }
+}
+
+/// A run with only the fields that come from its [`Work`].
+fn work_fields(work: &Work) -> v1::Run {
+    let phase = |&(phase, duration): &(Phase, std::time::Duration)| v1::PhaseTime {
+        phase: phase.into(),
+        duration: duration.try_into().ok(),
+    };
+    v1::Run {
+        start_time: Some(work.started_at.into()),
+        attempts: work.attempts.try_into().unwrap_or(i32::MAX),
+        generation: work.sandbox.map_or(0, |sandbox| sandbox.generation.0),
+        warm: work.sandbox.is_some_and(|sandbox| sandbox.was_warm),
+        phases: work.phases.iter().map(phase).collect(),
+        usage: work.usage.map(Into::into),
+        answer: work.answer.text.clone(),
+        answer_truncated: work.answer.is_truncated,
+        structured_output: work.structured_output.clone().unwrap_or_default(),
+        left_processes: work.left_processes.clone(),
+        skipped_paths: work.skipped_paths.clone(),
+        ..v1::Run::default()
+    }
+}
+
+impl From<RunStatus> for v1::RunState {
+    fn from(status: RunStatus) -> Self {
+        match status {
+            RunStatus::Queued => Self::Queued,
+            RunStatus::Running => Self::Running,
+            RunStatus::Completed => Self::Completed,
+            RunStatus::Failed => Self::Failed,
+            RunStatus::Cancelled => Self::Cancelled,
+        }
+    }
+}
+
+/// The value of a `cairn.v1.Phase` field.
+impl From<Phase> for i32 {
+    fn from(phase: Phase) -> Self {
+        if let Phase::Unknown(number) = phase {
+            return number;
+        }
+        PHASES.into_iter().find(|(known, _)| *known == phase).map_or(0, |(_, message)| message.into())
+    }
+}
+
+impl From<i32> for Phase {
+    fn from(number: i32) -> Self {
+        PHASES
+            .into_iter()
+            .find(|(_, message)| i32::from(*message) == number)
+            .map_or(Self::Unknown(number), |(phase, _)| phase)
+    }
+}
+
+impl From<&RunFailure> for v1::RunError {
+    fn from(failure: &RunFailure) -> Self {
+        Self { reason: failure.reason.clone(), message: failure.message.clone() }
+    }
+}
+
+impl From<v1::RunError> for RunFailure {
+    fn from(v1::RunError { reason, message }: v1::RunError) -> Self {
+        Self { reason, message }
+    }
+}
+
+impl From<Submission> for v1::Submission {
+    fn from(submission: Submission) -> Self {
+        let id = |name: Option<Name>| name.map(|name| name.to_string()).unwrap_or_default();
+        let repository = |RepositoryRequest { url, branch, commit }| v1::Repository { url, branch, commit };
+        Self {
+            run_id: id(submission.run),
+            session: id(submission.session),
+            agent: id(submission.agent),
+            prompt: submission.prompt,
+            attachments: submission.attachments.into_iter().map(Into::into).collect(),
+            metadata: submission.metadata,
+            output_schema: submission.output_schema.unwrap_or_default(),
+            repository: submission.repository.map(repository),
+        }
+    }
+}
+
+/// Different spellings of one request, such as `sessions/a` and `a`, give equal submissions.
+impl TryFrom<v1::Submission> for Submission {
+    type Error = Failure;
+
+    fn try_from(message: v1::Submission) -> Result<Self, Failure> {
+        let repository = |v1::Repository { url, branch, commit }| RepositoryRequest { url, branch, commit };
+        Ok(Self {
+            run: Name::parse_optional("runs", &message.run_id)?,
+            session: Name::parse_optional("sessions", &message.session)?,
+            agent: Name::parse_optional("agents", &message.agent)?,
+            prompt: message.prompt,
+            attachments: message.attachments.into_iter().map(Into::into).collect(),
+            metadata: message.metadata,
+            output_schema: Some(message.output_schema).filter(|schema| !schema.is_empty()),
+            repository: message.repository.map(repository).filter(|asked| *asked != RepositoryRequest::default()),
+        })
+    }
+}
+
+impl From<&CheckpointSummary> for v1::Checkpoint {
+    fn from(summary: &CheckpointSummary) -> Self {
+        let (origin, run) = match &summary.origin {
+            CheckpointOrigin::Turn { run } => (v1::Origin::Turn, run.within("runs")),
+            CheckpointOrigin::Import => (v1::Origin::Import, String::new()),
+            CheckpointOrigin::Fork => (v1::Origin::Fork, String::new()),
+        };
+        let (harness, native_id) = summary.conversation.clone().unzip();
+        Self {
+            name: summary.name.to_string(),
+            turn: summary.name.turn.0,
+            origin: origin.into(),
+            parent: summary.parent.as_ref().map(ToString::to_string).unwrap_or_default(),
+            run,
+            harness: harness.map(v1::Harness::from).unwrap_or_default().into(),
+            native_id: native_id.unwrap_or_default(),
+            repository: summary.repository.clone().map(|Revision { url, branch, commit }| v1::Repository {
+                url,
+                branch,
+                commit,
+            }),
+            entry_count: signed(summary.entry_count),
+            size_bytes: signed(summary.size_bytes),
+            stored_bytes: signed(summary.stored_bytes),
+            changed_files: signed(summary.changed_files),
+            manifest_digest: summary.digest.to_string(),
+            expired: summary.is_expired,
+            create_time: Some(summary.created_at.into()),
+        }
+    }
+}
+
+impl TryFrom<v1::Checkpoint> for CheckpointSummary {
+    type Error = Failure;
+
+    fn try_from(message: v1::Checkpoint) -> Result<Self, Failure> {
+        let origin = match message.origin() {
+            v1::Origin::Import => CheckpointOrigin::Import,
+            v1::Origin::Fork => CheckpointOrigin::Fork,
+            v1::Origin::Turn | v1::Origin::Unspecified => {
+                CheckpointOrigin::Turn { run: Name::parse("runs", &message.run)? }
+            }
+        };
+        let harness = HarnessKind::ALL.into_iter().find(|kind| v1::Harness::from(*kind) == message.harness());
+        Ok(Self {
+            name: checkpoint_name(&message.name).ok_or_else(|| Failure::internal("a stored checkpoint has no name"))?,
+            origin,
+            parent: checkpoint_name(&message.parent),
+            conversation: harness.map(|harness| (harness, message.native_id)),
+            repository: message.repository.map(|v1::Repository { url, branch, commit }| Revision {
+                url,
+                branch,
+                commit,
+            }),
+            entry_count: message.entry_count.unsigned_abs(),
+            size_bytes: message.size_bytes.unsigned_abs(),
+            stored_bytes: message.stored_bytes.unsigned_abs(),
+            changed_files: message.changed_files.unsigned_abs(),
+            digest: Digest::try_from(&*hex::decode(message.manifest_digest).map_err(Failure::internal)?)?,
+            is_expired: message.expired,
+            created_at: system_time(message.create_time),
+        })
+    }
+}
+
+/// Without `next_times`, which are not stored.
+impl From<&Schedule> for v1::Schedule {
+    fn from(schedule: &Schedule) -> Self {
+        let ScheduleDefinition { agent, session, prompt, cron, time_zone, is_disabled } = schedule.definition.clone();
+        Self {
+            name: schedule.name.within("schedules"),
+            agent: agent.map(|agent| agent.within("agents")).unwrap_or_default(),
+            session: session.map(|session| session.within("sessions")).unwrap_or_default(),
+            prompt,
+            cron,
+            time_zone,
+            disabled: is_disabled,
+            next_times: Vec::new(),
+            create_time: Some(schedule.created_at.into()),
+        }
+    }
+}
+
+impl TryFrom<v1::Schedule> for ScheduleDefinition {
+    type Error = Failure;
+
+    fn try_from(message: v1::Schedule) -> Result<Self, Failure> {
+        Ok(Self {
+            agent: Name::parse_optional("agents", &message.agent)?,
+            session: Name::parse_optional("sessions", &message.session)?,
+            prompt: message.prompt,
+            cron: message.cron.trim().to_owned(),
+            time_zone: message.time_zone.trim().to_owned(),
+            is_disabled: message.disabled,
+        })
+    }
+}
+
+impl From<&Firing> for v1::Firing {
+    fn from(firing: &Firing) -> Self {
+        let mut message =
+            Self { due_time: Some(firing.due_at.into()), triggered: firing.was_triggered, ..Self::default() };
+        match &firing.outcome {
+            FiringOutcome::Started { run, status } => {
+                message.run = run.within("runs");
+                message.set_run_state(status.map(Into::into).unwrap_or_default());
+            }
+            FiringOutcome::Skipped(failure) => message.skipped = Some(failure.into()),
+        }
+        message
+    }
+}
+
+/// `None` for empty text.
+pub(super) fn checkpoint_name(text: &str) -> Option<CheckpointName> {
+    if let Ok(CheckpointRef::Turn(name)) = CheckpointRef::parse(text) { Some(name) } else { None }
+}
+
+pub(super) fn system_time(time: Option<Timestamp>) -> SystemTime {
+    time.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH)
+}

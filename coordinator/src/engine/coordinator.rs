@@ -1,0 +1,55 @@
+//! One replica: the parts that the API, the queue and the background loops share.
+
+use std::sync::Arc;
+
+use cairn_shared::Failure;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::Config;
+use crate::db::Database;
+use crate::engine::schema::Schemas;
+use crate::gateway::Gateway;
+use crate::sandbox::Sandboxes;
+use crate::storage::Storage;
+use crate::support::metrics::Metrics;
+
+#[derive(Clone)]
+pub struct Coordinator {
+    pub config: Arc<Config>,
+    pub db: Database,
+    pub storage: Storage,
+    pub sandboxes: Arc<Sandboxes>,
+    pub gateway: Arc<Gateway>,
+    pub metrics: Arc<Metrics>,
+    pub schemas: Arc<Schemas>,
+    /// Held by the one run that is on trial for crashing replicas.
+    pub trial_slot: Arc<Semaphore>,
+    /// Cancelled when the replica is asked to stop.
+    pub stopping: CancellationToken,
+}
+
+impl Coordinator {
+    pub async fn open(config: Config) -> Result<Arc<Self>, Failure> {
+        let gateway = Gateway::new(&config)?;
+        let db = Database::open(&config).await?;
+        let storage = Storage::open(db.clone(), crate::storage::store::open(&config).await?, &config.limits).await?;
+        Ok(Arc::new(Self {
+            sandboxes: Sandboxes::new(&config, db.clone(), storage.deployment()).into(),
+            config: config.into(),
+            db,
+            storage,
+            gateway: gateway.into(),
+            metrics: Arc::default(),
+            schemas: Arc::default(),
+            trial_slot: Semaphore::new(1).into(),
+            stopping: CancellationToken::new(),
+        }))
+    }
+
+    /// The same replica, for work that clients ask for. It cannot use up the database connections that turns need.
+    pub fn for_clients(&self) -> Arc<Self> {
+        let db = self.db.for_clients();
+        Arc::new(Self { storage: self.storage.through(db.clone()), db, ..self.clone() })
+    }
+}

@@ -1,0 +1,93 @@
+//! Fires schedules. Every replica tries, and the schedule's row lock picks one.
+
+mod spelling;
+mod timetable;
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use cairn_shared::{Failure, Reason};
+pub use timetable::Timetable;
+use tokio::time::Instant;
+
+use crate::db::{Due, LockedSchedule, NewRun, Signal};
+use crate::engine::{Coordinator, submission};
+use crate::model::{Firing, Name, RunFailure, Schedule, ScheduleDefinition, ScheduleId};
+use crate::support::time::Millis;
+
+const POLL: Duration = Duration::from_secs(1);
+/// How long a schedule that could not be fired is left alone, so that those behind it have their turn.
+const RETRY_AFTER: Duration = Duration::from_secs(30);
+
+/// Runs for ever.
+pub async fn fire_when_due(coordinator: &Coordinator) {
+    let (mut changed, mut task) = (coordinator.db.subscribe(Signal::Schedules), coordinator.metrics.task("schedules"));
+    let mut failed_at = HashMap::<ScheduleId, Instant>::new();
+    loop {
+        failed_at.retain(|_, time| time.elapsed() < RETRY_AFTER);
+        let next = task.report(coordinator.db.next_schedule(&failed_at.keys().copied().collect()).await).flatten();
+        let wait = match next {
+            Some(due) if due.wait.is_zero() => match fire(coordinator, &due).await {
+                Err(Failure { reason, message }) if reason != Reason::ScheduleNotFound => {
+                    let Due { id, owner, name, .. } = due;
+                    task.report::<()>(Err(reason.because(format!("cannot fire {owner}'s schedule {name}: {message}"))));
+                    if reason == Reason::DatabaseUnavailable {
+                        POLL
+                    } else {
+                        failed_at.insert(id, Instant::now());
+                        Duration::ZERO
+                    }
+                }
+                _ => Duration::ZERO,
+            },
+            Some(due) => due.wait.min(POLL),
+            None => POLL,
+        };
+        changed.wait(wait).await;
+    }
+}
+
+/// Does nothing if another replica has fired it first.
+async fn fire(coordinator: &Coordinator, due: &Due) -> Result<(), Failure> {
+    let (mut locked, run) = lock_with_run(coordinator, coordinator.db.schedule(&due.owner, &due.name).await?).await?;
+    let Some(due_at) = locked.schedule.next_at.filter(|due_at| *due_at <= locked.schedule.read_at) else {
+        return Ok(());
+    };
+    // From now and not from when it was due, so that any amount of downtime is caught up once.
+    locked.schedule.next_at = next_time(&locked.schedule.definition, locked.schedule.read_at)?;
+    locked.fire(due_at, false, run, &coordinator.config.limits).await?;
+    Ok(())
+}
+
+pub async fn trigger(coordinator: &Coordinator, owner: &Name, name: &Name) -> Result<Firing, Failure> {
+    let (locked, run) = lock_with_run(coordinator, coordinator.db.schedule(owner, name).await?).await?;
+    let due_at = locked.schedule.read_at;
+    Ok(locked.fire(due_at, true, run, &coordinator.config.limits).await?)
+}
+
+/// `None` if the schedule is disabled or on demand.
+pub fn next_time(definition: &ScheduleDefinition, now: Millis) -> Result<Option<Millis>, Failure> {
+    Ok(Timetable::of(definition)?.after(now).filter(|_| !definition.is_disabled))
+}
+
+/// Locks a schedule, with the run that it would start or the reason why it cannot.
+async fn lock_with_run(
+    coordinator: &Coordinator,
+    mut seen: Schedule,
+) -> Result<(LockedSchedule, Result<NewRun, RunFailure>), Failure> {
+    loop {
+        // Before the lock, because it needs a connection of its own and those that wait for the lock hold theirs.
+        let run = match submission::resolve(coordinator, &seen.owner, seen.definition.submission(&seen.name)).await {
+            // These say nothing about the schedule, so the firing is tried again and not recorded as skipped.
+            Err(failure) if matches!(failure.reason, Reason::DatabaseUnavailable | Reason::Internal) => {
+                return Err(failure);
+            }
+            run => run.map_err(RunFailure::from),
+        };
+        let locked = coordinator.db.lock_schedule(&seen.owner, &seen.name).await?;
+        if locked.schedule.definition == seen.definition {
+            return Ok((locked, run));
+        }
+        seen = locked.schedule;
+    }
+}

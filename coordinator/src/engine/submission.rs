@@ -1,0 +1,118 @@
+//! Checks a submission, and queues it as a run. Nothing is written until every check has passed.
+
+use cairn_shared::format::Manifest;
+use cairn_shared::limits::KIB;
+use cairn_shared::{Failure, Reason, attachment};
+
+use crate::config::Limits;
+use crate::db::{NewRun, failpoint};
+use crate::engine::{Coordinator, schema};
+use crate::model::repository::{RepositoryRequest, Revision};
+use crate::model::{Agent, Name, Run, Session, SessionSandbox, Submission};
+
+pub const DEFAULT_AGENT: &str = "claude";
+const METADATA_PAIRS: usize = 64;
+const METADATA_BYTES: usize = 16 * KIB;
+
+/// Queues a run durably, or finds the one that this same submission made before.
+pub async fn submit(coordinator: &Coordinator, owner: &Name, mut submission: Submission) -> Result<Run, Failure> {
+    submission.output_schema = submission.output_schema.map(schema::normalize);
+    // Looked for first: a repeat must attach even if the session or the configuration has changed since.
+    if let Some(name) = &submission.run
+        && let Some(run) = coordinator.db.resubmitted(owner, name, &submission).await?
+    {
+        return Ok(run);
+    }
+    let new = resolve(coordinator, owner, submission).await?;
+    if let Some(id) = &new.warm_sandbox {
+        coordinator.sandboxes.expect_turn(id);
+    }
+    failpoint::hit("before_submit").await?;
+    let run = coordinator.db.submit(&new, &coordinator.config.limits).await?;
+    failpoint::hit("after_submit").await?;
+    Ok(run)
+}
+
+/// Checks a submission, and fills in its names and its agent's settings.
+pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submission) -> Result<NewRun, Failure> {
+    check_content(&submission, &coordinator.config.limits)?;
+    if let Some(schema) = &submission.output_schema {
+        coordinator.schemas.check(schema).await?;
+    }
+    let session = match &submission.session {
+        Some(name) => coordinator.db.find_session(owner, name).await?,
+        None => None,
+    };
+    let agent_name = submission
+        .agent
+        .clone()
+        .or(session.as_ref().map(|session| session.agent.clone()))
+        .unwrap_or_else(|| Name::trusted(DEFAULT_AGENT.to_owned()));
+    let agent = coordinator.config.agent(&agent_name)?.clone();
+    if let Some(session) = &session {
+        require_same_harness(session, &agent)?;
+    }
+    let head = session.as_ref().and_then(|session| session.head.as_ref()).map(|head| &head.manifest);
+    repository_for(&agent, submission.repository.as_ref(), head)?;
+    Ok(NewRun {
+        owner: owner.clone(),
+        name: submission.run.clone().unwrap_or_else(Name::random),
+        session: submission.session.clone().unwrap_or_else(Name::random),
+        agent_name,
+        agent,
+
+        warm_sandbox: session
+            .and_then(|session| if let SessionSandbox::Warm { id } = session.sandbox { Some(id) } else { None }),
+        submission,
+    })
+}
+
+pub fn require_same_harness(session: &Session, agent: &Agent) -> Result<(), Failure> {
+    match session.head.as_ref().and_then(|head| head.harness()) {
+        Some(harness) if harness != agent.harness.kind => Err(Reason::HarnessMismatch.because(format!(
+            "session {name} is a {harness} conversation and cannot go on with {}; \
+             fork its files alone to take them to another harness",
+            agent.harness.kind,
+            name = session.name,
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// The session's revision, or the one that its first turn will check out. A workspace that began without a repository stays without.
+pub fn repository_for(
+    agent: &Agent,
+    asked: Option<&RepositoryRequest>,
+    head: Option<&Manifest>,
+) -> Result<Option<Revision>, Failure> {
+    match head {
+        Some(Manifest { repository: None, .. }) if asked.is_some() => Err(Reason::RepositoryPinned
+            .because("the session's workspace did not start from a repository; start a new session to use one")),
+        Some(Manifest { repository: None, .. }) => Ok(None),
+        _ => agent.access.repository.choose(asked, head.and_then(|head| head.repository.as_ref())),
+    }
+}
+
+fn check_prompt(prompt: &str, limits: &Limits) -> Result<(), Failure> {
+    if prompt.trim().is_empty() {
+        return Err(Reason::PromptEmpty.because("the prompt is empty; say what the agent should do"));
+    }
+    if prompt.len() > limits.prompt_size.as_usize() {
+        return Err(Reason::PromptTooLarge.because(format!(
+            "the prompt has {} bytes and limits.prompt_size is {}; put long text in the workspace instead",
+            prompt.len(),
+            limits.prompt_size
+        )));
+    }
+    Ok(())
+}
+
+fn check_content(submission: &Submission, limits: &Limits) -> Result<(), Failure> {
+    check_prompt(&submission.prompt, limits)?;
+    attachment::validate(&submission.attachments, limits.for_attachments())?;
+    let metadata_bytes: usize = submission.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
+    if submission.metadata.len() > METADATA_PAIRS || metadata_bytes > METADATA_BYTES {
+        return Err(Reason::InvalidArgument.because("metadata can have at most 64 pairs and 16 KiB; send less"));
+    }
+    Ok(())
+}

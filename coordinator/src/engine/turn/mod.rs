@@ -1,0 +1,215 @@
+//! One turn, from its lease to its commit. Each step has a file, in this order:
+//!
+//! 1. `prepare` gets a sandbox that holds the session's head (`restore`), and records that the prompt is being sent.
+//! 2. `execute` starts the harness and stores its events (`log`), while `tunnel` carries its traffic to the gateway.
+//! 3. `capture` reads the changed files from the sandbox, verifies them and stores them.
+//! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, fails it or hands it over.
+//!
+//! Until the prompt is recorded, a failure may be retried in a new sandbox. After that the agent may have run tools, so
+//! the run stays with its sandbox: whichever replica holds the lease reattaches to it, or else the run fails.
+
+mod capture;
+mod error;
+mod execute;
+mod finish;
+mod log;
+mod prepare;
+mod restore;
+mod settings;
+mod trial;
+mod tunnel;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use cairn_shared::Failure;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::time::Instant;
+use tracing::{info, warn};
+
+use self::execute::Executed;
+use self::log::Log;
+use self::tunnel::Tunnels;
+use crate::db::{Commit, DbErrorKind, Lease, LeasedRun, PinScope, Signal, failpoint};
+use crate::engine::Coordinator;
+use crate::engine::submission::repository_for;
+use crate::engine::turn::error::TurnError;
+use crate::gateway::Notice;
+use crate::model::Phase;
+use crate::sandbox::{Sandbox, SandboxError};
+use crate::support::error::ErrorKind;
+
+/// How often the lease is renewed. It is also how soon a cancellation is noticed if its signal is lost.
+const RENEW_INTERVAL: Duration = Duration::from_millis(750);
+/// The least time between two reads from a supervisor that returned nothing. An honest supervisor holds such a read
+/// for seconds, so this only slows one that would make the coordinator spin.
+const EMPTY_READ_INTERVAL: Duration = Duration::from_millis(100);
+
+struct Turn {
+    coordinator: Arc<Coordinator>,
+    leased: LeasedRun,
+    log: Log,
+    tunnels: Tunnels,
+    /// The phase in progress, and when it began.
+    phase: Option<(Phase, Instant)>,
+    /// The replica's trial slot, while this run has it. See `trial`.
+    trial: Mutex<Option<OwnedSemaphorePermit>>,
+}
+
+/// Why a turn did not commit.
+enum Halt {
+    Failed(TurnError),
+    /// This replica is shutting down.
+    Stopping,
+}
+
+impl From<TurnError> for Halt {
+    fn from(error: TurnError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Works on a run until it ends or its lease does. Returns the sandbox if the turn committed and it stays warm.
+#[tracing::instrument(name = "turn", skip_all, fields(
+    session = %leased.session.name, run = %leased.run.name, generation = tracing::field::Empty,
+))]
+pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun) -> Option<Sandbox> {
+    let log = Log::start(coordinator.db.clone(), leased.lease, leased.progress, coordinator.config.limits.output_size);
+    let phase = Some((Phase::Queued, Instant::now()));
+    let mut turn = Turn { coordinator, leased, log, tunnels: Tunnels::default(), phase, trial: Mutex::default() };
+    let settled = match turn.run_to_commit().await {
+        Ok(sandbox) => return (!turn.leased.agent.warm.0.is_zero()).then_some(sandbox),
+        Err(Halt::Failed(error)) => turn.retry_or_fail(error).await,
+        Err(Halt::Stopping) => turn.hand_over().await,
+    };
+    match settled {
+        Ok(()) => {}
+        Err(error) if error.kind == DbErrorKind::LeaseLost => info!("the run was cancelled or taken over"),
+        Err(error) => warn!(failure = error.explain(), "leaving the run to the session's next lease holder"),
+    }
+    None
+}
+
+impl Turn {
+    async fn run_to_commit(&mut self) -> Result<Sandbox, Halt> {
+        let (coordinator, lease, tunnels) = (self.coordinator.clone(), self.leased.lease, self.tunnels.clone());
+        let interrupted = async || {
+            tokio::select! {
+                () = renew_until_lost(&coordinator, &lease) => Halt::Failed(DbErrorKind::LeaseLost.because("the lease is lost").into()),
+                () = tunnels.drained(&coordinator.stopping, coordinator.config.drain.0) => Halt::Stopping,
+            }
+        };
+        let (sandbox, executed) = tokio::select! {
+            executed = self.run_harness() => executed?,
+            halt = interrupted() => return Err(halt),
+        };
+
+        let mut scope = PinScope::Upload;
+        loop {
+            let captured = tokio::select! {
+                captured = self.capture(&sandbox, &executed, scope) => captured?,
+                halt = interrupted() => return Err(halt),
+            };
+            // A successful commit ends the lease too, so losing the lease must not interrupt it. Only the commit's own
+            // result says which of the two happened.
+            let renew = async {
+                renew_until_lost(&coordinator, &lease).await;
+                std::future::pending().await
+            };
+            let commit = tokio::select! {
+                commit = self.commit(&captured, executed.stop_reason) => commit?,
+                never = renew => never,
+            };
+            match commit {
+                Commit::Done => return Ok(sandbox),
+                // Capture again with the whole lineage pinned, so that the collector cannot win the same race twice.
+                Commit::Collected => scope = PinScope::Lineage,
+                Commit::NewDamage(damage) => (self.leased.damage, self.leased.has_new_damage) = (damage, true),
+            }
+        }
+    }
+
+    /// Gets a sandbox, gives its harness the prompt and follows it to the end, with the gateway open meanwhile.
+    async fn run_harness(&mut self) -> Result<(Sandbox, Executed), TurnError> {
+        self.begin_trial().await?;
+        failpoint::hit("after_claim").await?;
+        let LeasedRun { agent, submission, session, run, .. } = &self.leased;
+        let (head, is_prompted) = (session.head.as_ref().map(|head| &head.manifest), run.state.is_prompted);
+        let repository = if is_prompted {
+            self.leased.repository.clone()
+        } else {
+            repository_for(agent, submission.repository.as_ref(), head)?
+        };
+        let (notice_sender, notices) = mpsc::channel(64);
+        let route = self.coordinator.gateway.route(&agent.access, repository.as_ref(), notice_sender)?;
+        let log = self.log.clone();
+        let work = async {
+            let (sandbox, serving, repository) = if is_prompted {
+                let sandbox = self.reattach().await?;
+                let serving = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, &route);
+                (sandbox, serving, repository)
+            } else {
+                self.prepare(&route, repository).await?
+            };
+            let executed = self.execute(&sandbox, serving, repository).await?;
+            Ok((sandbox, executed))
+        };
+        tokio::select! {
+            biased;
+            fatal = log_notices(notices, &log) => Err(fatal.into()),
+            executed = work => executed,
+        }
+    }
+
+    /// Connects to the sandbox in which an earlier lease holder started the harness.
+    async fn reattach(&mut self) -> Result<Sandbox, SandboxError> {
+        self.coordinator.metrics.takeovers.inc();
+        let stored = self.leased.sandbox.as_ref().ok_or_else(|| SandboxError::lost("it was retired"))?;
+        tracing::Span::current().record("generation", stored.generation.0);
+        info!("taking over a turn in progress");
+        let sandbox = self.coordinator.sandboxes.resume(stored).await?;
+        self.phase = Some((Phase::Executing, Instant::now()));
+        self.log.status(Phase::Executing, "a coordinator has taken the turn over").await;
+        Ok(sandbox)
+    }
+
+    /// Starts a phase, and tells the run's watchers.
+    async fn enter(&mut self, phase: Phase) {
+        self.start_phase(phase);
+        self.log.status(phase, "").await;
+    }
+
+    fn start_phase(&mut self, phase: Phase) {
+        self.end_phase();
+        self.phase = Some((phase, Instant::now()));
+    }
+
+    /// Adds the phase in progress, if there is one, to the run's timings.
+    fn end_phase(&mut self) {
+        let Some((phase, began)) = self.phase.take() else { return };
+        let took = if phase == Phase::Queued { self.leased.queued_for } else { began.elapsed() };
+        self.leased.run.state.phases.push((phase, took));
+    }
+}
+
+async fn renew_until_lost(coordinator: &Coordinator, lease: &Lease) {
+    let mut fenced = coordinator.db.subscribe(Signal::Fenced(lease.session_id));
+    loop {
+        fenced.wait(RENEW_INTERVAL.min(coordinator.config.lease.0 / 4)).await;
+        if let Ok(false) = coordinator.db.renew(lease).await {
+            return;
+        }
+    }
+}
+
+/// Stores the gateway's notices as events. It returns only if one of them fails the run.
+async fn log_notices(mut notices: mpsc::Receiver<Notice>, log: &Log) -> Failure {
+    while let Some(notice) = notices.recv().await {
+        match notice {
+            Notice::Status(message) => log.status(Phase::Executing, &message).await,
+            Notice::HostRefused(refusal) => log.host_refused(refusal).await,
+            Notice::Fatal(failure) => return failure,
+        }
+    }
+    std::future::pending().await
+}

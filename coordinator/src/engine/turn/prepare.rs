@@ -1,0 +1,147 @@
+//! All that comes before the prompt: a sandbox that holds the head, with its harness ready.
+
+use std::sync::Arc;
+
+use cairn_shared::handshake::Capability;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest};
+
+use super::Turn;
+use super::restore::Restoring;
+use super::settings::settings;
+use super::tunnel::Serving;
+use crate::db::{LeasedRun, failpoint, retry_while_down};
+use crate::engine::submission;
+use crate::engine::turn::error::TurnError;
+use crate::gateway::Route;
+use crate::model::repository::Revision;
+use crate::model::{Phase, SandboxUse};
+use crate::sandbox::{LONG_CALL_TIMEOUT, Sandbox};
+use crate::support::time;
+
+impl Turn {
+    /// Ends by recording the prompt. Returns the sandbox, its open gateway, and the repository with its commit.
+    pub(super) async fn prepare(
+        &mut self,
+        route: &Arc<Route>,
+        repository: Option<Revision>,
+    ) -> Result<(Sandbox, Serving, Option<Revision>), TurnError> {
+        self.enter(Phase::Starting).await;
+        self.warn_of_crlf().await;
+        let request = self.request(repository.as_ref()).await?;
+        let repository = request.checkout.clone().and_then(|checkout| checkout.pin).or(repository);
+        let (sandbox, serving, was_warm) = self.ready_sandbox(route, &request).await?;
+
+        self.enter(Phase::Executing).await;
+        let LeasedRun { lease, run, agent, .. } = &mut self.leased;
+        run.state.sandbox = Some(SandboxUse { generation: sandbox.generation, was_warm });
+        retry_while_down(|| async {
+            failpoint::hit("before_record_prompt").await?;
+            self.coordinator.db.record_prompt(lease, run, agent.timeout.0, repository.as_ref()).await?;
+            failpoint::hit("after_record_prompt").await
+        })
+        .await?;
+        run.state.is_prompted = true;
+        Ok((sandbox, serving, repository))
+    }
+
+    /// The script still runs as it was sent: a carriage return may be meant, as in a here-document.
+    async fn warn_of_crlf(&self) {
+        let LeasedRun { agent, submission, run, .. } = &self.leased;
+        if agent.harness.kind == HarnessKind::Shell && submission.prompt.contains("\r\n") && run.state.attempts <= 1 {
+            let notice = "the script has CRLF line ends, and bash takes each carriage return as part of a command or \
+                          a file's name; save it with LF line ends, or pipe it through `tr -d '\\r'`";
+            self.log.status(Phase::Starting, notice).await;
+        }
+    }
+
+    /// Tries the warm sandbox, then a spare, then a new one. The flag says whether it was the warm one.
+    async fn ready_sandbox(
+        &mut self,
+        route: &Arc<Route>,
+        request: &PrepareRequest,
+    ) -> Result<(Sandbox, Serving, bool), TurnError> {
+        let (coordinator, lease, agent) = (self.coordinator.clone(), self.leased.lease, self.leased.agent.clone());
+        let agent_name = self.leased.run.agent.clone();
+        let (sandboxes, metrics) = (&coordinator.sandboxes, &coordinator.metrics);
+
+        let warm = self.leased.sandbox.take();
+        let resume = async { sandboxes.resume(warm.as_ref()?).await.ok() };
+        let (plan, resumed) = tokio::join!(sandboxes.plan(&agent_name, &agent), resume);
+        let plan = plan?;
+        if let Some(sandbox) = resumed.filter(|_| warm.is_some_and(|warm| plan.suits(&warm))) {
+            match self.prepare_in(&sandbox, route, request).await {
+                Ok(serving) => {
+                    metrics.count_sandbox("warm");
+                    return Ok((sandbox, serving, true));
+                }
+                Err(error) => tracing::info!(reason = %error.reason(), "the warm sandbox is of no use"),
+            }
+            self.enter(Phase::Starting).await;
+        }
+
+        // Reading begins while the sandbox is still starting.
+        let restore = self.leased.session.head.clone().map(|head| Restoring::begin(&coordinator.storage, head));
+        let (sandbox, source) = match sandboxes.take_spare(&lease, &plan).await? {
+            Some(spare) => (spare, "spare"),
+            None => (sandboxes.create(&lease, &plan).await?, "new"),
+        };
+        metrics.count_sandbox(source);
+        if !sandbox.connection.has(Capability::TracksHiddenWrites, lease.epoch).await? {
+            let notice = "the sandbox's image is from an older release, which can miss rare kinds of write; \
+                          rebuild it with `cairn image build`";
+            self.log.status(Phase::Starting, notice).await;
+        }
+        if let Some(restore) = restore {
+            self.enter(Phase::Restoring).await;
+            restore.finish(&sandbox.connection, lease.epoch, agent.harness.kind).await?;
+            failpoint::hit("after_restore").await?;
+        }
+        let serving = self.prepare_in(&sandbox, route, request).await?;
+        Ok((sandbox, serving, false))
+    }
+
+    async fn prepare_in(
+        &mut self,
+        sandbox: &Sandbox,
+        route: &Arc<Route>,
+        request: &PrepareRequest,
+    ) -> Result<Serving, TurnError> {
+        self.enter(Phase::Preparing).await;
+        // The checkout needs the gateway, and so do MCP servers, whose connections last into the turn.
+        let serving = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route);
+        sandbox
+            .connection
+            .call(LONG_CALL_TIMEOUT, |mut client| async move { client.prepare(request.clone()).await })
+            .await?;
+        tracing::Span::current().record("generation", sandbox.generation.0);
+        Ok(serving)
+    }
+
+    async fn request(&self, repository: Option<&Revision>) -> Result<PrepareRequest, TurnError> {
+        let LeasedRun { lease, session, run, agent, submission, .. } = &self.leased;
+        let head = session.head.as_ref().map(|head| &head.manifest);
+        // Checked at submission too, but the head has moved since if the run had to wait.
+        submission::require_same_harness(session, agent)?;
+        let checkout = match repository {
+            Some(wanted) if head.is_none() => Some(Checkout {
+                pin: Some(self.coordinator.gateway.resolve(&agent.access, wanted).await?),
+                depth: agent.access.repository.depth.unwrap_or(1),
+            }),
+            _ => None,
+        };
+        Ok(PrepareRequest {
+            epoch: lease.epoch.0,
+            run: run.name.to_string(),
+            base: head.map(|head| (&head.roots).into()),
+            conversation: head.and_then(|head| head.conversation.clone()),
+            settings: Some(settings(agent, repository)?),
+            prompt: submission.prompt.clone(),
+            attachments: submission.attachments.iter().cloned().map(Into::into).collect(),
+            output_schema: submission.output_schema.clone().unwrap_or_default(),
+            timeout_millis: time::millis(agent.timeout.0).unsigned_abs(),
+            checkout,
+            exclude: agent.exclude.clone(),
+        })
+    }
+}

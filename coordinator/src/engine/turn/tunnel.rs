@@ -1,0 +1,120 @@
+//! Carries the agent's connections from the supervisor to the gateway.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use cairn_shared::proto::supervisor::v1::{TunnelRequest, TunnelResponse};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tonic::Streaming;
+use tracing::Instrument;
+
+use crate::gateway::Route;
+use crate::model::Epoch;
+use crate::sandbox::SupervisorConnection;
+use crate::support::backoff::Backoff;
+
+/// The most gateway connections that one sandbox may have open. Further ones queue in the supervisor.
+const CONNECTIONS: usize = 64;
+const BUFFER_BYTES: usize = 64 * 1024;
+/// Far more than a supervisor sends at once.
+const MESSAGE_BYTES: usize = 1024 * 1024;
+/// How long the agent has to read the rest of a finished response and hang up.
+const LINGER: Duration = Duration::from_secs(60);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(500);
+const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The connections of one turn.
+#[derive(Clone, Default)]
+pub struct Tunnels {
+    closing: CancellationToken,
+    open: TaskTracker,
+}
+
+/// Dropping it cuts every connection.
+pub type Serving = AbortOnDropHandle<()>;
+
+impl Tunnels {
+    pub fn serve(&self, connection: &Arc<SupervisorConnection>, epoch: Epoch, route: &Arc<Route>) -> Serving {
+        let (tunnels, connection, route) = (self.clone(), connection.clone(), route.clone());
+        let serve = async move {
+            let mut connections = JoinSet::new();
+            tunnels.closing.run_until_cancelled(tunnels.accept(&connection, epoch, &route, &mut connections)).await;
+            while connections.join_next().await.is_some() {}
+        };
+        AbortOnDropHandle::new(tokio::spawn(serve.in_current_span()))
+    }
+
+    /// Once the replica is `stopping`, takes no new connection and lets responses in flight end, for at most `limit`.
+    pub async fn drained(&self, stopping: &CancellationToken, limit: Duration) {
+        stopping.cancelled().await;
+        self.closing.cancel();
+        self.open.close();
+        let _ = timeout(limit, self.open.wait()).await;
+    }
+
+    async fn accept(
+        &self,
+        connection: &SupervisorConnection,
+        Epoch(epoch): Epoch,
+        route: &Arc<Route>,
+        connections: &mut JoinSet<()>,
+    ) {
+        let new_backoff = || Backoff::new(FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY);
+        let mut backoff = new_backoff();
+        loop {
+            while connections.try_join_next().is_some() {}
+            if connections.len() >= CONNECTIONS {
+                connections.join_next().await;
+            }
+            let (to_agent, requests) = mpsc::channel(2);
+            let _ = to_agent.try_send(TunnelRequest { epoch, ..TunnelRequest::default() });
+            let call = connection.call_once(FOR_EVER, |client| async move {
+                client.max_decoding_message_size(MESSAGE_BYTES).tunnel(ReceiverStream::new(requests)).await
+            });
+            // Whether the sandbox is lost is for the turn's own calls to say.
+            if let Ok(mut from_agent) = call.await
+                && let Ok(Some(_)) = from_agent.message().await
+            {
+                connections.spawn(self.open.track_future(carry(route.clone(), to_agent, from_agent)).in_current_span());
+                backoff = new_backoff();
+            } else {
+                backoff.wait().await;
+            }
+        }
+    }
+}
+
+async fn carry(route: Arc<Route>, to_agent: mpsc::Sender<TunnelRequest>, mut from_agent: Streaming<TunnelResponse>) {
+    let (gateway_end, tunnel_end) = tokio::io::duplex(BUFFER_BYTES);
+    let (mut responses, mut requests) = tokio::io::split(tunnel_end);
+    let outward = async move {
+        let mut buffer = BytesMut::with_capacity(BUFFER_BYTES);
+        while responses.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
+            if to_agent.send(TunnelRequest { epoch: 0, data: buffer.split().freeze() }).await.is_err() {
+                break;
+            }
+            buffer.reserve(BUFFER_BYTES / 4);
+        }
+    };
+    let inward = async move {
+        // Read to the end even if the gateway has closed: resetting the stream could lose the end of its response.
+        while let Ok(Some(message)) = from_agent.message().await {
+            let _ = requests.write_all(&message.data).await;
+        }
+        let _ = requests.shutdown().await;
+    };
+    let mut served = std::pin::pin!(async { tokio::join!(route.serve(gateway_end), outward) });
+    let mut inward = std::pin::pin!(inward);
+    tokio::select! {
+        _ = &mut served => drop(timeout(LINGER, inward).await),
+        () = &mut inward => drop(timeout(LINGER, served).await),
+    }
+}

@@ -1,0 +1,76 @@
+//! An agent's settings, in the parts that the other layers use. `config::AgentFile` is how they are written.
+//!
+//! They name the variables that hold secrets, and never hold a secret themselves.
+
+use std::collections::BTreeMap;
+
+use cairn_shared::harness::HarnessKind;
+
+use super::repository::RepositoryPolicy;
+use crate::model::{HostList, ProviderSettings};
+use crate::support::units::Span;
+
+#[derive(Clone, Debug)]
+pub struct Agent {
+    /// For the supervisor.
+    pub harness: HarnessSettings,
+    /// For the gateway.
+    pub access: AccessPolicy,
+    /// For the provider of its sandboxes.
+    pub provider: ProviderSettings,
+    /// How long a turn may take.
+    pub timeout: Span,
+    /// How long a sandbox is kept after a turn.
+    pub warm: Span,
+    /// How many sandboxes each replica starts ahead of need.
+    pub spare: u32,
+    pub keep_checkpoints: u32,
+    /// Patterns of the paths that checkpoints leave out.
+    pub exclude: Vec<String>,
+    /// All of the above as JSON. A run stores it, so that any replica runs it with the settings that it was sent to.
+    pub json: String,
+}
+
+/// How the harness is started. docs/configuration.md describes the keys of the same names.
+#[derive(Clone, Debug)]
+pub struct HarnessSettings {
+    pub kind: HarnessKind,
+    pub model: Option<String>,
+    pub system_prompt: Option<String>,
+    pub instructions: Option<String>,
+    pub allowed_tools: Vec<String>,
+    pub denied_tools: Vec<String>,
+    pub mcp_servers: BTreeMap<String, McpServer>,
+    pub max_steps: Option<u32>,
+    pub budget_usd: Option<f64>,
+    pub reasoning_effort: Option<String>,
+    pub env: BTreeMap<String, String>,
+    /// Variables of the coordinator that are passed into the sandbox.
+    pub env_from: Vec<String>,
+    /// Whether the harness calls its model itself, with credentials from its environment.
+    pub direct_model: bool,
+    /// Whether the agent's programs are told to use the gateway as their HTTP proxy.
+    pub uses_proxy: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum McpServer {
+    /// Started in the sandbox.
+    Command {
+        program: String,
+        args: Vec<String>,
+        env: BTreeMap<String, String>,
+    },
+    Url(String),
+}
+
+/// What a sandbox may reach through the gateway.
+#[derive(Clone, Debug)]
+pub struct AccessPolicy {
+    /// The harness whose model API the gateway serves. `None` if it serves none.
+    pub model_of: Option<HarnessKind>,
+    pub public_hosts: HostList,
+    pub private_hosts: HostList,
+    pub web_fetch: bool,
+    pub repository: RepositoryPolicy,
+}

@@ -1,0 +1,102 @@
+//! A checkpoint: a session's files and conversation after one turn.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use cairn_shared::format::{Digest, Manifest};
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::{Failure, Reason};
+
+use crate::model::repository::Revision;
+use crate::model::{LineageId, Name, SessionId, TurnNumber};
+
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub owner: Name,
+    pub session_id: SessionId,
+    /// The session's agent.
+    pub agent: Name,
+    pub lineage: LineageId,
+    /// `None` if it has no parent, or its parent is in another session.
+    pub parent_turn: Option<TurnNumber>,
+    pub manifest: Manifest,
+    pub summary: CheckpointSummary,
+}
+
+/// What clients are told about a checkpoint. A completed run keeps a copy.
+#[derive(Clone, Debug)]
+pub struct CheckpointSummary {
+    pub name: CheckpointName,
+    pub origin: CheckpointOrigin,
+    pub parent: Option<CheckpointName>,
+    /// The harness of its conversation, and that harness's own id for it.
+    pub conversation: Option<(HarnessKind, String)>,
+    pub repository: Option<Revision>,
+    /// The files, folders and links in the workspace.
+    pub entry_count: u64,
+    pub size_bytes: u64,
+    /// What it added to the store, compressed.
+    pub stored_bytes: u64,
+    pub changed_files: u64,
+    /// The digest of its manifest.
+    pub digest: Digest,
+    /// Whether its data has been given up, because the session has `keep_checkpoints` newer ones.
+    pub is_expired: bool,
+    pub created_at: SystemTime,
+}
+
+#[derive(Clone, Debug)]
+pub enum CheckpointOrigin {
+    Turn { run: Name },
+    Import,
+    Fork,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CheckpointName {
+    pub session: Name,
+    pub turn: TurnNumber,
+}
+
+/// The ways in which a request can name a checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CheckpointRef {
+    /// The head of this session.
+    Head(Name),
+    Turn(CheckpointName),
+    /// The one that this run committed.
+    Run(Name),
+}
+
+impl CheckpointRef {
+    pub fn parse(text: &str) -> Result<Self, Failure> {
+        if let Some(run) = text.strip_prefix("run:").or(text.strip_prefix("runs/")) {
+            return Name::parse("runs", run).map(Self::Run);
+        }
+        let Some((session, turn)) = text.rsplit_once("/checkpoints/").or(text.rsplit_once('@')) else {
+            return Name::parse("sessions", text).map(Self::Head);
+        };
+        let turn = turn.parse::<u32>().map_err(|_| {
+            Reason::InvalidArgument.because("a checkpoint is SESSION, SESSION@N with a turn number, or run:ID")
+        })?;
+        Ok(Self::Turn(CheckpointName { session: Name::parse("sessions", session)?, turn: TurnNumber(turn.into()) }))
+    }
+}
+
+impl Checkpoint {
+    pub fn turn(&self) -> TurnNumber {
+        self.summary.name.turn
+    }
+
+    /// `None` if it has no conversation.
+    pub fn harness(&self) -> Option<HarnessKind> {
+        self.summary.conversation.as_ref().map(|(harness, _)| *harness)
+    }
+}
+
+/// Its full name in the API.
+impl fmt::Display for CheckpointName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "sessions/{}/checkpoints/{}", self.session, self.turn)
+    }
+}

@@ -1,0 +1,214 @@
+//! The coordinator's connection to one supervisor: gRPC over TLS, over a pipe that the provider opens.
+//!
+//! A pipe can be cut at any time. Calls are safe to repeat, so the connection opens another pipe and calls again.
+
+use std::error::Error;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use cairn_shared::Failure;
+use cairn_shared::handshake::Capability;
+use cairn_shared::identity::Identity;
+use cairn_shared::limits::{SUPERVISOR_MESSAGE_BYTES, SUPERVISOR_WINDOW_BYTES};
+use cairn_shared::proto::supervisor::v1::PingRequest;
+use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorServiceClient;
+use cairn_shared::sync::lock;
+use hyper_util::rt::TokioIo;
+use tokio::sync::OnceCell;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
+
+use crate::model::{Address, Epoch};
+use crate::sandbox::provider::{Condition, Provider};
+use crate::sandbox::{SandboxError, SandboxErrorKind};
+use crate::support::Pipe;
+use crate::support::backoff::Backoff;
+use crate::support::error::ErrorKind;
+
+pub type Client = SupervisorServiceClient<Channel>;
+
+/// Enough for any call that does not wait for work: those that poll return within 5 seconds.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a checkout, or for writing out the last of a restore. It is less than a supervisor waits to be wanted.
+pub const LONG_CALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// How long a sandbox may be out of reach before it is given up.
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// How often a call that is waiting asks the provider whether the sandbox is paused or gone.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Too short for another replica to have taken a turn and paused the sandbox.
+const RECENT_RESUME: Duration = Duration::from_millis(50);
+
+pub struct SupervisorConnection {
+    pub address: Address,
+    pub provider: Arc<dyn Provider>,
+    /// When this replica last resumed it, unless it has paused it since. Held while doing either.
+    pub resumed_at: tokio::sync::Mutex<Option<Instant>>,
+    identity: Identity,
+    server_certificate: Vec<u8>,
+    client: tokio::sync::Mutex<Option<Arc<Client>>>,
+    capabilities: OnceCell<Vec<&'static str>>,
+}
+
+impl SupervisorConnection {
+    pub fn new(address: Address, provider: Arc<dyn Provider>, identity: Identity, server_certificate: Vec<u8>) -> Self {
+        Self {
+            address,
+            provider,
+            identity,
+            server_certificate,
+            resumed_at: Default::default(),
+            client: Default::default(),
+            capabilities: OnceCell::new(),
+        }
+    }
+
+    /// The supervisor is asked once.
+    pub async fn has(&self, capability: Capability, Epoch(epoch): Epoch) -> Result<bool, SandboxError> {
+        let ask = async || {
+            let announced =
+                self.call(CALL_TIMEOUT, |mut client| async move { client.ping(PingRequest { epoch }).await }).await?;
+            let known = Capability::ALL.map(Capability::name).into_iter();
+            Ok::<_, SandboxError>(
+                known.filter(|name| announced.capabilities.iter().any(|other| other == name)).collect(),
+            )
+        };
+        Ok(self.capabilities.get_or_try_init(ask).await?.contains(&capability.name()))
+    }
+
+    /// Makes a call that can be repeated, on a new pipe if need be, until it is answered or the sandbox is given up.
+    pub async fn call<T, F>(&self, limit: Duration, call: impl Fn(Client) -> F) -> Result<T, SandboxError>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let (begun, mut backoff, mut failing_since) = (Instant::now(), Backoff::default(), None);
+        loop {
+            let started = Instant::now();
+            let error = tokio::select! {
+                answer = self.call_once(limit, &call) => match answer {
+                    Err(error) if error.is_transient() => error,
+                    answer => return answer,
+                },
+                gone = self.wait_until_gone() => return Err(gone),
+            };
+            self.check_condition().await?;
+            // A pipe that lasted a while and was then cut is a new fault, not more of the last one.
+            if started.elapsed() > RECONNECT_TIMEOUT {
+                (backoff, failing_since) = (Backoff::default(), None);
+            }
+            if failing_since.get_or_insert(Instant::now()).elapsed() > RECONNECT_TIMEOUT
+                || begun.elapsed() > limit + RECONNECT_TIMEOUT
+            {
+                return Err(error);
+            }
+            tracing::debug!(failure = error.explain(), "reconnecting to the sandbox");
+            backoff.wait().await;
+        }
+    }
+
+    pub async fn call_once<T, F>(&self, limit: Duration, call: impl FnOnce(Client) -> F) -> Result<T, SandboxError>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let client = self.client().await?;
+        let error = match timeout(limit, call(Client::clone(&client))).await {
+            Ok(Ok(response)) => return Ok(response.into_inner()),
+            Ok(Err(status)) => match Failure::from_status(&status) {
+                Some(refusal) => return Err(SandboxError::reported(refusal.reason, refusal.message)),
+                None => SandboxErrorKind::Unreachable
+                    .because(format!("the pipe to the sandbox was cut: {}", status.message())),
+            },
+            Err(_) => SandboxErrorKind::Unreachable.because("the sandbox does not answer"),
+        };
+        self.client.lock().await.take_if(|current| Arc::ptr_eq(current, &client));
+        Err(error)
+    }
+
+    /// If this fails, the next call looks again, and can tell why a sandbox is gone.
+    pub async fn resume(&self) {
+        let mut resumed_at = self.resumed_at.lock().await;
+        if resumed_at.is_none_or(|time| time.elapsed() > RECENT_RESUME) {
+            let resumed = self.provider.resume(&self.address).await;
+            *resumed_at = resumed
+                .inspect_err(|error| tracing::debug!(failure = error.explain(), "cannot resume"))
+                .ok()
+                .map(|()| Instant::now());
+        }
+    }
+
+    pub fn resume_soon(self: &Arc<Self>) {
+        let connection = self.clone();
+        tokio::spawn(async move { connection.resume().await });
+    }
+
+    pub fn has_pipe(&self) -> bool {
+        self.client.try_lock().is_ok_and(|client| client.is_some())
+    }
+
+    /// Uses the pipe that the claim left open.
+    pub async fn adopt(&self, pipe: Box<dyn Pipe>) {
+        *self.client.lock().await = self.secure(pipe).await.ok();
+    }
+
+    pub async fn disconnect(&self) {
+        *self.client.lock().await = None;
+    }
+
+    async fn client(&self) -> Result<Arc<Client>, SandboxError> {
+        let mut current = self.client.lock().await;
+        if let Some(client) = &*current {
+            return Ok(client.clone());
+        }
+        let client = self.secure(self.provider.connect(&self.address).await?).await?;
+        Ok(current.insert(client).clone())
+    }
+
+    async fn secure(&self, pipe: Box<dyn Pipe>) -> Result<Arc<Client>, SandboxError> {
+        let unreachable = |cause: Box<dyn Error + Send + Sync>| {
+            SandboxErrorKind::Unreachable.because("cannot reach the sandbox").caused_by(cause)
+        };
+        let handshake = timeout(RECONNECT_TIMEOUT, self.identity.connect(&self.server_certificate, pipe)).await;
+        let stream = handshake.map_err(|elapsed| unreachable(elapsed.into()))?.map_err(|error| {
+            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) => {
+                    SandboxError::lost("something else now answers in its place")
+                }
+                _ => unreachable(error.into()),
+            }
+        })?;
+        // The channel gets this one pipe. Reconnecting is done here, where its failures can be told apart.
+        let stream = Arc::new(Mutex::new(Some(TokioIo::new(stream))));
+        let connector = tower::service_fn(move |_| {
+            let stream = lock(&stream).take();
+            std::future::ready(stream.ok_or(std::io::Error::from(std::io::ErrorKind::BrokenPipe)))
+        });
+        let channel = Endpoint::from_static("http://supervisor")
+            .initial_stream_window_size(SUPERVISOR_WINDOW_BYTES / 2)
+            .initial_connection_window_size(4 * SUPERVISOR_WINDOW_BYTES)
+            .max_frame_size(1 << 18)
+            .connect_with_connector(connector)
+            .await
+            .map_err(|error| unreachable(error.into()))?;
+        Ok(Arc::new(Client::new(channel).max_decoding_message_size(SUPERVISOR_MESSAGE_BYTES)))
+    }
+
+    async fn wait_until_gone(&self) -> SandboxError {
+        loop {
+            sleep(POLL_INTERVAL).await;
+            if let Err(gone) = self.check_condition().await {
+                return gone;
+            }
+        }
+    }
+
+    /// Fails if the sandbox is gone. An earlier lease holder may have paused it, which no fence can prevent, so this resumes it.
+    async fn check_condition(&self) -> Result<(), SandboxError> {
+        match self.provider.condition(&self.address).await {
+            Ok(Condition::Gone { out_of_memory: true }) => Err(SandboxError::out_of_memory()),
+            Ok(Condition::Gone { out_of_memory: false }) => Err(SandboxError::lost("it was stopped or removed")),
+            Ok(Condition::Paused) => self.provider.resume(&self.address).await.or(Ok(())),
+            Ok(Condition::Running) | Err(_) => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What can go wrong with a sandbox or its provider.
+
+use cairn_shared::Reason;
+use cairn_shared::limits::truncate;
+
+use crate::db::{DbError, DbErrorKind};
+use crate::support::error::{ErrorKind, LayerError};
+
+const REPORTED_MESSAGE_BYTES: usize = 4096;
+
+pub type SandboxError = LayerError<SandboxErrorKind>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SandboxErrorKind {
+    /// The provider is down or overloaded.
+    ProviderUnavailable,
+    /// The provider would refuse the same call again.
+    ProviderRefused,
+    ImageMissing,
+    ImageIncompatible,
+    /// The provider did not confine the sandbox as it was asked to.
+    Insecure,
+    /// The sandbox did not answer, and may still be running.
+    Unreachable,
+    /// The sandbox will never answer again.
+    Lost,
+    /// The sandbox was killed for using more than its memory.
+    OutOfMemory,
+    Misconfigured,
+    /// The supervisor answered a call with this error.
+    Reported(Reason),
+    Database(DbErrorKind),
+    Internal,
+}
+
+impl ErrorKind for SandboxErrorKind {
+    const INTERNAL: Self = Self::Internal;
+
+    fn is_transient(self) -> bool {
+        match self {
+            Self::ProviderUnavailable | Self::Unreachable => true,
+            Self::Database(kind) => kind.is_transient(),
+            _ => false,
+        }
+    }
+
+    fn reason(self) -> Reason {
+        match self {
+            Self::ProviderUnavailable => Reason::ProviderUnavailable,
+            Self::ProviderRefused => Reason::ProviderRefused,
+            Self::ImageMissing => Reason::ImageMissing,
+            Self::ImageIncompatible => Reason::ImageIncompatible,
+            Self::Insecure => Reason::SandboxInsecure,
+            Self::Unreachable => Reason::SandboxUnreachable,
+            Self::Lost => Reason::SandboxLost,
+            Self::OutOfMemory => Reason::OutOfMemory,
+            Self::Misconfigured => Reason::ConfigInvalid,
+            Self::Reported(reason) => reason,
+            Self::Database(kind) => kind.reason(),
+            Self::Internal => Reason::Internal,
+        }
+    }
+}
+
+impl SandboxError {
+    pub fn lost(why: &str) -> Self {
+        SandboxErrorKind::Lost
+            .because(format!("the sandbox is lost: {why}"))
+            .with_remedy("send the prompt again, and the head is restored")
+    }
+
+    pub fn out_of_memory() -> Self {
+        SandboxErrorKind::OutOfMemory
+            .because("the sandbox ran out of memory, which counts files on tmpfs")
+            .with_remedy("raise the agent's `memory`")
+    }
+
+    /// An error that a supervisor sent. A sandbox is untrusted, so a reason that cannot arise inside one, such as
+    /// `database_unavailable`, becomes `harness_failed`.
+    pub fn reported(reason: Reason, mut message: String) -> Self {
+        use Reason::*;
+        truncate(&mut message, REPORTED_MESSAGE_BYTES);
+        let reason = match reason {
+            AttachmentInvalid | AttachmentsTooLarge | CheckoutFailed | CheckpointInvalid | CheckpointTooLarge
+            | CommitNotFound | HarnessCrashed | ModelError | ModelKeyRejected | ModelUnavailable
+            | NativeStateMissing | ObjectDamaged | ObjectMissing | OutOfMemory | OutputInvalid | OutputTooLarge
+            | SandboxLost | SandboxStale | ScriptFailed | Superseded | TurnTimeout | WorkspaceFull => reason,
+            _ => HarnessFailed,
+        };
+        SandboxErrorKind::Reported(reason).because(message)
+    }
+}
+
+impl SandboxErrorKind {
+    /// Whether the fault lies with this one sandbox, so that a new one may work.
+    pub fn needs_new_sandbox(self) -> bool {
+        matches!(
+            self,
+            Self::Lost
+                | Self::Database(DbErrorKind::SandboxRetired)
+                | Self::Reported(Reason::HarnessCrashed | Reason::SandboxLost | Reason::SandboxStale)
+        )
+    }
+}
+
+impl From<DbError> for SandboxError {
+    fn from(error: DbError) -> Self {
+        let kind = SandboxErrorKind::Database(error.kind);
+        error.into_kind(kind)
+    }
+}

@@ -1,0 +1,136 @@
+//! Opens the SigV4-signed WebSocket to a session, for which the SDK has no operation.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
+use aws_sigv4::sign::v4::SigningParams;
+use cairn_shared::Failure;
+use cairn_shared::agentcore::websocket;
+use rustix::net::sockopt;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::tungstenite::handshake::client::Request;
+use tokio_tungstenite::{client_async_with_config, tungstenite};
+use url::{Position, Url};
+
+use super::retry::AttemptError;
+use crate::model::AgentCoreRuntime;
+use crate::sandbox::{SandboxError, SandboxErrorKind};
+use crate::support::Pipe;
+use crate::support::aws::CONNECT_TIMEOUT;
+use crate::support::error::ErrorKind;
+use crate::support::tls::trusting_this_hosts_roots;
+
+const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
+/// Credentials are fetched again this long before they expire.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(300);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+const SILENCE_MILLIS: u32 = 40_000;
+
+type AnyError = Box<dyn Error + Send + Sync>;
+
+pub struct Dialer {
+    endpoint: Url,
+    tls: Option<TlsConnector>,
+    provider: SharedCredentialsProvider,
+    credentials: Mutex<Option<Credentials>>,
+}
+
+impl Dialer {
+    pub async fn new(endpoint: &str, provider: SharedCredentialsProvider) -> Result<Self, SandboxError> {
+        let invalid =
+            |_| SandboxErrorKind::Misconfigured.because("agentcore.endpoint must be an http:// or https:// URL");
+        let endpoint = Url::parse(endpoint).map_err(invalid)?;
+        let misconfigured = |failure: Failure| SandboxErrorKind::Misconfigured.because(failure.message);
+        let tls = match endpoint.scheme() {
+            "http" => None,
+            _ => Some(
+                Arc::new(tokio::task::spawn_blocking(trusting_this_hosts_roots).await?.map_err(misconfigured)?).into(),
+            ),
+        };
+        Ok(Self { endpoint, tls, provider, credentials: Mutex::default() })
+    }
+
+    /// Boots a microVM if the session has none.
+    pub async fn open(&self, runtime: &AgentCoreRuntime, session: &str) -> Result<Box<dyn Pipe>, AttemptError> {
+        let prepared = async { Ok((self.signed_request(runtime, session).await?, self.connect().await?)) };
+        let (request, stream) = prepared.await.map_err(|error: AnyError| AttemptError::unanswered(&*error))?;
+        let (socket, _) =
+            client_async_with_config(request, stream, Some(websocket::config())).await.map_err(refusal)?;
+        let (pipe, carry) = websocket::pipe(socket);
+        let session = session.to_owned();
+        tokio::spawn(async move {
+            if let Err(error) = carry.await {
+                tracing::info!(session, %error, "a tunnel to AgentCore was cut");
+            }
+        });
+        Ok(Box::new(pipe))
+    }
+
+    async fn signed_request(&self, runtime: &AgentCoreRuntime, session: &str) -> Result<Request, AnyError> {
+        let scheme = if self.tls.is_some() { "wss" } else { "ws" };
+        let host = &self.endpoint[Position::BeforeHost..Position::AfterPort];
+        let url =
+            format!("{scheme}://{host}{}{}", self.endpoint.path().trim_end_matches('/'), runtime.websocket_path());
+
+        let identity = self.credentials().await?.into();
+        let signer = SigningParams::builder().identity(&identity).region(&runtime.region).name("bedrock-agentcore");
+        let signer = signer.time(SystemTime::now()).settings(SigningSettings::default()).build()?;
+        let headers = [("host", host), (SESSION_HEADER, session)];
+        let signable = SignableRequest::new("GET", &url, headers.into_iter(), SignableBody::empty())?;
+        let (signature, _) = sign(signable, &signer.into())?.into_parts();
+
+        let mut request = url.into_client_request()?;
+        request.headers_mut().insert(SESSION_HEADER, session.try_into()?);
+        request.headers_mut().insert("user-agent", concat!("cairn/", env!("CARGO_PKG_VERSION")).try_into()?);
+        signature.apply_to_request_http1x(&mut request);
+        Ok(request)
+    }
+
+    /// The SDK's cache serves only the SDK's calls, and a provider may ask STS every time.
+    async fn credentials(&self) -> Result<Credentials, AnyError> {
+        let mut kept = self.credentials.lock().await;
+        let is_fresh = |kept: &Credentials| kept.expiry().is_none_or(|end| SystemTime::now() + EXPIRY_MARGIN < end);
+        match kept.clone().filter(is_fresh) {
+            Some(credentials) => Ok(credentials),
+            None => Ok(kept.insert(self.provider.provide_credentials().await?).clone()),
+        }
+    }
+
+    async fn connect(&self) -> Result<Box<dyn Pipe>, AnyError> {
+        let host = self.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let port = self.endpoint.port_or_known_default().unwrap_or_default();
+        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
+        stream.set_nodelay(true)?;
+        notice_silent_loss(&stream)?;
+        Ok(match &self.tls {
+            Some(tls) => Box::new(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?),
+            None => Box::new(stream),
+        })
+    }
+}
+
+/// Has the kernel end a connection whose path has died. Unlike pings, its probes do not count as activity.
+fn notice_silent_loss(stream: &TcpStream) -> rustix::io::Result<()> {
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, PROBE_INTERVAL)?;
+    sockopt::set_tcp_keepintvl(stream, PROBE_INTERVAL)?;
+    sockopt::set_tcp_user_timeout(stream, SILENCE_MILLIS)
+}
+
+fn refusal(error: tungstenite::Error) -> AttemptError {
+    let tungstenite::Error::Http(response) = error else { return AttemptError::unanswered(&error) };
+    let name = response.headers().get("x-amzn-errortype").and_then(|name| name.to_str().ok()?.split(':').next());
+    let body: serde_json::Value =
+        serde_json::from_slice(response.body().as_deref().unwrap_or_default()).unwrap_or_default();
+    let message = body["message"].as_str().or(body["Message"].as_str());
+    AttemptError::from_status(response.status().as_u16(), name.unwrap_or_default(), message.unwrap_or_default())
+}

@@ -1,0 +1,190 @@
+//! What a sandbox's container looks like, and the check that Docker made it so.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use bollard::models::{
+    ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, ImageInspect, Mount,
+    MountType, MountVolumeOptions,
+};
+use sha2::{Digest, Sha256};
+
+use crate::model::{Address, DockerSettings, WorkspaceStorage};
+use crate::sandbox::{SandboxError, SandboxErrorKind};
+use crate::support::error::ErrorKind;
+use crate::support::units::Size;
+
+pub const DEPLOYMENT_LABEL: &str = "cairn.deployment";
+pub const SANDBOX_LABEL: &str = "cairn.sandbox";
+pub const SUPERVISOR: &str = "/usr/local/bin/cairn-supervisor";
+
+const AGENT_USER: &str = "1000:1000";
+
+/// A folder that the agent can write to.
+#[derive(Debug)]
+struct Writable {
+    path: &'static str,
+    storage: WorkspaceStorage,
+    size: Size,
+    mode: &'static str,
+}
+
+pub fn name(address: &Address) -> String {
+    format!("cairn-{}", address.id)
+}
+
+pub fn fingerprint(image: &str, network: &str, settings: &DockerSettings) -> String {
+    let DockerSettings { cpus, memory, processes, .. } = settings;
+    let folders = writable(settings).map(|folder| (folder.storage == WorkspaceStorage::Disk, folder.size.0));
+    hex::encode(Sha256::digest(format!("{image} {network} {cpus} {} {processes} {folders:?}", memory.0)))
+}
+
+pub fn describe(
+    address: &Address,
+    deployment: &str,
+    settings: &DockerSettings,
+    image: &ImageInspect,
+    network: String,
+    host_cpus: i64,
+) -> Result<ContainerCreateBody, SandboxError> {
+    let labels = HashMap::from([
+        (DEPLOYMENT_LABEL.to_owned(), deployment.to_owned()),
+        (SANDBOX_LABEL.to_owned(), address.id.clone()),
+    ]);
+    let (on_disk, in_memory): (Vec<_>, Vec<_>) =
+        writable(settings).into_iter().partition(|folder| folder.storage == WorkspaceStorage::Disk);
+    let volumes = (on_disk.iter().map(|folder| (folder.path, false)))
+        .chain(declared_volumes(image, settings)?.into_iter().map(|path| (path, true)))
+        .enumerate()
+        .map(|(number, (path, read_only))| Mount {
+            typ: Some(MountType::VOLUME),
+            source: Some(format!("{}-{number}", name(address))),
+            target: Some(path.to_owned()),
+            read_only: Some(read_only),
+            volume_options: Some(MountVolumeOptions { labels: Some(labels.clone()), ..Default::default() }),
+            ..Default::default()
+        });
+    #[allow(clippy::cast_possible_truncation, reason = "the configuration keeps it under 4,096")]
+    let nano_cpus = (settings.cpus * 1e9) as i64;
+    let memory = i64::try_from(settings.memory.0).unwrap_or(i64::MAX);
+    let host_config = HostConfig {
+        readonly_rootfs: Some(true),
+        cap_drop: Some(vec!["ALL".to_owned()]),
+        security_opt: Some(vec!["no-new-privileges".to_owned()]),
+        // Docker refuses a limit that is above what the host has.
+        nano_cpus: Some(nano_cpus.min(host_cpus.saturating_mul(1_000_000_000))),
+        memory: Some(memory),
+        memory_swap: Some(memory),
+        pids_limit: Some(settings.processes.into()),
+        network_mode: Some(network),
+        ipc_mode: Some("private".to_owned()),
+        // The supervisor must be PID 1, whatever the daemon's default is.
+        init: Some(false),
+        log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
+        tmpfs: Some(in_memory.iter().map(|folder| (folder.path.to_owned(), folder.tmpfs_options())).collect()),
+        mounts: Some(volumes.collect()),
+        ..Default::default()
+    };
+    Ok(ContainerCreateBody {
+        image: Some(address.locator.clone()),
+        entrypoint: Some(vec![SUPERVISOR.to_owned()]),
+        cmd: Some(vec!["docker".to_owned()]),
+        user: Some(AGENT_USER.to_owned()),
+        working_dir: Some("/".to_owned()),
+        // The same in every generation.
+        hostname: Some("sandbox".to_owned()),
+        // An image's own health check would run as the agent between turns.
+        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
+        labels: Some(labels),
+        host_config: Some(host_config),
+        ..Default::default()
+    })
+}
+
+fn writable(settings: &DockerSettings) -> [Writable; 5] {
+    [
+        Writable { path: "/workspace", storage: settings.storage, size: settings.workspace_size, mode: "755" },
+        Writable { path: "/home/agent", storage: settings.storage, size: settings.home_size, mode: "755" },
+        Writable { path: "/state", storage: settings.storage, size: settings.state_size, mode: "755" },
+        Writable { path: "/tmp", storage: WorkspaceStorage::Tmpfs, size: settings.tmp_size, mode: "1777" },
+        Writable { path: "/dev/shm", storage: WorkspaceStorage::Tmpfs, size: settings.tmp_size, mode: "1777" },
+    ]
+}
+
+impl Writable {
+    /// The memory limit bounds the number of files, so the default `nr_inodes`, which depends on the host, is lifted.
+    /// The supervisors of older images need `strictatime` to notice writes through `mmap`.
+    fn tmpfs_options(&self) -> String {
+        format!(
+            "rw,exec,nosuid,nodev,strictatime,size={},nr_inodes=0,uid=1000,gid=1000,mode={}",
+            self.size.0, self.mode
+        )
+    }
+}
+
+/// The image's own `VOLUME`s. Left alone, each would be an unbounded writable folder on the host's disk.
+fn declared_volumes<'a>(image: &'a ImageInspect, settings: &DockerSettings) -> Result<BTreeSet<&'a str>, SandboxError> {
+    let mut volumes = BTreeSet::new();
+    for volume in image.config.iter().flat_map(|config| config.volumes.iter().flatten()) {
+        match writable(settings).iter().find(|folder| Path::new(volume).starts_with(folder.path)) {
+            None => volumes.extend([volume.trim_end_matches('/')]),
+            Some(folder) if Path::new(volume) == Path::new(folder.path) => {}
+            Some(folder) => {
+                return Err(SandboxErrorKind::ImageIncompatible.because(format!(
+                    "the image {} declares the volume {volume}, inside {}; build it without that VOLUME",
+                    settings.image, folder.path
+                )));
+            }
+        }
+    }
+    Ok(volumes)
+}
+
+/// Docker drops a limit that its kernel lacks with no more than a warning, and a proxy before it can change anything.
+pub fn confirm(
+    wanted: &ContainerCreateBody,
+    found: &ContainerInspectResponse,
+    limits_swap: bool,
+) -> Result<(), SandboxError> {
+    let asked = wanted.host_config.clone().unwrap_or_default();
+    let given = found.host_config.clone().unwrap_or_default();
+    let config = found.config.clone().unwrap_or_default();
+    let is_private = |mode: &Option<String>| matches!(mode.as_deref(), None | Some("" | "private"));
+    let options = given.security_opt.as_deref().unwrap_or_default();
+    let is_ours = |name: &Option<String>, writable: Option<bool>| {
+        let mut mounts = asked.mounts.iter().flatten();
+        mounts.any(|mount| mount.source == *name && mount.read_only.map(|read_only| !read_only) == writable)
+    };
+    let only_our_mounts = found.mounts.iter().flatten().all(|mount| is_ours(&mount.name, mount.rw));
+
+    let protections = [
+        ("uid 1000", config.user == wanted.user),
+        ("the supervisor as its first process", config.entrypoint == wanted.entrypoint && given.init != Some(true)),
+        ("a read-only root", given.readonly_rootfs == Some(true)),
+        ("an unprivileged mode", given.privileged != Some(true)),
+        ("all capabilities dropped", given.cap_drop == asked.cap_drop && is_empty(&given.cap_add)),
+        ("no-new-privileges", options.iter().any(|option| option == "no-new-privileges")),
+        ("its system call filter", !options.iter().any(|option| option.ends_with("unconfined"))),
+        ("a CPU limit", given.nano_cpus == asked.nano_cpus),
+        ("a memory limit", given.memory == asked.memory),
+        ("swap turned off", given.memory_swap == asked.memory_swap || !limits_swap),
+        ("a process limit", given.pids_limit == asked.pids_limit),
+        ("bounded tmpfs mounts", given.tmpfs == asked.tmpfs),
+        ("only its own mounts", only_our_mounts && is_empty(&given.binds) && is_empty(&given.devices)),
+        ("the network that was asked for", given.network_mode == asked.network_mode),
+        ("its own namespaces", [&given.pid_mode, &given.ipc_mode, &given.uts_mode].into_iter().all(is_private)),
+    ];
+    let missing: Vec<_> = protections.iter().filter(|(_, holds)| !holds).map(|(name, _)| *name).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    Err(SandboxErrorKind::Insecure.because(format!(
+        "Docker made the container without {}, so it was not started; \
+         see the warnings of `docker info`, and any proxy or plugin in front of the daemon",
+        missing.join(", ")
+    )))
+}
+
+fn is_empty<T>(list: &Option<Vec<T>>) -> bool {
+    list.as_ref().is_none_or(Vec::is_empty)
+}

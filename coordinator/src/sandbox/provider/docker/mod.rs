@@ -1,0 +1,271 @@
+//! Sandboxes as containers on one Docker daemon.
+
+mod container;
+mod daemon;
+mod network;
+mod relay;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bollard::models::{ContainerState, ContainerStateStatusEnum as Status, ImageInspect};
+use bollard::query_parameters::{
+    CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions, RemoveVolumeOptions,
+};
+use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
+use futures::StreamExt;
+use tokio::sync::OnceCell;
+
+use self::container::{DEPLOYMENT_LABEL, SANDBOX_LABEL};
+use self::daemon::{CONFLICT, Daemon, NOT_FOUND, status};
+use super::{Blueprint, Condition, Provider, greeting};
+use crate::config::DockerConfig;
+use crate::model::{Address, DockerSettings, ProviderKind, ProviderSettings};
+use crate::sandbox::{SandboxError, SandboxErrorKind};
+use crate::support::Pipe;
+use crate::support::error::ErrorKind;
+
+/// The exit code of a process that was sent SIGKILL.
+const KILLED: i64 = 137;
+
+pub struct Docker {
+    config: DockerConfig,
+    deployment: String,
+    daemon: OnceCell<Daemon>,
+}
+
+impl Docker {
+    /// Connects only when it is first used, so that a coordinator can start before its daemon.
+    pub fn new(config: &DockerConfig, deployment: &str) -> Self {
+        Self { config: config.clone(), deployment: deployment.to_owned(), daemon: OnceCell::new() }
+    }
+
+    async fn daemon(&self) -> Result<&Daemon, SandboxError> {
+        self.daemon.get_or_try_init(|| Daemon::connect(self.config.host.as_deref())).await
+    }
+
+    /// `reference` is the agent's image, by its name or by its id.
+    async fn image(&self, reference: &str, settings: &DockerSettings) -> Result<ImageInspect, SandboxError> {
+        let daemon = self.daemon().await?;
+        daemon.api.inspect_image(reference).await.map_err(|error| match status(&error) {
+            Some(NOT_FOUND) => SandboxErrorKind::ImageMissing.because(format!(
+                "Docker has no image {0}; make it with `cairn image build --tag {0}`, or pull it",
+                settings.image
+            )),
+            _ => daemon.error(&format!("look up the image {}", settings.image), error),
+        })
+    }
+
+    /// Makes the container, and starts it only once Docker shows it to be as confined as was asked.
+    async fn start(&self, address: &Address, settings: &DockerSettings) -> Result<(), SandboxError> {
+        let (daemon, name) = (self.daemon().await?, container::name(address));
+        let (image, network) = tokio::try_join!(
+            self.image(&address.locator, settings),
+            network::prepare(daemon, &settings.network, &self.config.isolated_subnet)
+        )?;
+        let wanted = container::describe(address, &self.deployment, settings, &image, network, daemon.cpus)?;
+        let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
+        match daemon.api.create_container(Some(options), wanted.clone()).await {
+            // A conflict means that an earlier attempt made it.
+            Err(error) if status(&error) != Some(CONFLICT) => return Err(daemon.error("create a container", error)),
+            _ => {}
+        }
+        let found = daemon.api.inspect_container(&name, None).await;
+        let found = found.map_err(|error| daemon.container_error("inspect a container", error))?;
+        container::confirm(&wanted, &found, daemon.limits_swap)?;
+        if found.state.and_then(|state| state.status) != Some(Status::CREATED) {
+            return Ok(());
+        }
+        daemon.api.start_container(&name, None).await.map_err(|error| match status(&error) {
+            Some(_) if error.to_string().contains(container::SUPERVISOR) => {
+                greeting::no_supervisor(format!("{} cannot run {}", settings.image, container::SUPERVISOR))
+            }
+            _ => daemon.container_error("start a container", error),
+        })
+    }
+
+    /// `None` if there is no such container.
+    async fn state(&self, address: &Address) -> Result<Option<ContainerState>, SandboxError> {
+        let daemon = self.daemon().await?;
+        match daemon.api.inspect_container(&container::name(address), None).await {
+            Ok(found) => Ok(found.state),
+            Err(error) if status(&error) == Some(NOT_FOUND) => Ok(None),
+            Err(error) => Err(daemon.error("inspect a container", error)),
+        }
+    }
+
+    /// Tells an image whose supervisor gives up at once from a container that something else has ended.
+    async fn explain_failed_claim(&self, address: &Address, error: SandboxError) -> Result<SandboxError, SandboxError> {
+        // A pipe closes a moment before Docker learns that its container has stopped.
+        let mut stopping = self.daemon().await?.api.wait_container(&container::name(address), None);
+        let _ = tokio::time::timeout(Duration::from_secs(1), stopping.next()).await;
+        Ok(match self.state(address).await? {
+            Some(ContainerState { running: Some(true), .. }) => error,
+            Some(ContainerState { oom_killed: Some(true), .. }) => SandboxErrorKind::OutOfMemory
+                .because("the sandbox ran out of memory as it started; raise the agent's `memory`"),
+            Some(ContainerState { exit_code: Some(code), .. }) if code != KILLED => {
+                greeting::no_supervisor(format!("it exited at once, with status {code}"))
+            }
+            _ => gone(false),
+        })
+    }
+
+    /// Docker's status codes do not tell "it already is" from "it has stopped", so a refusal is settled by looking.
+    async fn settle(&self, address: &Address, wanted: Condition, refusal: SandboxError) -> Result<(), SandboxError> {
+        match self.condition(address).await? {
+            Condition::Gone { out_of_memory } => Err(gone(out_of_memory)),
+            condition if condition == wanted => Ok(()),
+            _ => Err(refusal.into_kind(SandboxErrorKind::Unreachable)),
+        }
+    }
+
+    async fn remove_container(&self, address: &Address) -> Result<(), SandboxError> {
+        let (daemon, name) = (self.daemon().await?, container::name(address));
+        let (mut waits, mut unpauses) = (0..300, 0..2);
+        loop {
+            let options = RemoveContainerOptions { force: true, v: true, link: false };
+            let Err(error) = daemon.api.remove_container(&name, Some(options)).await else { return Ok(()) };
+            match status(&error) {
+                Some(NOT_FOUND) => return Ok(()),
+                // Somebody else is removing it, and its volumes are in use until they have finished.
+                Some(CONFLICT) if waits.next().is_some() => tokio::time::sleep(Duration::from_millis(100)).await,
+                // Under cgroup v1, a pause that lands just after the kill keeps the container from dying.
+                Some(500) if unpauses.next().is_some() => drop(daemon.api.unpause_container(&name).await),
+                _ => return Err(daemon.error("remove a container", error)),
+            }
+        }
+    }
+
+    /// The names and labels of the volumes that carry a label.
+    async fn volumes(&self, label: &str, value: &str) -> Result<Vec<(String, HashMap<String, String>)>, SandboxError> {
+        let daemon = self.daemon().await?;
+        let listed = daemon.api.list_volumes(Some(ListVolumesOptions { filters: labelled(label, value) })).await;
+        let volumes = listed.map_err(|error| daemon.error("list volumes", error))?.volumes;
+        Ok(volumes.into_iter().flatten().map(|volume| (volume.name, volume.labels)).collect())
+    }
+}
+
+#[async_trait]
+impl Provider for Docker {
+    async fn place(&self) -> Result<String, SandboxError> {
+        Ok(self.daemon().await?.id.clone())
+    }
+
+    async fn host_memory(&self) -> Result<Option<u64>, SandboxError> {
+        Ok(self.daemon().await?.memory)
+    }
+
+    async fn blueprint(&self, settings: &ProviderSettings) -> Result<Blueprint, SandboxError> {
+        let settings = docker_settings(settings)?;
+        let image = self.image(&settings.image, settings).await?.id.unwrap_or_default();
+        let network = network::name(&settings.network, &self.config.isolated_subnet);
+        Ok(Blueprint {
+            fingerprint: container::fingerprint(&image, &network, settings),
+            locator: image,
+            lifetime: None,
+        })
+    }
+
+    async fn create(
+        &self,
+        address: &Address,
+        settings: &ProviderSettings,
+        claim: &Claim,
+    ) -> Result<(ClaimReply, Option<Box<dyn Pipe>>), SandboxError> {
+        self.start(address, docker_settings(settings)?).await?;
+        let claimed = async {
+            let mut pipe = relay::open(self.daemon().await?, &container::name(address)).await?;
+            Ok((greeting::claim(&mut pipe, claim).await?, Some(pipe)))
+        };
+        match claimed.await {
+            Err(error) => Err(self.explain_failed_claim(address, error).await?),
+            claimed => claimed,
+        }
+    }
+
+    async fn connect(&self, address: &Address) -> Result<Box<dyn Pipe>, SandboxError> {
+        let joined = async {
+            let mut pipe = relay::open(self.daemon().await?, &container::name(address)).await?;
+            greeting::rejoin(&mut pipe).await.map(|()| pipe)
+        };
+        let error = match joined.await {
+            Ok(pipe) => return Ok(pipe),
+            Err(error) => error,
+        };
+        match self.condition(address).await? {
+            Condition::Gone { out_of_memory } => Err(gone(out_of_memory)),
+            _ => Err(error),
+        }
+    }
+
+    async fn condition(&self, address: &Address) -> Result<Condition, SandboxError> {
+        let state = self.state(address).await?.unwrap_or_default();
+        Ok(match state.status {
+            Some(Status::RUNNING) => Condition::Running,
+            Some(Status::PAUSED) => Condition::Paused,
+            _ => Condition::Gone { out_of_memory: state.oom_killed == Some(true) },
+        })
+    }
+
+    fn keeps_pipes(&self) -> bool {
+        true
+    }
+
+    async fn pause(&self, address: &Address) -> Result<(), SandboxError> {
+        let daemon = self.daemon().await?;
+        let Err(error) = daemon.api.pause_container(&container::name(address)).await else { return Ok(()) };
+        self.settle(address, Condition::Paused, daemon.error("pause a container", error)).await
+    }
+
+    async fn resume(&self, address: &Address) -> Result<(), SandboxError> {
+        let daemon = self.daemon().await?;
+        let Err(error) = daemon.api.unpause_container(&container::name(address)).await else { return Ok(()) };
+        self.settle(address, Condition::Running, daemon.error("unpause a container", error)).await
+    }
+
+    async fn destroy(&self, address: &Address) -> Result<(), SandboxError> {
+        let daemon = self.daemon().await?;
+        self.remove_container(address).await?;
+        for (volume, _) in self.volumes(SANDBOX_LABEL, &address.id).await? {
+            match daemon.api.remove_volume(&volume, None::<RemoveVolumeOptions>).await {
+                Err(error) if status(&error) != Some(NOT_FOUND) => {
+                    return Err(daemon.error("remove a volume", error));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn list(&self) -> Result<Vec<Address>, SandboxError> {
+        let daemon = self.daemon().await?;
+        let mut images = BTreeMap::new();
+        for (_, mut labels) in self.volumes(DEPLOYMENT_LABEL, &self.deployment).await? {
+            images.extend(labels.remove(SANDBOX_LABEL).map(|id| (id, String::new())));
+        }
+        let filters = labelled(DEPLOYMENT_LABEL, &self.deployment);
+        let listed =
+            daemon.api.list_containers(Some(ListContainersOptions { all: true, filters, ..Default::default() }));
+        for container in listed.await.map_err(|error| daemon.error("list containers", error))? {
+            let id = container.labels.and_then(|mut labels| labels.remove(SANDBOX_LABEL));
+            images.extend(id.map(|id| (id, container.image_id.unwrap_or_default())));
+        }
+        Ok(images.into_iter().map(|(id, locator)| Address { provider: ProviderKind::Docker, id, locator }).collect())
+    }
+}
+
+fn docker_settings(settings: &ProviderSettings) -> Result<&DockerSettings, SandboxError> {
+    if let ProviderSettings::Docker(settings) = settings { Ok(settings) } else { Err(super::foreign_settings()) }
+}
+
+fn labelled(label: &str, value: &str) -> Option<HashMap<String, Vec<String>>> {
+    Some(HashMap::from([("label".to_owned(), vec![format!("{label}={value}")])]))
+}
+
+fn gone(out_of_memory: bool) -> SandboxError {
+    if out_of_memory {
+        return SandboxError::out_of_memory();
+    }
+    SandboxErrorKind::Lost.because("the sandbox's container has stopped or been removed")
+}

@@ -1,0 +1,61 @@
+//! The pipe to a container: the standard streams of an exec of the supervisor's relay. It needs no network.
+
+use std::io;
+
+use bollard::container::LogOutput;
+use bollard::exec::{StartExecOptions, StartExecResults};
+use bollard::models::ExecConfig;
+use bytes::Bytes;
+use futures::StreamExt;
+use tokio_util::io::StreamReader;
+
+use super::container::SUPERVISOR;
+use super::daemon::Daemon;
+use crate::sandbox::SandboxError;
+use crate::support::Pipe;
+
+/// Not the agent's uid, so that the agent can neither signal the relay nor pass for it.
+const RELAY_USER: &str = "1001:1001";
+/// Docker reports an exec that could not start as that exec's own output.
+const REFUSALS: [&str; 2] = ["OCI runtime exec failed", "cannot exec in a"];
+/// Several of Docker's 32 KiB frames for each read.
+const READ_BYTES: usize = 128 * 1024;
+
+pub async fn open(daemon: &Daemon, container: &str) -> Result<Box<dyn Pipe>, SandboxError> {
+    let relay = ExecConfig {
+        cmd: Some(vec![SUPERVISOR.to_owned(), "relay".to_owned()]),
+        user: Some(RELAY_USER.to_owned()),
+        attach_stdin: Some(true),
+        attach_stdout: Some(true),
+        attach_stderr: Some(true),
+        ..Default::default()
+    };
+    let started = async {
+        let exec = daemon.api.create_exec(container, relay).await?;
+        let options = StartExecOptions { detach: false, tty: false, output_capacity: Some(READ_BYTES) };
+        daemon.api.start_exec(&exec.id, Some(options)).await
+    };
+    match started.await.map_err(|error| daemon.container_error("open a pipe to a container", error))? {
+        StartExecResults::Attached { output, input } => {
+            let output = output.map(|frame| frame.map_err(io::Error::other).and_then(payload));
+            Ok(Box::new(tokio::io::join(StreamReader::new(output), input)))
+        }
+        StartExecResults::Detached => Err(SandboxError::internal("Docker detached from the relay")),
+    }
+}
+
+fn payload(frame: LogOutput) -> io::Result<Bytes> {
+    match frame {
+        LogOutput::StdOut { message } if REFUSALS.iter().any(|refusal| message.starts_with(refusal.as_bytes())) => {
+            Err(io::Error::other(String::from_utf8_lossy(&message).trim().to_owned()))
+        }
+        LogOutput::StdOut { message } => Ok(message),
+        LogOutput::StdErr { message } => {
+            tracing::debug!(said = %message.escape_ascii(), "a relay complained");
+            Ok(Bytes::new())
+        }
+        LogOutput::StdIn { .. } | LogOutput::Console { .. } => {
+            Err(io::Error::other("Docker's stream lost its framing"))
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The coordinator's side of what crosses a new pipe before TLS. It is the same for every provider.
+
+use std::io;
+use std::time::Duration;
+
+use cairn_shared::handshake;
+use cairn_shared::handshake::{Greeting, Purpose, VERSION};
+use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
+
+use crate::sandbox::{SandboxError, SandboxErrorKind};
+use crate::support::Pipe;
+use crate::support::error::ErrorKind;
+
+const STEP_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Claims the supervisor at the other end, and leaves the pipe ready for TLS.
+pub async fn claim(pipe: &mut impl Pipe, claim: &Claim) -> Result<ClaimReply, SandboxError> {
+    check_version(in_time(Greeting::receive(pipe)).await?.version.into())?;
+    let reply = in_time(async {
+        Purpose::Claim.send(pipe).await?;
+        handshake::send_message(pipe, claim).await?;
+        handshake::receive_message(pipe).await
+    });
+    let reply = check_reply(reply.await?)?;
+    in_time(Purpose::Tls.send(pipe)).await?;
+    Ok(reply)
+}
+
+/// Readies a pipe to a supervisor that was claimed earlier for TLS.
+pub async fn rejoin(pipe: &mut impl Pipe) -> Result<(), SandboxError> {
+    // Its image is known to work, so anything but a greeting comes from the provider, and may pass.
+    let garbled = |error: io::Error| io::Error::other(error.to_string());
+    let greeting = in_time(async { Greeting::receive(pipe).await.map_err(garbled) }).await?;
+    check_version(greeting.version.into())?;
+    if !greeting.claimed {
+        return Err(SandboxErrorKind::Lost.because("the sandbox was replaced by an empty one"));
+    }
+    in_time(Purpose::Tls.send(pipe)).await
+}
+
+/// Passes on the reply to a claim only if it is an acceptance, in a version that this coordinator speaks.
+pub fn check_reply(reply: ClaimReply) -> Result<ClaimReply, SandboxError> {
+    if reply.server_certificate.is_empty() {
+        return Err(SandboxErrorKind::Lost.because(format!("the sandbox refused to be claimed: {:?}", reply.refusal)));
+    }
+    check_version(reply.version).map(|()| reply)
+}
+
+fn check_version(version: u32) -> Result<(), SandboxError> {
+    if (1..=VERSION.into()).contains(&version) {
+        return Ok(());
+    }
+    Err(SandboxErrorKind::ImageIncompatible.because(format!(
+        "the image's supervisor speaks protocol {version}, and this coordinator speaks up to {VERSION}; \
+         upgrade the coordinator, or rebuild the image with its `cairn image build`"
+    )))
+}
+
+/// The failure for an image in which no supervisor answers.
+pub fn no_supervisor(evidence: impl std::fmt::Display) -> SandboxError {
+    SandboxErrorKind::ImageIncompatible.because(format!(
+        "the image has no working cairn-supervisor ({evidence}); add one with `cairn image build --base IMAGE`"
+    ))
+}
+
+async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> Result<T, SandboxError> {
+    let outcome =
+        tokio::time::timeout(STEP_TIMEOUT, step).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    outcome.map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => no_supervisor(error),
+        _ => SandboxErrorKind::Unreachable.because("the sandbox's supervisor did not answer").caused_by(error),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn other_words_in_place_of_a_greeting_blame_the_image_only_at_the_claim() {
+        let pipe = || tokio::io::join(&b"cannot exec in a stopped container: unknown"[..], tokio::io::sink());
+        assert_eq!(rejoin(&mut pipe()).await.unwrap_err().kind, SandboxErrorKind::Unreachable);
+        assert_eq!(claim(&mut pipe(), &Claim::default()).await.unwrap_err().kind, SandboxErrorKind::ImageIncompatible);
+    }
+}

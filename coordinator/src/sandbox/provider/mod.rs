@@ -1,0 +1,79 @@
+//! Where sandboxes run. A provider knows nothing of sessions, and cannot be fenced.
+
+pub mod agentcore;
+pub mod docker;
+pub mod greeting;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
+
+use crate::model::{Address, ProviderSettings};
+use crate::sandbox::SandboxError;
+use crate::support::Pipe;
+
+/// What a provider would make for an agent right now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blueprint {
+    /// Differs whenever a sandbox would: another image, other limits, another network.
+    pub fingerprint: String,
+    pub locator: String,
+    /// How long after its creation the provider ends a sandbox by itself.
+    pub lifetime: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// Also the answer of a provider that cannot look without side effects.
+    Running,
+    Paused,
+    Gone {
+        out_of_memory: bool,
+    },
+}
+
+/// Every call is bounded in time. An error's kind says whether trying again may help, or the sandbox is lost.
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Equal for replicas that reach the same sandboxes.
+    async fn place(&self) -> Result<String, SandboxError>;
+
+    /// The memory of the host that warm sandboxes share, if they share one.
+    async fn host_memory(&self) -> Result<Option<u64>, SandboxError>;
+
+    async fn blueprint(&self, settings: &ProviderSettings) -> Result<Blueprint, SandboxError>;
+
+    /// Starts a sandbox and claims it. Returns the supervisor's acceptance, and a pipe if the claim left one open.
+    async fn create(
+        &self,
+        address: &Address,
+        settings: &ProviderSettings,
+        claim: &Claim,
+    ) -> Result<(ClaimReply, Option<Box<dyn Pipe>>), SandboxError>;
+
+    /// Opens a pipe to a claimed sandbox. One that turns out to be unclaimed is lost.
+    async fn connect(&self, address: &Address) -> Result<Box<dyn Pipe>, SandboxError>;
+
+    async fn condition(&self, address: &Address) -> Result<Condition, SandboxError>;
+
+    /// Whether a pipe may stay open while its sandbox is paused.
+    fn keeps_pipes(&self) -> bool;
+
+    /// Succeeds if it is already paused.
+    async fn pause(&self, address: &Address) -> Result<(), SandboxError>;
+
+    /// Succeeds if it is already running.
+    async fn resume(&self, address: &Address) -> Result<(), SandboxError>;
+
+    /// Removes the sandbox and its volumes. Succeeds if they are already gone.
+    async fn destroy(&self, address: &Address) -> Result<(), SandboxError>;
+
+    /// This deployment's sandboxes, and those that left only volumes behind, where the provider can tell.
+    async fn list(&self) -> Result<Vec<Address>, SandboxError>;
+}
+
+/// For settings that were given to the wrong provider.
+fn foreign_settings() -> SandboxError {
+    SandboxError::internal("a provider was given another provider's settings")
+}

@@ -1,0 +1,144 @@
+//! Proves that every kept checkpoint is whole.
+
+use std::collections::{HashMap, HashSet};
+
+use cairn_shared::format::Digest;
+use tokio::sync::mpsc;
+
+use super::traversal::Traversal;
+use super::{Reader, Storage, pack};
+use crate::db::PinScope;
+use crate::model::{Checkpoint, CheckpointName, LineageId, Name, PackId};
+use crate::storage::StorageError;
+
+/// A checkpoint that cannot be restored.
+pub struct Damage {
+    pub owner: Name,
+    pub checkpoint: CheckpointName,
+    pub error: StorageError,
+}
+
+/// What a check of the whole store looked at.
+#[derive(Default)]
+pub struct CheckSummary {
+    pub checkpoints: u64,
+    pub damaged_checkpoints: u64,
+    /// The objects that sound checkpoints need, their stored size, and the packs that hold them.
+    pub objects: u64,
+    pub live_bytes: u64,
+    pub packs: u64,
+}
+
+/// The state of checking one lineage.
+struct Check {
+    reader: Reader,
+    /// Objects that are whole, with all below them.
+    sound: HashSet<Digest>,
+    /// Why a pack has damaged objects.
+    pack_errors: HashMap<PackId, StorageError>,
+    used_packs: HashSet<PackId>,
+    live_bytes: u64,
+}
+
+impl Storage {
+    /// Reads every node, and checks that every chunk's pack is there at its size. `read_data` hashes the chunks too.
+    pub async fn check(&self, read_data: bool, damage: mpsc::Sender<Damage>) -> Result<CheckSummary, StorageError> {
+        let sizes = self.pack_sizes().await?;
+        let (mut summary, mut after) = (CheckSummary::default(), LineageId::default());
+        loop {
+            let lineages = self.db.lineages(after).await?;
+            let Some(last) = lineages.last() else { return Ok(summary) };
+            after = *last;
+            for lineage in lineages {
+                let reader = self.read_lineage(lineage, PinScope::Lineage).await?;
+                let checkpoints = self.db.kept_checkpoints(&reader.pin).await?;
+                let mut check = Check::new(reader);
+                check.audit_packs(|pack| read_data || sizes.get(&pack.name) != Some(&pack.size)).await?;
+                for checkpoint in checkpoints {
+                    summary.checkpoints += 1;
+                    if let Some(found) = check.checkpoint(&checkpoint).await? {
+                        summary.damaged_checkpoints += 1;
+                        damage
+                            .send(found)
+                            .await
+                            .map_err(|_| StorageError::internal("nobody is reading the check's results"))?;
+                    }
+                }
+                summary.objects += check.sound.len() as u64;
+                summary.packs += check.used_packs.len() as u64;
+                summary.live_bytes += check.live_bytes;
+                check.reader.pin.release().await?;
+            }
+        }
+    }
+
+    async fn pack_sizes(&self) -> Result<HashMap<String, u64>, StorageError> {
+        let (mut sizes, mut after) = (HashMap::new(), None);
+        loop {
+            let listed = self.store.list(pack::FOLDER, after.as_deref()).await?;
+            let Some(last) = listed.last() else { return Ok(sizes) };
+            after = Some(last.key.clone());
+            sizes
+                .extend(listed.iter().filter_map(|object| Some((pack::name_in(&object.key)?.to_owned(), object.size))));
+        }
+    }
+}
+
+impl Check {
+    fn new(reader: Reader) -> Self {
+        Self { reader, sound: HashSet::new(), pack_errors: HashMap::new(), used_packs: HashSet::new(), live_bytes: 0 }
+    }
+
+    async fn audit_packs(&mut self, is_suspect: impl Fn(&crate::db::Pack) -> bool) -> Result<(), StorageError> {
+        for pack in self.reader.storage.db.held_packs(&self.reader.pin).await? {
+            if is_suspect(&pack) {
+                self.audit(pack.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn audit(&mut self, pack: PackId) -> Result<(), StorageError> {
+        let audit = self.reader.audit(pack).await?;
+        if !audit.damaged.is_empty() {
+            self.pack_errors.insert(pack, audit.error);
+        }
+        Ok(())
+    }
+
+    async fn checkpoint(&mut self, checkpoint: &Checkpoint) -> Result<Option<Damage>, StorageError> {
+        match self.traverse(checkpoint).await {
+            Ok(()) => Ok(None),
+            Err(error) if error.kind.is_data_loss() => {
+                Ok(Some(Damage { owner: checkpoint.owner.clone(), checkpoint: checkpoint.summary.name.clone(), error }))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Checks what the checkpoint adds to those that were found sound.
+    async fn traverse(&mut self, checkpoint: &Checkpoint) -> Result<(), StorageError> {
+        let mut traversal = Traversal::default();
+        traversal.skip = std::mem::take(&mut self.sound);
+        traversal.add(checkpoint.summary.digest, &checkpoint.manifest);
+        let traversed = traversal.finish(&self.reader).await;
+        self.sound = traversal.skip;
+        traversed?;
+
+        let found: Vec<_> = traversal.found.into_iter().collect();
+        let locations = self.reader.locate(&found).await?;
+        for damaged in locations.iter().filter(|location| location.damaged) {
+            // It may have been marked long ago, and put right since from a backup.
+            if !self.pack_errors.contains_key(&damaged.pack) {
+                self.audit(damaged.pack).await?;
+            }
+            if let Some(error) = self.pack_errors.get(&damaged.pack) {
+                return Err(error.clone());
+            }
+        }
+        self.used_packs.extend(locations.iter().map(|location| location.pack));
+        self.live_bytes += locations.iter().map(|location| location.size).sum::<u64>();
+        self.sound.extend(found);
+        Ok(())
+    }
+}

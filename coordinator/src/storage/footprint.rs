@@ -1,0 +1,235 @@
+//! What a checkpoint amounts to once it is unpacked, and whether that fits the server's limits and the agent's sandbox.
+//!
+//! The totals in a root's link settle nearly every case at no cost. Only a checkpoint that they leave in doubt is walked.
+
+// What a restored sandbox needs of its memory. docs/limits.md says how these are checked.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::sync::Mutex;
+
+use cairn_shared::format::{Body, Digest, Entry, Kind, Link, Manifest, Node, Origin, Roots};
+use cairn_shared::sync::lock;
+use lru::LruCache;
+
+use super::{Reader, Walk};
+use crate::config::Limits;
+use crate::model::{Capacity, WorkspaceStorage};
+use crate::storage::{StorageError, StorageErrorKind};
+use crate::support::error::ErrorKind;
+use crate::support::units::Size;
+
+const BASE_BYTES: u64 = 32 << 20;
+/// The supervisor's record of a name, a folder, a hard link, and a chunk or hole.
+const NAME_BYTES: u64 = 640;
+const FOLDER_BYTES: u64 = 1024;
+const HARD_LINK_BYTES: u64 = 768;
+const PIECE_BYTES: u64 = 512;
+/// The kernel's, on tmpfs, where it cannot be dropped.
+const INODE_BYTES: u64 = 1024;
+const PAGE_BYTES: u64 = 4096;
+/// No entry costs more than this beside its content: a hard link to a symbolic link, with the longest name and text.
+const COSTLIEST_ENTRY_BYTES: u64 = 28 << 10;
+
+const REMEMBERED_ROOTS: usize = 4096;
+
+#[derive(Clone, Copy, Default)]
+struct Footprint {
+    data_bytes: i128,
+    pieces: i128,
+    /// The memory that it takes on any storage, and what tmpfs adds to that.
+    supervisor_bytes: i128,
+    tmpfs_bytes: i128,
+}
+
+/// The footprints of recent roots, counting every name of a hard link in full. A turn's follows from its parent's.
+pub struct Footprints(Mutex<LruCache<Digest, Footprint>>);
+
+impl Default for Footprints {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::unbounded()))
+    }
+}
+
+/// No checkpoint within the limits needs more chunks and holes.
+pub fn most_pieces(limits: &Limits) -> u64 {
+    limits.checkpoint_entries.saturating_mul(3).saturating_add(limits.checkpoint_size.0 / 2048 + 64)
+}
+
+pub fn too_large(key: &str, limit: impl Display) -> StorageError {
+    StorageErrorKind::TooLarge.because(format!(
+        "the checkpoint is over {key}, which is {limit}; raise it, or add what need not be kept to the agent's `exclude`"
+    ))
+}
+
+pub async fn require_within_limits(reader: &Reader, roots: &Roots) -> Result<(), StorageError> {
+    let limits = &reader.storage.limits;
+    if roots.total(|link| link.entries) > limits.checkpoint_entries {
+        return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
+    }
+    let check = |footprint: Footprint| match footprint {
+        _ if footprint.data_bytes > limits.checkpoint_size.0.into() => {
+            Err(too_large("limits.checkpoint_size", limits.checkpoint_size))
+        }
+        _ if footprint.pieces > most_pieces(limits).into() => {
+            Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries))
+        }
+        _ => Ok(()),
+    };
+    if check(Footprint::at_most(roots)).is_ok() { Ok(()) } else { check(Footprint::exactly(reader, roots).await?) }
+}
+
+/// Refuses a checkpoint that a new sandbox would run out of memory restoring. Without a `capacity`, any checkpoint passes.
+pub async fn require_restorable(
+    reader: &Reader,
+    manifest: &Manifest,
+    parent: Option<&Manifest>,
+    capacity: Option<Capacity>,
+) -> Result<(), StorageError> {
+    let Some(capacity) = capacity else { return Ok(()) };
+    let memory = |footprint: Footprint| {
+        let files = if capacity.storage == WorkspaceStorage::Tmpfs { footprint.tmpfs_bytes } else { 0 };
+        u64::try_from(i128::from(BASE_BYTES) + footprint.supervisor_bytes + files).unwrap_or(u64::MAX)
+    };
+    let roots = &manifest.roots;
+    if memory(Footprint::at_most(roots)) <= capacity.memory.0
+        || memory(Footprint::by_name(reader, roots, parent.map(|parent| &parent.roots)).await?) <= capacity.memory.0
+    {
+        return Ok(());
+    }
+    let needed = memory(Footprint::exactly(reader, roots).await?);
+    if needed <= capacity.memory.0 {
+        return Ok(());
+    }
+    let (kind, outcome) = match manifest.origin {
+        Origin::Turn => (StorageErrorKind::TurnDoesNotFit, "the turn was not kept"),
+        _ => (StorageErrorKind::ImportDoesNotFit, "no session was made"),
+    };
+    let disk = if capacity.storage == WorkspaceStorage::Tmpfs { ", set its `storage` to \"disk\"" } else { "" };
+    Err(kind.because(format!(
+        "restoring these {} files would take about {}, and the agent's `memory` is {}, so {outcome}; \
+         raise that{disk}, or exclude what need not be kept",
+        roots.total(|link| link.entries),
+        Size::mib(needed.div_ceil(1 << 20)),
+        capacity.memory
+    )))
+}
+
+impl Footprint {
+    /// From the totals alone.
+    fn at_most(roots: &Roots) -> Self {
+        let mut total = Self::default();
+        for link in roots.links() {
+            let (data_bytes, pieces) =
+                (i128::from(link.data_bytes), i128::from(link.pieces) + i128::from(link.entries));
+            total.add(
+                1,
+                Self {
+                    data_bytes,
+                    pieces: link.pieces.into(),
+                    supervisor_bytes: i128::from(link.entries) * i128::from(COSTLIEST_ENTRY_BYTES)
+                        + pieces * i128::from(PIECE_BYTES),
+                    tmpfs_bytes: data_bytes + data_bytes / 256 + i128::from(link.pieces) * i128::from(PAGE_BYTES),
+                },
+            );
+        }
+        total
+    }
+
+    /// Exact unless there are hard links. It costs what changed, if the parent's is remembered.
+    async fn by_name(reader: &Reader, roots: &Roots, parent: Option<&Roots>) -> Result<Self, StorageError> {
+        let (remembered, mut total) = (&reader.storage.footprints.0, Self::default());
+        let key = |root: &Entry| root.link().map(|link| link.digest).unwrap_or_default();
+        for (index, root) in entries(roots).into_iter().enumerate() {
+            let before = parent.map(|parent| entries(parent)[index]);
+            let known = before.and_then(|before| lock(remembered).get(&key(before)).copied());
+            let (mut walk, mut footprint) = (
+                Walk::new((reader, before.filter(|_| known.is_some())), (reader, Some(root)), b""),
+                known.unwrap_or_default(),
+            );
+            while let Some([before, after]) = walk.next_entries().await? {
+                for (times, entry) in before.iter().map(|it| (-1, it)).chain(after.iter().map(|it| (1, it))) {
+                    footprint.add(times, Self::of_name(entry));
+                    footprint.add(times, Self::of_inode(entry));
+                }
+            }
+            let mut remembered = lock(remembered);
+            remembered.put(key(root), footprint);
+            if remembered.len() > REMEMBERED_ROOTS {
+                remembered.pop_lru();
+            }
+            total.add(1, footprint);
+        }
+        Ok(total)
+    }
+
+    /// Counts each inode once.
+    async fn exactly(reader: &Reader, roots: &Roots) -> Result<Self, StorageError> {
+        let mut total = Self::default();
+        for root in entries(roots) {
+            let (mut walk, mut inodes) = (Walk::new((reader, None), (reader, Some(root)), b""), HashSet::new());
+            while let Some([_, Some(entry)]) = walk.next_entries().await? {
+                total.add(1, Self::of_name(&entry));
+                // By digest, since a key can hold 4 KiB of a symbolic link's text.
+                let digest = |key| Digest::of(Kind::Directory, &Node::Directory(vec![key]).encode());
+                if entry.inode_key().is_none_or(|key| inodes.insert(digest(key))) {
+                    total.add(1, Self::of_inode(&entry));
+                }
+            }
+        }
+        Ok(total)
+    }
+
+    /// The supervisor holds a name or a link's text up to three times, and the kernel rounds one up to twice its length.
+    fn of_name(entry: &Entry) -> Self {
+        let (name, target) =
+            (entry.name.len() as u64, if let Body::Symlink(target) = &entry.body { target.len() as u64 } else { 0 });
+        let extra = match entry.body {
+            Body::Directory(_) => FOLDER_BYTES,
+            _ if entry.link_group != 0 => HARD_LINK_BYTES + target,
+            _ => 0,
+        };
+        Self {
+            supervisor_bytes: (NAME_BYTES + extra + 3 * (name + target)).into(),
+            tmpfs_bytes: (INODE_BYTES + 2 * name).into(),
+            ..Self::default()
+        }
+    }
+
+    fn of_inode(entry: &Entry) -> Self {
+        match &entry.body {
+            Body::File(Some(content)) => Self::of_content(content),
+            // tmpfs keeps a short text in the inode.
+            Body::Symlink(target) => {
+                Self { tmpfs_bytes: if target.len() < 128 { 128 } else { PAGE_BYTES.into() }, ..Self::default() }
+            }
+            _ => Self::default(),
+        }
+    }
+
+    fn of_content(content: &Link) -> Self {
+        let (data_bytes, pieces, page) =
+            (i128::from(content.data_bytes), i128::from(content.pieces.max(1)), i128::from(PAGE_BYTES));
+        // Each run of data between holes may begin and end in the middle of a page.
+        let whole = i128::from(content.length().div_ceil(PAGE_BYTES)) * page;
+        let pages = if content.hole_bytes == 0 { whole } else { whole.min(data_bytes + (pieces + 1) * page) };
+        // The kernel's index of a file's pages takes about a 450th of their size.
+        Self {
+            data_bytes,
+            pieces,
+            supervisor_bytes: pieces * i128::from(PIECE_BYTES),
+            tmpfs_bytes: pages + pages / 256,
+        }
+    }
+
+    fn add(&mut self, times: i128, other: Self) {
+        self.data_bytes += times * other.data_bytes;
+        self.pieces += times * other.pieces;
+        self.supervisor_bytes += times * other.supervisor_bytes;
+        self.tmpfs_bytes += times * other.tmpfs_bytes;
+    }
+}
+
+fn entries(roots: &Roots) -> [&Entry; 3] {
+    [&roots.workspace, &roots.home, &roots.native]
+}

@@ -1,0 +1,86 @@
+//! What the S3 store and the AgentCore provider share: credentials, the HTTP client, and reading the SDK's errors.
+
+use std::error::Error;
+use std::time::Duration;
+
+use aws_config::environment::EnvironmentVariableRegionProvider;
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::ProfileFileRegionProvider;
+use aws_config::retry::RetryConfig;
+use aws_config::stalled_stream_protection::StalledStreamProtectionConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::SharedCredentialsProvider;
+use aws_credential_types::provider::error::CredentialsError;
+use aws_smithy_http_client::tls::Provider;
+use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
+use cairn_shared::failure::chain;
+
+use crate::support::backoff::Backoff;
+
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Whose credentials sign requests.
+#[derive(Clone)]
+pub enum Account {
+    /// The usual chain: environment, profile, web identity, container, instance.
+    Ambient,
+    /// These keys, with no look at the environment.
+    Keys { id: String, secret: String },
+}
+
+impl Account {
+    /// Settings for a client that neither retries nor gives up on a quiet stream, since its caller decides both.
+    /// Without a `region`, the usual chain is asked for one.
+    pub async fn settings(&self, region: Option<Region>) -> SdkConfig {
+        // Pinned, so that a newer SDK does not bring new timeouts or headers unnoticed.
+        let behavior = BehaviorVersion::v2026_12_14();
+        let http =
+            aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
+        let settings = match self {
+            Self::Ambient => {
+                let loader = aws_config::defaults(behavior).http_client(http);
+                region.into_iter().fold(loader, |loader, region| loader.region(region)).load().await.into_builder()
+            }
+            Self::Keys { id, secret } => {
+                SdkConfig::builder().behavior_version(behavior).http_client(http).region(region).credentials_provider(
+                    SharedCredentialsProvider::new(Credentials::new(id, secret, None, None, "keys")),
+                )
+            }
+        };
+        settings
+            .retry_config(RetryConfig::disabled())
+            .timeout_config(TimeoutConfig::disabled().to_builder().connect_timeout(CONNECT_TIMEOUT).build())
+            .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
+            .build()
+    }
+
+    /// The region in the environment or the profile. Unlike the usual chain, this asks no metadata service.
+    pub async fn local_region(&self) -> Option<Region> {
+        let Self::Ambient = self else { return None };
+        let environment = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
+        environment.or_else(ProfileFileRegionProvider::new()).region().await
+    }
+}
+
+/// For a request that got no answer: what to do about it, if trying again cannot help.
+pub fn remedy_for_unsent(error: &(dyn Error + 'static)) -> Option<&'static str> {
+    let lacks_credentials = std::iter::successors(Some(error), |&error| error.source()).any(|cause| {
+        use CredentialsError::{CredentialsNotLoaded, InvalidConfiguration};
+        matches!(cause.downcast_ref(), Some(CredentialsNotLoaded(_) | InvalidConfiguration(_)))
+    });
+    if lacks_credentials {
+        Some("give the coordinator AWS credentials, for example in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+    } else if chain(error).contains("invalid peer certificate") {
+        // Matched as text, because the `io::Error` around it hides rustls's error from `source`.
+        Some("check the endpoint's name, or name its certificate authority in SSL_CERT_FILE")
+    } else {
+        None
+    }
+}
+
+/// The pauses between attempts at an AWS call.
+pub fn backoff() -> Backoff {
+    Backoff::new(Duration::from_millis(100), Duration::from_secs(3))
+}

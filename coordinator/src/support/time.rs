@@ -1,0 +1,19 @@
+//! Times as the database keeps them.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// Milliseconds since 1970.
+pub type Millis = i64;
+
+pub fn millis(duration: Duration) -> Millis {
+    Millis::try_from(duration.as_millis()).unwrap_or(Millis::MAX)
+}
+
+/// Zero for a negative span.
+pub fn duration(span: Millis) -> Duration {
+    Duration::from_millis(u64::try_from(span).unwrap_or(0))
+}
+
+pub fn at(time: Millis) -> SystemTime {
+    UNIX_EPOCH + duration(time)
+}

@@ -1,0 +1,26 @@
+//! What a harness reports about a finished turn.
+
+/// Why a turn that completed stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StopReason {
+    /// The agent finished.
+    EndTurn,
+    /// The agent reached its `max_steps`.
+    MaxSteps,
+    /// The agent reached its `budget_usd`.
+    Budget,
+    /// A reason that a later release added, by its number in the API.
+    Unknown(i32),
+}
+
+/// The tokens that one turn used.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// Input tokens that were neither read from the model's cache nor written to it.
+    pub input_tokens: i64,
+    pub output_tokens: i64,
+    pub cache_read_tokens: i64,
+    pub cache_write_tokens: i64,
+    /// `None` if the harness reports no cost.
+    pub cost_usd: Option<f64>,
+}

@@ -1,0 +1,45 @@
+//! What a sandbox keeps from one turn to the next.
+
+use std::sync::{Arc, Mutex};
+
+use cairn_shared::format::Conversation;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::proto::supervisor::v1::Settings;
+
+use crate::checkpoint::Disk;
+use crate::gateway::Gateway;
+use crate::harness::{Harness, InstructionFiles, Prompt};
+use crate::process::Reaper;
+
+/// The parts of a sandbox that all of its turns share.
+pub struct SandboxState {
+    pub disk: Arc<Mutex<Disk>>,
+    pub reaper: Reaper,
+    pub gateway: Gateway,
+    /// The previous turn's harness, frozen, which the next turn reuses if it can.
+    pub idle_harness: Mutex<Option<RunningHarness>>,
+}
+
+/// A harness, with the settings and instruction files that it was started with.
+pub struct RunningHarness {
+    pub kind: HarnessKind,
+    pub harness: Box<dyn Harness>,
+    pub settings: Settings,
+    pub instruction_files: InstructionFiles,
+}
+
+impl RunningHarness {
+    /// Whether this harness would handle the next turn exactly as a newly started one would.
+    pub fn is_reusable(
+        &self,
+        settings: &Settings,
+        instruction_files: &InstructionFiles,
+        conversation: Option<&Conversation>,
+        prompt: &Prompt,
+    ) -> bool {
+        self.settings == *settings
+            && self.instruction_files == *instruction_files
+            && conversation.is_some_and(|wanted| wanted.native_id == self.harness.conversation().native_id)
+            && self.harness.can_take(prompt)
+    }
+}

@@ -132,7 +132,8 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.state.send_if_modified(|state| !state.released.contains(&self.name) && state.hung_up.insert(self.name.clone()));
+        self.state
+            .send_if_modified(|state| !state.released.contains(&self.name) && state.hung_up.insert(self.name.clone()));
     }
 }
 

@@ -136,7 +136,7 @@ async fn each_piece_is_passed_on_at_once_and_a_cut_answer_looks_cut() {
 }
 
 #[tokio::test]
-async fn the_model_is_hung_up_on_when_the_run_ends() {
+async fn dropping_a_sandboxs_connection_closes_the_one_to_the_model() {
     let (server, pieces) = streaming().await;
     let (inside, outside) = tokio::io::duplex(1024);
     let serving = tokio::spawn(claude(&server).route.serve(outside));

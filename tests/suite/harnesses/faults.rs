@@ -2,6 +2,7 @@
 
 use cairn_tests::rig::v1::ListCheckpointsRequest;
 use cairn_tests::rig::{Rig, Setup};
+use serde_json::json;
 
 use super::{ALL, CLIS, assert_has, execute, recall, run};
 
@@ -34,6 +35,33 @@ async fn a_model_error_fails_the_run_and_stays_out_of_the_history() {
         }
         assert_eq!(recall(&rig, harness, harness).await, ["first"]);
     }
+    rig.finish().await;
+}
+
+/// A model goes on generating, and billing, for as long as its connection is open.
+#[tokio::test]
+async fn the_model_is_hung_up_on_when_the_run_ends() {
+    let rig = Rig::start().await;
+
+    // The run completes while a process that it left behind is still reading an answer.
+    let request = json!({ "stream": true, "messages": [{ "role": "user", "content": "HOLD: background" }] });
+    let ask = format!("curl -sN $HTTP_PROXY/anthropic/v1/messages --json '{request}'");
+    let command = format!("setsid {ask} &>/tmp/answer & until [ -s /tmp/answer ]; do sleep 0.05; done");
+    let watch = rig.begin("claude", "s", &format!("RUN: {command}\nSAY: done\nHOLD: last")).await;
+    rig.model.held("background").await;
+    rig.model.release("last");
+    assert!(watch.end().await.completed().run.left_processes.concat().contains("curl"));
+    rig.model.hung_up("background").await;
+
+    // The run is cancelled in the middle of an answer. Removing the sandbox would also close the connection, so the
+    // removal is held back.
+    let watch = rig.begin("claude", "s", "HOLD: cancelled").await;
+    rig.model.held("cancelled").await;
+    rig.arm("before_destroy", "hold");
+    rig.cancel(&watch.run).await;
+    rig.reached("before_destroy").await;
+    rig.model.hung_up("cancelled").await;
+    rig.release("before_destroy");
     rig.finish().await;
 }
 

@@ -2,20 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use cairn::config::{Agent, Config, McpServer, Repository, Tls};
+use cairn::config::{AgentFile, Config, McpServerFile, RepositoryFile, Tls};
 use cairn_shared::Reason;
-use cairn_tests::files::files;
 use serde_json::{Value, json};
 
-fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
-}
-
-fn files_of_type(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    files(folder).into_iter().filter(|path| path.extension().is_some_and(|its| its == extension)).collect()
-}
+use super::root;
 
 /// The table rows of a page that begin with a lower-case name in backticks: the name, and the other cells.
 fn rows(page: &str) -> Vec<(String, Vec<String>)> {
@@ -43,9 +36,12 @@ fn every_key_is_documented_with_its_true_default() {
             None => vec![prefix.trim_end_matches('.').to_owned()],
         }
     }
-    let server = keys("", &json!(Config { tls: Some(Tls::default()), ..Config::default() }));
-    let mut agent = json!(Agent::default());
-    (agent["repository"], agent["mcp_servers"]) = (json!(Repository::default()), json!({"NAME": McpServer::default()}));
+    let mut server = json!(Config::default());
+    server["tls"] = json!(Tls::default());
+    let server = keys("", &server);
+    let mut agent = json!(AgentFile::default());
+    (agent["repository"], agent["mcp_servers"]) =
+        (json!(RepositoryFile::default()), json!({"NAME": McpServerFile::default()}));
     let agent = keys("", &agent);
     let rows = rows("configuration.md");
     let documented: BTreeSet<_> = rows.iter().map(|(name, _)| name).collect();
@@ -56,29 +52,6 @@ fn every_key_is_documented_with_its_true_default() {
         if let Some(default) = cells[0].strip_prefix('`').and_then(|cell| cell.strip_suffix('`')) {
             let table = if agent.contains(key) { "agents.claude." } else { "" };
             assert_eq!(parse(&format!("{table}{key} = {default}")), parse(""), "{key}");
-        }
-    }
-}
-
-#[test]
-fn links_lead_somewhere_and_named_tests_exist() {
-    let sources = ["tests", "coordinator", "supervisor", "shared"]
-        .into_iter()
-        .flat_map(|it| files_of_type(&root().join(it), "rs"));
-    let code: String = sources.map(|path| fs::read_to_string(path).unwrap()).collect();
-    for page in files_of_type(&root().join("docs"), "md").into_iter().chain([root().join("README.md")]) {
-        let text = fs::read_to_string(&page).unwrap();
-        for target in text.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next()) {
-            assert!(
-                target.contains("://") || page.with_file_name(target).exists(),
-                "{} links to {target}",
-                page.display()
-            );
-        }
-        let is_test_name =
-            |word: &&str| word.matches('_').count() >= 4 && word.bytes().all(|b| b.is_ascii_lowercase() || b == b'_');
-        for test in text.split('`').filter_map(|quoted| quoted.rsplit("::").next()).filter(is_test_name) {
-            assert!(code.contains(test), "{} names {test}", page.display());
         }
     }
 }

@@ -2,10 +2,28 @@ CARGO ?= cargo
 # The last release.
 RELEASE = fad5eef
 SUITE = $(CARGO) test --locked --workspace --test suite --
-# A test's containers and servers keep about one core busy.
-export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 1)))
+# Most tests keep one core busy, and the others wait for a lease or a timeout.
+export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
 
-.PHONY: build image demo test test-upgrade properties lint chaos bench dist test-agentcore tools debug
+# The black-box tests of `make quick`, each a module or a test's full name: the docs, the layers and the parts that need
+# no container, then one short scenario for each main path through the server.
+QUICK = \
+	service::architecture:: service::links:: service::manual:: \
+	gateway::guard:: gateway::model:: gateway::repository:: gateway::web_fetch::it_speaks_mcp \
+	stores::cache:: stores::local:: checkpoints::hostile::crafted_trees_are_refused \
+	disk::a_turn_reads_and_sends_only_its_edit cli::connection:: \
+	agentcore::turns::both_clis_survive_a_cut_in_the_middle_of_a_model_response \
+	checkpoints::collection::a_repack_that_fails_holds_up_no_deletion \
+	checkpoints::fixture::version_1_opens_and_goes_on \
+	cli::commands::a_schedule_is_added_edited_triggered_and_removed \
+	cli::commands::a_session_is_started_from_a_folder_then_listed_forked_rewound_and_removed \
+	files::browsing::any_turn_can_be_listed_and_read_with_no_sandbox \
+	replicas::queue::any_replica_cancels_and_the_session_goes_on \
+	replicas::takeover::a_restarted_server_goes_on_with_its_turn_and_its_queue \
+	service::access::every_rpc_is_guarded \
+	supervisor::an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels
+
+.PHONY: build image demo quick test test-long test-upgrade properties lint chaos bench dist test-agentcore tools debug
 
 build: ## target/release/cairn and its supervisor
 	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
@@ -17,8 +35,19 @@ demo: image ## Real Claude Code and Codex turns against a scripted model
 	$(CARGO) build --locked --workspace --release --bin cairn-scripted-model
 	scripts/demo.sh target/release
 
+quick: tools debug ## The unit tests and a few black-box tests, in under a minute
+	@tests=$$($(SUITE) --list) && for name in $(QUICK); do \
+		case "$$tests" in *"$$name"*) ;; *) echo "QUICK names $$name, which matches no test" >&2; exit 1 ;; esac; \
+	done
+	$(CARGO) test --locked --workspace --lib --quiet
+	@$(SUITE) --quiet $(QUICK)
+
 test: tools debug ## Every test
 	$(CARGO) test --locked --workspace --no-fail-fast
+
+test-long: tools debug ## The long forms of the tests that `make test` runs with fewer turns
+	CAIRN_TEST_TURNS=1000 CAIRN_CHAOS_TURNS=60 CAIRN_CHAOS_FAULTS=12 \
+	$(SUITE) many_turns_leave_few_packs_and_little_waste chaos
 
 test-upgrade: tools debug ## The last release's binaries and image beside today's
 	release=$$(scripts/build-release.sh $(RELEASE)) && \

@@ -1,6 +1,18 @@
-//! Looks at containers from outside, with Docker's own client.
+//! Looks at containers from outside.
+//!
+//! What tests ask often goes straight to Docker's API, since starting the `docker` command costs about 30 ms of CPU.
 
+use std::collections::HashMap;
+
+use bollard::Docker;
+use bollard::errors::Error;
+use bollard::query_parameters::{
+    ListContainersOptions, ListVolumesOptions, RemoveContainerOptions, RemoveVolumeOptions,
+};
+use futures::future::join_all;
 use tokio::process::Command;
+
+const CALL_TIMEOUT_SECONDS: u64 = 120;
 
 /// The path of the socket that the replicas under test use.
 pub fn socket() -> String {
@@ -17,36 +29,52 @@ pub async fn run(arguments: &[&str]) -> String {
 /// The container may already be on its way out.
 pub async fn remove(id: &str) {
     let gone = async || {
-        let output = Command::new("docker").args(["rm", "--force", id]).output().await.unwrap();
-        output.status.success() || String::from_utf8_lossy(&output.stderr).contains("No such container")
+        matches!(try_remove(id).await, Ok(()) | Err(Error::DockerResponseServerError { status_code: 404, .. }))
     };
     super::until("the container to be removed", gone).await;
 }
 
 pub async fn is_paused(id: &str) -> bool {
-    run(&["inspect", "--format", "{{.State.Paused}}", id]).await == "true"
+    api().inspect_container(id, None).await.unwrap().state.unwrap().paused.unwrap()
 }
 
-pub(super) async fn list(command: &[&str], deployment: &str) -> Vec<String> {
-    run(&listing(command, &label(deployment))).await.lines().map(str::to_owned).collect()
+/// The ids of a deployment's containers: all of them, or those with this status.
+pub(super) async fn containers(deployment: &str, status: Option<&str>) -> Result<Vec<String>, Error> {
+    let mut filters = label_filter(deployment);
+    filters.extend(status.map(|status| ("status".to_owned(), vec![status.to_owned()])));
+    let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
+    Ok(api().list_containers(Some(options)).await?.into_iter().filter_map(|container| container.id).collect())
 }
 
+/// The names of a deployment's volumes, sorted.
+pub(super) async fn volumes(deployment: &str) -> Result<Vec<String>, Error> {
+    let listed = api().list_volumes(Some(ListVolumesOptions { filters: Some(label_filter(deployment)) })).await?;
+    let mut names: Vec<_> = listed.volumes.into_iter().flatten().map(|volume| volume.name).collect();
+    names.sort();
+    Ok(names)
+}
+
+/// Removes what it can of a deployment's containers and volumes. It blocks, so that `drop` can call it.
 pub(super) fn remove_deployment(deployment: &str) {
-    let docker = |arguments: &[&str]| std::process::Command::new("docker").args(arguments).output();
-    for (list, remove) in [(&["ps"][..], &["rm", "--force"][..]), (&["volume", "ls"], &["volume", "rm"])] {
-        let ids = docker(&listing(list, &label(deployment))).map(|output| output.stdout).unwrap_or_default();
-        let ids = String::from_utf8_lossy(&ids);
-        if !ids.is_empty() {
-            let _ = docker(&[remove, &ids.lines().collect::<Vec<_>>()].concat());
+    let remove_all = async {
+        join_all(containers(deployment, None).await.unwrap_or_default().iter().map(|id| try_remove(id))).await;
+        for name in volumes(deployment).await.unwrap_or_default() {
+            let _ = api().remove_volume(&name, None::<RemoveVolumeOptions>).await;
         }
-    }
+    };
+    // The calling thread already runs a Tokio runtime, and so cannot block on another.
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    std::thread::scope(|scope| drop(scope.spawn(|| runtime().block_on(remove_all)).join()));
 }
 
-fn label(deployment: &str) -> String {
-    format!("label=cairn.deployment={deployment}")
+async fn try_remove(id: &str) -> Result<(), Error> {
+    api().remove_container(id, Some(RemoveContainerOptions { force: true, ..Default::default() })).await
 }
 
-fn listing<'a>(command: &[&'a str], label: &'a str) -> Vec<&'a str> {
-    let all: &[&str] = if command == ["ps"] { &["--all"] } else { &[] };
-    [command, all, &["--quiet", "--filter", label]].concat()
+fn api() -> Docker {
+    Docker::connect_with_unix(&socket(), CALL_TIMEOUT_SECONDS, bollard::API_DEFAULT_VERSION).expect("Docker is running")
+}
+
+fn label_filter(deployment: &str) -> HashMap<String, Vec<String>> {
+    HashMap::from([("label".to_owned(), vec![format!("cairn.deployment={deployment}")])])
 }

@@ -28,7 +28,7 @@ pub const OPENAI_KEY: &str = "sk-dummy-openai-key-for-tests";
 /// Only a test that is going to fail waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 /// A shell command that waits for [`Rig::open_gate`].
-pub const GATE: &str = "timeout 600 sh -c 'until rm /tmp/gate 2>/dev/null; do sleep 0.05; done'";
+pub const GATE: &str = "timeout 600 sh -c 'until [ -e /tmp/gate ]; do sleep 0.1; done; rm /tmp/gate'";
 
 /// The configuration and the whole environment of a replica.
 #[derive(Clone)]
@@ -198,11 +198,11 @@ impl Rig {
 
     /// The ids of this deployment's containers.
     pub async fn containers(&self) -> Vec<String> {
-        docker::list(&["ps"], &self.deployment).await
+        docker::containers(&self.deployment, None).await.unwrap()
     }
 
     pub async fn volumes(&self) -> Vec<String> {
-        docker::list(&["volume", "ls"], &self.deployment).await
+        docker::volumes(&self.deployment).await.unwrap()
     }
 
     /// The deployment's only container, once it has only one.
@@ -242,7 +242,7 @@ impl Rig {
     }
 
     async fn running_containers(&self) -> Vec<String> {
-        docker::list(&["ps", "--filter", "status=running"], &self.deployment).await
+        docker::containers(&self.deployment, Some("running")).await.unwrap()
     }
 
     /// What all replicas have logged so far, dead ones too.
@@ -308,18 +308,25 @@ impl DerefMut for Rig {
 
 /// Waits until `probe` has something.
 pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let give_up = tokio::time::Instant::now() + PATIENCE;
+    let began = tokio::time::Instant::now();
     loop {
         if let Some(found) = probe().await {
             return found;
         }
-        assert!(tokio::time::Instant::now() < give_up, "gave up waiting for {what}");
-        tokio::time::sleep(Duration::from_millis(40)).await;
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        // A short wait ends promptly, and a long one takes little CPU from other tests.
+        tokio::time::sleep((began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(150))).await;
     }
 }
 
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     eventually(what, async || holds().await.then_some(())).await;
+}
+
+/// A number from the environment. Make targets use these to ask for the long form of a test.
+pub fn setting<T: std::str::FromStr>(variable: &str, default: T) -> T {
+    let parse = |value: String| value.parse().unwrap_or_else(|_| panic!("{variable} must be a number"));
+    std::env::var(variable).map_or(default, parse)
 }
 
 fn merge(base: &mut Table, over: Table) {

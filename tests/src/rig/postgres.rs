@@ -1,11 +1,13 @@
-//! A private Postgres server on loopback, with its usual durability.
+//! A private Postgres server on loopback.
 
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
+use tokio::sync::OnceCell;
 
 use super::{tool, until};
 
@@ -20,15 +22,11 @@ pub struct Postgres {
 
 impl Postgres {
     pub async fn start() -> Self {
-        let folder = TempDir::with_prefix("cairn-postgres-").unwrap();
-        if geteuid().is_root() {
-            std::os::unix::fs::chown(folder.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-        }
+        let folder = new_folder();
+        let mut cluster = tar::Archive::new(empty_cluster().await);
+        cluster.set_preserve_ownerships(geteuid().is_root());
+        cluster.unpack(folder.path()).unwrap();
         let mut postgres = Self { folder, port: super::replica::free_port(), server: None };
-        let mut initdb = postgres.command("initdb");
-        initdb.args(["--no-sync", "--auth=trust", "--username=cairn", "--encoding=UTF8", "--no-locale"]);
-        let made = tokio::process::Command::from(initdb).output().await.unwrap();
-        assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
         postgres.resume().await;
         postgres
     }
@@ -61,19 +59,14 @@ impl Postgres {
     }
 
     pub async fn resume(&mut self) {
-        let mut server = self.command("postgres");
+        let mut server = command("postgres", self.folder.path());
         server.args(["-p", &self.port.to_string(), "-h", "127.0.0.1", "-k", "", "-N", "200"]).stderr(Stdio::null());
+        // Tests crash processes but never the kernel, so `fsync` changes nothing for them. The benchmark must pay for it.
+        if !cfg!(feature = "bench") {
+            server.args(["-c", "fsync=off"]);
+        }
         self.server = Some(server.spawn().unwrap());
         until("Postgres to start", async || PgConnection::connect(&self.url()).await.is_ok()).await;
-    }
-
-    fn command(&self, program: &str) -> Command {
-        let mut command = Command::new(tool("initdb").canonicalize().unwrap().with_file_name(program));
-        command.env_clear().arg("-D").arg(self.folder.path().join("data")).current_dir(self.folder.path());
-        if geteuid().is_root() {
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        command
     }
 }
 
@@ -81,4 +74,39 @@ impl Drop for Postgres {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// A tar archive of the `data` folder that `initdb` makes. Unpacking it is much quicker than running `initdb` again.
+async fn empty_cluster() -> &'static [u8] {
+    static ARCHIVE: OnceCell<Vec<u8>> = OnceCell::const_new();
+    let make = async || {
+        let folder = new_folder();
+        let mut initdb = command("initdb", folder.path());
+        initdb.args(["--no-sync", "--auth=trust", "--username=cairn", "--encoding=UTF8", "--no-locale"]);
+        let made = tokio::process::Command::from(initdb).output().await.unwrap();
+        assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
+        let mut archive = tar::Builder::new(Vec::new());
+        archive.append_dir_all("data", folder.path().join("data")).unwrap();
+        archive.into_inner().unwrap()
+    };
+    ARCHIVE.get_or_init(make).await
+}
+
+/// A temporary folder that belongs to the user that Postgres runs as.
+fn new_folder() -> TempDir {
+    let folder = TempDir::with_prefix("cairn-postgres-").unwrap();
+    if geteuid().is_root() {
+        std::os::unix::fs::chown(folder.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+    folder
+}
+
+/// One of Postgres's programs, set to work on `data` in `folder`.
+fn command(program: &str, folder: &Path) -> Command {
+    let mut command = Command::new(tool("initdb").canonicalize().unwrap().with_file_name(program));
+    command.env_clear().arg("-D").arg(folder.join("data")).current_dir(folder);
+    if geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command
 }

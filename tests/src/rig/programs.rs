@@ -7,6 +7,8 @@ use sha2::{Digest, Sha256};
 use tokio::process::Command;
 use tokio::sync::OnceCell;
 
+use crate::files::files;
+
 /// `cairn` or `cairn-supervisor`, from `CAIRN_TEST_BINARIES` or else from the build that made this program.
 pub fn binary(name: &str) -> PathBuf {
     let built =
@@ -33,11 +35,17 @@ pub async fn image() -> &'static str {
     IMAGE.get_or_init(async || build_image(&binary("cairn")).await).await
 }
 
-/// Builds the image of this `cairn` and the supervisor beside it, and returns its tag.
+/// Returns the tag of the image of this `cairn` and the supervisor beside it. The tag is a hash of the supervisor and
+/// the recipe, so an image from an earlier test run is used again.
 pub async fn build_image(cairn: &Path) -> String {
-    let supervisor = Sha256::digest(std::fs::read(cairn.with_file_name("cairn-supervisor")).unwrap());
-    let tag = format!("cairn-test:{}", hex::encode(&supervisor[..8]));
-    let built = Command::new(cairn).args(["image", "build", "--tag", &tag]).output().await.unwrap();
-    assert!(built.status.success(), "cannot build the image: {}", String::from_utf8_lossy(&built.stderr));
+    let mut inputs = files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../images"));
+    inputs.sort();
+    inputs.push(cairn.with_file_name("cairn-supervisor"));
+    let hash = inputs.iter().fold(Sha256::new(), |hash, path| hash.chain_update(std::fs::read(path).unwrap()));
+    let tag = format!("cairn-test:{}", hex::encode(&hash.finalize()[..8]));
+    if super::docker::run(&["images", "--quiet", &tag]).await.is_empty() {
+        let built = Command::new(cairn).args(["image", "build", "--tag", &tag]).output().await.unwrap();
+        assert!(built.status.success(), "cannot build the image: {}", String::from_utf8_lossy(&built.stderr));
+    }
     tag
 }

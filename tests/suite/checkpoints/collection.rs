@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use cairn_tests::rig::v1::{CollectGarbageRequest, ExportCheckpointRequest, ReadFileRequest};
-use cairn_tests::rig::{Client, Rig, Setup, TOKEN, submission, until};
+use cairn_tests::rig::{Client, Rig, Setup, TOKEN, setting, submission, until};
 use futures::future::join_all;
 use prost::Message;
 
@@ -124,25 +124,34 @@ async fn a_collector_can_crash_at_every_step() {
     rig.finish().await;
 }
 
+/// `make test-long` takes 1,000 turns.
 #[tokio::test]
-async fn a_thousand_turns_leave_few_packs_and_little_waste() {
-    let rig =
-        Setup::default().config("gc_delay = '0s'\ngc_interval = '2s'\nlimits.queued_per_session = 1000").start().await;
+async fn many_turns_leave_few_packs_and_little_waste() {
+    let turns = setting("CAIRN_TEST_TURNS", 100);
+    let kept = turns / 10;
+    let rig = Setup::default()
+        .config("gc_delay = '0s'\ngc_interval = '1s'")
+        .config(&format!("limits.queued_per_session = {turns}\nagents.shell.keep_checkpoints = {kept}"))
+        .start()
+        .await;
+    // Every turn's pack has a file that stays, so only repacking can reduce the number of packs.
     let script = "n=$(ls | wc -l); head -c 2000 /dev/urandom | tee scratch | base64 > file-$n";
-    for _ in 0..999 {
-        rig.submit(submission("shell", "s", script)).await.unwrap();
+    let mut runs = Vec::new();
+    for _ in 0..turns {
+        runs.push(rig.submit(submission("shell", "s", script)).await.unwrap());
     }
-    for left in (0..900).step_by(100).rev() {
-        until("the queue to shorten", async || rig.session("s").await.unfinished_runs <= left).await;
+    // In steps, because each wait has a time limit.
+    for run in runs.iter().step_by(50) {
+        rig.watch(run).await.end().await.completed();
     }
-    assert_eq!(rig.turn("shell", "s", script).await.checkpoint().turn, 1000);
+    assert_eq!(rig.watch(runs.last().unwrap()).await.end().await.checkpoint().turn, turns);
     assert!(rig.log().contains("collected garbage"), "a busy session starved the collector");
     until("a last collection", async || rig.collect(false).await.busy_lineages == 0).await;
     let (_, live) = rig.check(true).await;
-    assert!(live.checkpoints == 100 && live.packs < 20, "{live:?}");
+    assert!(live.checkpoints == kept && live.packs < 20, "{live:?}");
     assert!(store_bytes(&rig) < 2 * live.live_bytes.unsigned_abs(), "{} for {live:?}", store_bytes(&rig));
     rig.stop("s").await;
-    assert_eq!(rig.shell("s", "ls file-* | wc -l").await, "1000");
+    assert_eq!(rig.shell("s", "ls file-* | wc -l").await, turns.to_string());
     rig.finish().await;
 }
 

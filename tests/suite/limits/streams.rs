@@ -3,9 +3,10 @@
 use cairn_shared::Failure;
 use cairn_tests::hostile::stalled_import;
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, PATIENCE, Rig, TOKEN};
+use cairn_tests::rig::{Client, PATIENCE, Rig};
 use futures::future::{join_all, select_all};
 use tokio::time::timeout;
+use tonic::transport::Channel;
 
 #[tokio::test]
 async fn imports_that_send_nothing_hold_no_thread_and_stop_nothing() {
@@ -28,12 +29,15 @@ async fn imports_that_send_nothing_hold_no_thread_and_stop_nothing() {
 
 #[tokio::test]
 async fn a_download_that_stands_still_gives_way_only_when_another_waits() {
-    const SIZE: usize = 64 << 20;
+    // Several times what the server queues for a client whose flow-control window is full.
+    const SIZE: usize = 6 << 20;
     let rig = Rig::start().await;
-    rig.shell("s", "truncate -s 64M large; echo text > small").await;
+    rig.shell("s", &format!("truncate -s {SIZE} large; echo text > small")).await;
     let stall = async || {
         let request = ReadFileRequest { checkpoint: "s".into(), path: "large".into(), ..Default::default() };
-        let mut pieces = Client::new(rig.address, TOKEN).checkpoints().read_file(request).await.unwrap().into_inner();
+        let mut client = Client::clone(&rig);
+        client.channel = Channel::from_shared(rig.url()).unwrap().initial_stream_window_size(256 << 10).connect_lazy();
+        let mut pieces = client.checkpoints().read_file(request).await.unwrap().into_inner();
         (pieces.message().await.unwrap().unwrap().data.len(), pieces)
     };
     let stalled = join_all((0..64).map(|_| stall())).await;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use cairn_tests::hostile::{branching_schema, deep_schema, silent_connections, stalled_import};
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, Replica, Rig, Setup, docker, eventually, submission, until};
+use cairn_tests::rig::{Client, Replica, Rig, Setup, docker, eventually, setting, submission, until};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -41,14 +41,11 @@ struct Scene {
     is_over: Cell<bool>,
 }
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
-}
-
 #[tokio::test]
 async fn sessions_hold_exactly_their_completed_runs() {
     let seed = setting("CAIRN_CHAOS_SEED", 1);
-    let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 60), setting("CAIRN_CHAOS_FAULTS", 12));
+    // By default each kind of fault comes once. `make chaos` adds many more, in random order.
+    let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 30), setting("CAIRN_CHAOS_FAULTS", FAULTS.len() as u64));
     let config = "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\nagents.shell.keep_checkpoints = 5";
     let mut rig = Setup::postgres().config(config).start().await;
     let token = rig.token_for("hostile").await;

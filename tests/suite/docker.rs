@@ -4,14 +4,16 @@ use std::fs;
 
 use bollard::models::{ContainerCreateBody, HostConfig};
 use bollard::query_parameters::CreateContainerOptions;
-use cairn::config::{Agent, DockerConfig};
-use cairn::provider::docker::Docker;
-use cairn::provider::{Condition, Provider};
+use cairn::config::DockerConfig;
+use cairn::model::WorkspaceStorage;
+use cairn::sandbox::SandboxErrorKind;
+use cairn::sandbox::provider::docker::Docker;
+use cairn::sandbox::provider::{Condition, Provider};
 use cairn_shared::Reason;
 use cairn_tests::rig::{self, Setup, docker};
 use uuid::Uuid;
 
-use crate::providers::Record;
+use crate::providers::{Record, on_docker};
 
 const SUPERVISOR: &str = "/usr/local/bin/cairn-supervisor";
 
@@ -80,12 +82,11 @@ async fn the_agent_is_confined_whatever_its_image_declares() {
 /// A container that is already there under the sandbox's name stands for a daemon that did not do as it was asked.
 #[tokio::test]
 async fn a_container_that_lacks_any_protection_is_never_started() {
-    let mut agent = Agent::default();
-    agent.image = rig::image().await.to_owned();
+    let settings = on_docker(WorkspaceStorage::Tmpfs).await;
     let provider = Docker::new(&DockerConfig::default(), &Uuid::new_v4().simple().to_string());
     let api = bollard::Docker::connect_with_defaults().unwrap();
-    let sound = Record::new(&provider, &agent).await.unwrap();
-    let created = sound.create(&provider, &agent).await;
+    let sound = Record::new(&provider, &settings).await.unwrap();
+    let created = sound.create(&provider, &settings).await;
     let model = api.inspect_container(&format!("cairn-{}", sound.address.id), None).await;
     provider.destroy(&sound.address).await.unwrap();
     let (_, model) = (created.unwrap(), model.unwrap());
@@ -113,14 +114,14 @@ async fn a_container_that_lacks_any_protection_is_never_started() {
         let mut container = serde_json::from_value(serde_json::to_value(&model.config).unwrap()).unwrap();
         let mut host = model.host_config.clone().unwrap();
         weaken(&mut container, &mut host);
-        let record = Record::new(&provider, &agent).await.unwrap();
+        let record = Record::new(&provider, &settings).await.unwrap();
         let name = format!("cairn-{}", record.address.id);
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         api.create_container(Some(options), ContainerCreateBody { host_config: Some(host), ..container })
             .await
             .unwrap();
 
-        let outcome = record.create(&provider, &agent).await;
+        let outcome = record.create(&provider, &settings).await;
         let state = api.inspect_container(&name, None).await.map(|found| found.state.unwrap().status.unwrap());
         provider.destroy(&record.address).await.unwrap();
         let failure = outcome.unwrap_err();
@@ -131,19 +132,18 @@ async fn a_container_that_lacks_any_protection_is_never_started() {
 
 #[tokio::test]
 async fn volumes_that_outlive_their_container_are_found_and_removed() {
-    let mut agent = Agent::default();
-    (agent.image, agent.storage) = (rig::image().await.to_owned(), cairn::config::Storage::Disk);
+    let settings = on_docker(WorkspaceStorage::Disk).await;
     let [ours, theirs] = [(); 2].map(|()| Docker::new(&DockerConfig::default(), &Uuid::new_v4().simple().to_string()));
-    let record = Record::new(&ours, &agent).await.unwrap();
-    record.create(&ours, &agent).await.unwrap();
+    let record = Record::new(&ours, &settings).await.unwrap();
+    record.create(&ours, &settings).await.unwrap();
     docker::remove(&format!("cairn-{}", record.address.id)).await;
 
     let (listed, foreign) = (ours.list().await.unwrap(), theirs.list().await.unwrap());
     ours.destroy(&record.address).await.unwrap();
     assert_eq!(listed.iter().map(|address| &address.id).collect::<Vec<_>>(), [&record.address.id]);
     assert_eq!((foreign, ours.list().await.unwrap()), (vec![], vec![]));
-    assert_eq!(ours.condition(&record.address).await, Ok(Condition::Gone { out_of_memory: false }));
-    assert_eq!(ours.resume(&record.address).await.unwrap_err().reason, Reason::SandboxLost);
+    assert_eq!(ours.condition(&record.address).await.unwrap(), Condition::Gone { out_of_memory: false });
+    assert_eq!(ours.resume(&record.address).await.unwrap_err().kind, SandboxErrorKind::Lost);
 }
 
 #[tokio::test]

@@ -3,15 +3,17 @@
 use std::env;
 
 use anyhow::{Context, Result};
-use cairn::config::{Agent, AgentCoreConfig, DockerConfig};
-use cairn::provider::agentcore::AgentCore;
-use cairn::provider::docker::Docker;
-use cairn::provider::{Address, Condition, Pipe, Provider};
-use cairn_shared::harness::HarnessKind;
+use cairn::config::{AgentCoreConfig, AgentFile, DockerConfig};
+use cairn::model::{Address, ProviderSettings, WorkspaceStorage};
+use cairn::sandbox::SandboxErrorKind;
+use cairn::sandbox::provider::agentcore::AgentCore;
+use cairn::sandbox::provider::docker::Docker;
+use cairn::sandbox::provider::{Condition, Provider};
+use cairn::support::Pipe;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorServiceClient;
 use cairn_shared::proto::supervisor::v1::{Claim, PingRequest, ReadEventsRequest};
-use cairn_shared::{Failure, Reason, handshake};
+use cairn_shared::{Failure, handshake};
 use cairn_tests::agentcore::{Emulator, Event, RUNTIME_ARN, on_runtime};
 use cairn_tests::{rig, s3};
 use futures::FutureExt;
@@ -19,6 +21,11 @@ use futures::future::try_join_all;
 use hyper_util::rt::TokioIo;
 use tonic::transport::{Channel, Endpoint};
 use uuid::Uuid;
+
+/// The default settings of a Docker sandbox of the test image.
+pub async fn on_docker(storage: WorkspaceStorage) -> ProviderSettings {
+    AgentFile { image: rig::image().await.to_owned(), storage, ..AgentFile::default() }.parse().unwrap().provider
+}
 
 /// What a coordinator records before it creates a sandbox.
 pub struct Record {
@@ -28,9 +35,9 @@ pub struct Record {
 }
 
 impl Record {
-    pub async fn new(provider: &dyn Provider, agent: &Agent) -> Result<Self> {
-        let (locator, identity) = (provider.blueprint(agent).await?.locator, Identity::generate()?);
-        let address = Address { provider: agent.provider, id: Uuid::new_v4().simple().to_string(), locator };
+    pub async fn new(provider: &dyn Provider, settings: &ProviderSettings) -> Result<Self> {
+        let (locator, identity) = (provider.blueprint(settings).await?.locator, Identity::generate()?);
+        let address = Address { provider: settings.kind(), id: Uuid::new_v4().simple().to_string(), locator };
         let claim = Claim {
             version: handshake::VERSION.into(),
             nonce: Uuid::new_v4().as_bytes().to_vec(),
@@ -41,8 +48,8 @@ impl Record {
     }
 
     /// Returns the supervisor's certificate.
-    pub async fn create(&self, provider: &dyn Provider, agent: &Agent) -> Result<Vec<u8>, Failure> {
-        Ok(provider.create(&self.address, agent, &self.claim).await?.0.server_certificate)
+    pub async fn create(&self, provider: &dyn Provider, settings: &ProviderSettings) -> Result<Vec<u8>, Failure> {
+        Ok(provider.create(&self.address, settings, &self.claim).await?.0.server_certificate)
     }
 
     pub async fn call(&self, pipe: Box<dyn Pipe>, certificate: &[u8]) -> Result<SupervisorServiceClient<Channel>> {
@@ -66,31 +73,36 @@ pub async fn connect(
 const PING: PingRequest = PingRequest { epoch: 1 };
 
 /// `peer` is the same provider in another replica.
-async fn contract(provider: &dyn Provider, peer: &dyn Provider, agent: &Agent) -> Result<()> {
-    let records = [Record::new(provider, agent).await?, Record::new(provider, agent).await?];
-    let outcome = std::panic::AssertUnwindSafe(exercise(provider, peer, agent, &records)).catch_unwind().await;
+async fn contract(provider: &dyn Provider, peer: &dyn Provider, settings: &ProviderSettings) -> Result<()> {
+    let records = [Record::new(provider, settings).await?, Record::new(provider, settings).await?];
+    let outcome = std::panic::AssertUnwindSafe(exercise(provider, peer, settings, &records)).catch_unwind().await;
     try_join_all(records.iter().map(|record| provider.destroy(&record.address))).await?;
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-async fn exercise(provider: &dyn Provider, peer: &dyn Provider, agent: &Agent, records: &[Record; 2]) -> Result<()> {
+async fn exercise(
+    provider: &dyn Provider,
+    peer: &dyn Provider,
+    settings: &ProviderSettings,
+    records: &[Record; 2],
+) -> Result<()> {
     let [ours, neighbour] = records;
     let address = &ours.address;
     assert_eq!(provider.place().await?, peer.place().await?);
-    assert_eq!(provider.blueprint(agent).await?, peer.blueprint(agent).await?);
+    assert_eq!(provider.blueprint(settings).await?, peer.blueprint(settings).await?);
     provider.destroy(address).await.context("destroying what was never made")?;
 
-    let (reply, pipe) = provider.create(address, agent, &ours.claim).await?;
+    let (reply, pipe) = provider.create(address, settings, &ours.claim).await?;
     let certificate = reply.server_certificate;
     if let Some(pipe) = pipe {
         ours.call(pipe, &certificate).await?;
     }
-    let neighbours_certificate = neighbour.create(provider, agent).await?;
+    let neighbours_certificate = neighbour.create(provider, settings).await?;
     assert_ne!(certificate, neighbours_certificate);
 
     // The first claim wins, and repeating it is harmless.
-    assert!(peer.create(address, agent, &neighbour.claim).await.is_err());
-    assert_eq!(ours.create(peer, agent).await?, certificate);
+    assert!(peer.create(address, settings, &neighbour.claim).await.is_err());
+    assert_eq!(ours.create(peer, settings).await?, certificate);
     assert!(neighbour.call(provider.connect(address).await?, &certificate).await.is_err());
     assert!(ours.call(provider.connect(address).await?, &neighbours_certificate).await.is_err());
 
@@ -116,31 +128,29 @@ async fn exercise(provider: &dyn Provider, peer: &dyn Provider, agent: &Agent, r
 
     tokio::try_join!(provider.destroy(address), peer.destroy(address))?;
     assert!(client.ping(PING).await.is_err());
-    assert_eq!(provider.connect(address).await.err().map(|failure| failure.reason), Some(Reason::SandboxLost));
+    assert_eq!(provider.connect(address).await.err().map(|error| error.kind), Some(SandboxErrorKind::Lost));
     assert!(provider.list().await?.iter().all(|listed| listed.id != address.id));
     neighbour.call(provider.connect(&neighbour.address).await?, &neighbours_certificate).await.map(drop)
 }
 
 #[tokio::test]
 async fn docker_keeps_the_contract() -> Result<()> {
-    let mut agent = Agent::new(HarnessKind::Shell);
-    agent.image = rig::image().await.to_owned();
+    let settings = on_docker(WorkspaceStorage::Tmpfs).await;
     let deployment = Uuid::new_v4().simple().to_string();
     let [provider, peer] = [(); 2].map(|()| Docker::new(&DockerConfig::default(), &deployment));
-    contract(&provider, &peer, &agent).await
+    contract(&provider, &peer, &settings).await
 }
 
 /// On the emulator, unless `make test-agentcore` names a real runtime.
 #[tokio::test]
 async fn agentcore_keeps_the_contract() -> Result<()> {
-    let agent = |arn| on_runtime(Agent::new(HarnessKind::Shell), arn);
     if let Ok(arn) = env::var("CAIRN_TEST_RUNTIME_ARN") {
         let [provider, peer] = [(); 2].map(|()| AgentCore::new(&AgentCoreConfig::default()));
-        return contract(&provider, &peer, &agent(&arn)).await;
+        return contract(&provider, &peer, &on_runtime(&arn)).await;
     }
     let emulator = Emulator::start(rig::image().await).await?;
     let [provider, peer] = [(); 2].map(|()| AgentCore::for_account(&emulator.config(), s3::account()));
-    contract(&provider, &peer, &agent(RUNTIME_ARN)).await?;
+    contract(&provider, &peer, &on_runtime(RUNTIME_ARN)).await?;
     let booted = emulator.count(|event| matches!(event, Event::Booted(_)));
     assert_eq!(booted, emulator.count(|event| matches!(event, Event::Ended(..))));
     emulator.assert_no_violation();

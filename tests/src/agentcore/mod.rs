@@ -13,7 +13,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
-use cairn::config::{Agent, AgentCoreConfig, ProviderKind};
+use cairn::config::{AgentCoreConfig, AgentFile};
+use cairn::model::{ProviderKind, ProviderSettings};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -215,11 +216,11 @@ impl Emulator {
     }
 }
 
-/// Moves an agent to the runtime with this ARN.
-pub fn on_runtime(mut agent: Agent, arn: &str) -> Agent {
-    agent.provider = ProviderKind::AgentCore;
-    agent.runtime_arn = Some(arn.to_owned());
-    agent
+/// The default settings of a sandbox on the runtime with this ARN.
+pub fn on_runtime(arn: &str) -> ProviderSettings {
+    let agent =
+        AgentFile { provider: ProviderKind::AgentCore, runtime_arn: Some(arn.to_owned()), ..AgentFile::default() };
+    agent.parse().unwrap().provider
 }
 
 impl Drop for Emulator {

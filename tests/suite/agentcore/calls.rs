@@ -1,23 +1,25 @@
 //! The provider's three calls, under each of AgentCore's faults.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use cairn::aws::Account;
-use cairn::config::Agent;
-use cairn::provider::agentcore::AgentCore;
-use cairn::provider::{Condition, Provider};
-use cairn_shared::Reason;
-use cairn_shared::harness::HarnessKind;
+use cairn::config::Config;
+use cairn::model::ProviderSettings;
+use cairn::sandbox::SandboxErrorKind;
+use cairn::sandbox::provider::agentcore::AgentCore;
+use cairn::sandbox::provider::{Condition, Provider};
+use cairn::support::aws::Account;
+use cairn_shared::{Failure, Reason};
 use cairn_tests::agentcore::{Call, Emulator, Ending, Event, Fault, RUNTIME_ARN, on_runtime};
 use cairn_tests::{rig, s3};
 
 use crate::providers::Record;
 
-async fn start() -> Result<(Emulator, AgentCore, Agent)> {
+async fn start() -> Result<(Emulator, AgentCore, ProviderSettings)> {
     let emulator = Emulator::start(rig::image().await).await?;
     let provider = AgentCore::for_account(&emulator.config(), s3::account());
-    Ok((emulator, provider, on_runtime(Agent::new(HarnessKind::Shell), RUNTIME_ARN)))
+    Ok((emulator, provider, on_runtime(RUNTIME_ARN)))
 }
 
 fn boots(emulator: &Emulator) -> usize {
@@ -26,14 +28,14 @@ fn boots(emulator: &Emulator) -> usize {
 
 #[tokio::test]
 async fn every_call_outlasts_throttling_server_errors_and_a_lost_reply() -> Result<()> {
-    let (emulator, provider, agent) = start().await?;
-    let record = Record::new(&provider, &agent).await?;
+    let (emulator, provider, settings) = start().await?;
+    let record = Record::new(&provider, &settings).await?;
     for call in [Call::Invoke, Call::Connect, Call::Stop] {
         for fault in [Fault::Status(429), Fault::Status(500), Fault::LoseReply, Fault::Status(424)] {
             emulator.inject(call, fault);
         }
     }
-    let certificate = record.create(&provider, &agent).await?;
+    let certificate = record.create(&provider, &settings).await?;
     record.call(provider.connect(&record.address).await?, &certificate).await?;
     provider.destroy(&record.address).await?;
 
@@ -46,13 +48,13 @@ async fn every_call_outlasts_throttling_server_errors_and_a_lost_reply() -> Resu
 
 #[tokio::test]
 async fn calls_wait_while_a_microvm_is_starting_or_stopping() -> Result<()> {
-    let (emulator, provider, agent) = start().await?;
-    let record = Record::new(&provider, &agent).await?;
+    let (emulator, provider, settings) = start().await?;
+    let record = Record::new(&provider, &settings).await?;
     // Longer than the SDK's own timeouts for a connection and for a stalled stream.
     emulator
         .set_limits(|limits| (limits.boot_delay, limits.stop_delay) = (Duration::from_secs(6), Duration::from_secs(1)));
 
-    let (first, second) = tokio::try_join!(record.create(&provider, &agent), record.create(&provider, &agent))?;
+    let (first, second) = tokio::try_join!(record.create(&provider, &settings), record.create(&provider, &settings))?;
     assert_eq!((first, boots(&emulator)), (second, 1));
     tokio::try_join!(provider.destroy(&record.address), provider.destroy(&record.address))?;
     for call in [Call::Invoke, Call::Stop] {
@@ -63,9 +65,9 @@ async fn calls_wait_while_a_microvm_is_starting_or_stopping() -> Result<()> {
 
 #[tokio::test]
 async fn a_silent_replacement_is_reported_lost_and_stopped_and_looking_boots_nothing() -> Result<()> {
-    let (emulator, provider, agent) = start().await?;
-    let record = Record::new(&provider, &agent).await?;
-    record.create(&provider, &agent).await?;
+    let (emulator, provider, settings) = start().await?;
+    let record = Record::new(&provider, &settings).await?;
+    record.create(&provider, &settings).await?;
     provider.destroy(&record.address).await?;
 
     let events = emulator.events();
@@ -73,43 +75,45 @@ async fn a_silent_replacement_is_reported_lost_and_stopped_and_looking_boots_not
     assert_eq!(provider.condition(&record.address).await?, Condition::Running);
     assert_eq!(emulator.events(), events);
 
-    assert_eq!(provider.connect(&record.address).await.err().map(|failure| failure.reason), Some(Reason::SandboxLost));
+    assert_eq!(provider.connect(&record.address).await.err().map(|error| error.kind), Some(SandboxErrorKind::Lost));
     let stopped = Event::Ended(format!("cairn-{}", record.address.id), Ending::Stopped);
     emulator.wait_until(|events| events.iter().filter(|event| **event == stopped).count() == 2).await
 }
 
 #[tokio::test]
 async fn what_cannot_heal_is_reported_with_a_remedy() -> Result<()> {
-    let (emulator, provider, agent) = start().await?;
+    let (emulator, provider, settings) = start().await?;
     let refusals = || emulator.count(|event| matches!(event, Event::Refused(..)));
-    let record = Record::new(&provider, &agent).await?;
+    let record = Record::new(&provider, &settings).await?;
 
     let keys = Account::Keys { id: "dummykey".to_owned(), secret: "wrong".to_owned() };
     let stranger = AgentCore::for_account(&emulator.config(), keys);
     for failure in [
-        record.create(&stranger, &agent).await.err(),
-        stranger.connect(&record.address).await.err(),
-        stranger.destroy(&record.address).await.err(),
+        record.create(&stranger, &settings).await.err(),
+        stranger.connect(&record.address).await.err().map(Failure::from),
+        stranger.destroy(&record.address).await.err().map(Failure::from),
     ] {
         let failure = failure.expect("the secret is wrong");
         assert_eq!(failure.reason, Reason::ProviderRefused);
         assert!(failure.message.contains("AccessDenied") && failure.message.contains("credentials"), "{failure}");
     }
     emulator.inject(Call::Invoke, Fault::Status(402));
-    assert!(record.create(&provider, &agent).await.unwrap_err().message.contains("raise the quota"));
-    let absent = on_runtime(agent.clone(), &format!("{RUNTIME_ARN}x"));
+    assert!(record.create(&provider, &settings).await.unwrap_err().message.contains("raise the quota"));
+    let absent = on_runtime(&format!("{RUNTIME_ARN}x"));
     let failure = Record::new(&provider, &absent).await?.create(&provider, &absent).await.unwrap_err();
     assert!(failure.reason == Reason::ProviderRefused && failure.message.contains("runtime_arn"), "{failure}");
     assert_eq!((refusals(), boots(&emulator)), (5, 0), "none is tried again");
 
     for arn in ["cairn-0123456789", "arn:aws:s3:::bucket", "arn:aws:bedrock-agentcore:a.example/:1:runtime/x"] {
-        let failure = provider.blueprint(&on_runtime(agent.clone(), arn)).await.unwrap_err();
+        let config =
+            format!("data_dir = '/unused'\nagents.shell = {{ provider = 'agentcore', runtime_arn = '{arn}' }}");
+        let failure = Config::parse(&config, Path::new("/")).unwrap_err();
         assert!(failure.reason == Reason::ConfigInvalid && failure.message.contains("runtime_arn"), "{failure}");
     }
 
     // The container's own error is masked.
     (0..4).for_each(|_| emulator.inject(Call::Invoke, Fault::Misroute));
-    let failure = record.create(&provider, &agent).await.unwrap_err();
+    let failure = record.create(&provider, &settings).await.unwrap_err();
     assert_eq!(failure.reason, Reason::ImageIncompatible);
     assert!(failure.message.contains("424") && failure.message.contains("CloudWatch"), "{failure}");
     Ok(())

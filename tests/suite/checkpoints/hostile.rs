@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::io;
 
-use cairn::checkpoint::{Content, Piece, Reader, Storage, Walk};
 use cairn::config::Config;
 use cairn::db::{Database, NewCheckpoint, NewSession};
-use cairn::name::Name;
+use cairn::model::Name;
+use cairn::storage::{Content, Piece, Reader, Storage, Walk};
 use cairn_shared::format::*;
 use cairn_shared::{Failure, Reason};
 use rand::rngs::StdRng;
@@ -77,7 +77,7 @@ fn file(content: Link) -> Body {
 
 async fn storage(folder: &TempDir) -> Storage {
     let config = Config::parse("data_dir = '.'", folder.path()).unwrap();
-    let (db, store) = (Database::open(&config).await.unwrap(), cairn::store::open(&config).await.unwrap());
+    let (db, store) = (Database::open(&config).await.unwrap(), cairn::storage::store::open(&config).await.unwrap());
     Storage::open(db, store, &config.limits).await.unwrap()
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use cairn::archive::unpack;
+use cairn_cli::unpack;
 use cairn_shared::Reason;
 use cairn_tests::files::{Description, assert_same, describe};
 use cairn_tests::rig::v1::import_session_request::Part;

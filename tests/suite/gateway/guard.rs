@@ -1,6 +1,5 @@
 //! The proxy, and the guard that keeps it from private addresses.
 
-use cairn::config::Agent;
 use cairn_tests::web::{WebServer, reply};
 use hyper_util::rt::TokioIo;
 
@@ -162,7 +161,7 @@ async fn a_sandbox_cannot_flood_its_run_or_send_a_huge_head() {
 
 #[test]
 fn a_bad_entry_is_named_at_start_up() {
-    for (public, private, expected) in [
+    for (public, private, key) in [
         ("https://example.org", "a", "allow_hosts"),
         ("example.org/path", "a", "allow_hosts"),
         ("*example.org", "a", "allow_hosts"),
@@ -173,10 +172,13 @@ fn a_bad_entry_is_named_at_start_up() {
         ("*:443", "*.corp", "allow_private_hosts"),
         ("::1", "10.0.0.0/8", "allow_private_hosts"),
     ] {
-        let mut agent = Agent::default();
-        (agent.allow_hosts, agent.allow_private_hosts) = (vec![public.to_owned()], vec![private.to_owned()]);
-        let (key, message) = cairn::gateway::validate(&agent).unwrap_err();
+        let hosts = format!("allow_hosts = ['{public}']\nallow_private_hosts = ['{private}']");
+        let config = format!("data_dir = '/unused'\n[agents.shell]\n{hosts}");
+        let message = Config::parse(&config, Path::new("/")).unwrap_err().message;
         let culprit = if key == "allow_hosts" { public } else { private };
-        assert!(key == expected && message.contains(&format!("{culprit:?}")), "{key} {message}");
+        assert!(
+            message.contains(&format!("agents.shell.{key} ")) && message.contains(&format!("{culprit:?}")),
+            "{message}"
+        );
     }
 }

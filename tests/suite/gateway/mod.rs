@@ -15,12 +15,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use cairn::config::{Agent, Config};
-use cairn::gateway::{Gateway, Network, Notice, Route};
-use cairn::provider::Pipe;
+use cairn::config::Config;
+use cairn::gateway::{Gateway, HostRefusal, Network, Notice, Route};
+use cairn::model::repository::Revision;
+use cairn::model::{AccessPolicy, Name};
+use cairn::support::Pipe;
 use cairn_shared::Failure;
-use cairn_shared::proto::format::v1::RepositoryPin;
-use cairn_shared::proto::v1::HostRefused;
 use cairn_tests::web::WebServer;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -75,22 +75,22 @@ impl Network for FakeNetwork {
     }
 }
 
-/// A gateway, and the agent `a` of its configuration.
+/// A gateway, and what the agent `a` of its configuration may reach.
 struct Setup {
     gateway: Gateway,
-    agent: Agent,
+    access: AccessPolicy,
 }
 
 impl Setup {
     fn new(config: &str, secrets: &[(&str, &str)], network: Arc<FakeNetwork>) -> Self {
         let config = Config::parse(&format!("data_dir = '/unused'\n{config}"), Path::new("/")).unwrap();
         let gateway = Gateway::with(&config, secrets.iter().copied().collect(), network).unwrap();
-        Self { gateway, agent: config.agents["a"].clone() }
+        Self { gateway, access: config.agents[&Name::parse("agents", "a").unwrap()].access.clone() }
     }
 
-    fn sandbox(&self, pin: Option<&RepositoryPin>) -> Result<Sandbox, Failure> {
+    fn sandbox(&self, revision: Option<&Revision>) -> Result<Sandbox, Failure> {
         let (sender, notices) = mpsc::channel(1000);
-        Ok(Sandbox { route: self.gateway.route(&self.agent, pin, sender)?, notices: Mutex::new(notices) })
+        Ok(Sandbox { route: self.gateway.route(&self.access, revision, sender)?, notices: Mutex::new(notices) })
     }
 }
 
@@ -131,7 +131,7 @@ impl Sandbox {
         std::iter::from_fn(|| notices.try_recv().ok()).collect()
     }
 
-    fn refusals(&self) -> Vec<HostRefused> {
+    fn refusals(&self) -> Vec<HostRefusal> {
         let refusal = |notice| if let Notice::HostRefused(refusal) = notice { Some(refusal) } else { None };
         self.notices().into_iter().filter_map(refusal).collect()
     }

@@ -1,8 +1,7 @@
 //! Choosing and pinning a repository, and the route that real git fetches it by.
 
-use cairn::repository::choose;
+use cairn::model::repository::{RepositoryPolicy, RepositoryRequest};
 use cairn_shared::Reason;
-use cairn_shared::proto::v1;
 use cairn_tests::git::{GitServer, clean};
 use cairn_tests::web::{dead_end, reply};
 use tokio::net::TcpListener;
@@ -18,28 +17,29 @@ fn setup(repository: &str, secrets: &[(&str, &str)]) -> Setup {
     Setup::new(&format!("[agents.a]\nharness = 'shell'\nrepository = {{ {repository} }}"), secrets, Arc::default())
 }
 
-fn ask(url: &str, branch: &str, commit: &str) -> v1::Repository {
-    v1::Repository { url: url.to_owned(), branch: branch.to_owned(), commit: commit.to_owned() }
+fn ask(url: &str, branch: &str, commit: &str) -> RepositoryRequest {
+    RepositoryRequest { url: url.to_owned(), branch: branch.to_owned(), commit: commit.to_owned() }
 }
 
-fn pin(url: &str, branch: &str, commit: &str) -> RepositoryPin {
-    RepositoryPin { url: url.to_owned(), branch: branch.to_owned(), commit: commit.to_owned() }
+fn pin(url: &str, branch: &str, commit: &str) -> Revision {
+    Revision { url: url.to_owned(), branch: branch.to_owned(), commit: commit.to_owned() }
 }
 
-async fn resolve(setup: &Setup, asked: v1::Repository) -> Result<RepositoryPin, Failure> {
-    setup.gateway.resolve(&setup.agent, &choose(&setup.agent, Some(&asked), None)?.unwrap()).await
+async fn resolve(setup: &Setup, asked: RepositoryRequest) -> Result<Revision, Failure> {
+    let wanted = setup.access.repository.choose(Some(&asked), None)?.unwrap();
+    Ok(setup.gateway.resolve(&setup.access, &wanted).await?)
 }
 
 #[test]
 fn a_session_chooses_within_what_the_agent_allows() {
     let settings = "url = 'https://git.example/acme/app', branch = 'main', \
                     allow_urls = ['https://git.example/acme/lib-*', 'https://git.example/open/*', 'https://lab.example/group/**']";
-    let agent = setup(settings, &[]).agent;
+    let policy = setup(settings, &[]).access.repository;
     let chosen = |url: &str, branch: &str, commit: &str| {
-        choose(&agent, Some(&ask(url, branch, commit)), None).map(Option::unwrap)
+        policy.choose(Some(&ask(url, branch, commit)), None).map(Option::unwrap)
     };
     let app = "https://git.example/acme/app";
-    assert_eq!(choose(&agent, None, None), Ok(Some(pin(app, "main", ""))));
+    assert_eq!(policy.choose(None, None), Ok(Some(pin(app, "main", ""))));
     assert_eq!(chosen("", "refs/heads/fix/it", ""), Ok(pin(app, "fix/it", "")));
     assert_eq!(chosen("", "", &COMMIT.to_uppercase()), Ok(pin(app, "", COMMIT)));
     for pasted in [" https://GIT.example:443/acme/app/ ", "git.example/acme/app", "https://git.example/acme/app.git/"] {
@@ -61,7 +61,7 @@ fn a_session_chooses_within_what_the_agent_allows() {
         git.example/open/a?x=/../b git.example/open/a#b lab.example/group//a git.example@evil.example/open/a git.example";
     for (urls, reason) in [(foreign, Reason::RepositoryNotAllowed), (malformed, Reason::RepositoryInvalid)] {
         for url in urls.split(' ').map(|url| format!("https://{url}")) {
-            let outcome = choose(&agent, Some(&ask(&url, "", "")), None);
+            let outcome = policy.choose(Some(&ask(&url, "", "")), None);
             assert_eq!(outcome.map_err(|failure| failure.reason), Err(reason), "{url}");
         }
     }
@@ -69,7 +69,7 @@ fn a_session_chooses_within_what_the_agent_allows() {
 
 #[test]
 fn bad_requests_say_what_to_write_and_repeat_no_password() {
-    let agent = setup("url = 'https://git.example/acme/app'", &[]).agent;
+    let policy = setup("url = 'https://git.example/acme/app'", &[]).access.repository;
     for (asked, advice) in [
         (ask("https://me:hunter2@git.example/acme/app", "", ""), "holds credentials"),
         (ask("https://hunter2@git.example/acme/app", "", ""), "holds credentials"),
@@ -82,15 +82,15 @@ fn bad_requests_say_what_to_write_and_repeat_no_password() {
         (ask("", "a:b", ""), "does not allow a branch"),
         (ask("", "", "0123abc"), "full id"),
     ] {
-        let failure = choose(&agent, Some(&asked), None).unwrap_err();
+        let failure = policy.choose(Some(&asked), None).unwrap_err();
         assert_eq!(failure.reason, Reason::RepositoryInvalid);
         assert!(failure.message.contains(advice) && !failure.message.contains("hunter2"), "{failure}");
     }
-    let without = Agent::default();
-    assert_eq!(choose(&without, Some(&ask("", "", "")), None), Ok(None));
-    assert_eq!(choose(&without, Some(&ask("", "main", "")), None).unwrap_err().reason, Reason::RepositoryInvalid);
+    let without = RepositoryPolicy::default();
+    assert_eq!(without.choose(Some(&ask("", "", "")), None), Ok(None));
+    assert_eq!(without.choose(Some(&ask("", "main", "")), None).unwrap_err().reason, Reason::RepositoryInvalid);
     assert_eq!(
-        choose(&without, Some(&ask("a.example/b", "", "")), None).unwrap_err().reason,
+        without.choose(Some(&ask("a.example/b", "", "")), None).unwrap_err().reason,
         Reason::RepositoryNotAllowed
     );
 
@@ -114,13 +114,13 @@ fn bad_requests_say_what_to_write_and_repeat_no_password() {
 
 #[test]
 fn a_pin_outlasts_the_agents_settings_and_cannot_be_contradicted() {
-    let agent = setup("url = 'https://git.example/acme/other', branch = 'new'", &[]).agent;
+    let policy = setup("url = 'https://git.example/acme/other', branch = 'new'", &[]).access.repository;
     let pinned = pin("https://git.example/acme/app.git", "main", COMMIT);
     for agreeing in [ask("", "", ""), ask("https://git.example/acme/app/", "main", COMMIT)] {
-        assert_eq!(choose(&agent, Some(&agreeing), Some(&pinned)), Ok(Some(pinned.clone())));
+        assert_eq!(policy.choose(Some(&agreeing), Some(&pinned)), Ok(Some(pinned.clone())));
     }
     for other in [ask("https://git.example/acme/other", "", ""), ask("", "new", ""), ask("", "", &"f".repeat(40))] {
-        assert_eq!(choose(&agent, Some(&other), Some(&pinned)).unwrap_err().reason, Reason::RepositoryPinned);
+        assert_eq!(policy.choose(Some(&other), Some(&pinned)).unwrap_err().reason, Reason::RepositoryPinned);
     }
 }
 

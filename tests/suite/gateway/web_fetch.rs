@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 use super::*;
 
 const HTML: (&str, &str) = ("content-type", "text/html; charset=utf-8");
+const MCP_HEADERS: [(&str, &str); 3] =
+    [("host", "127.0.0.1"), ("accept", "application/json, text/event-stream"), ("content-type", "application/json")];
 const PAGE: &str = "<!doctype html><title>Guide</title><style>p > a { color: red }</style>\
     <script>if (a < b) document.write('<p>hidden</p>')</script><h2>Caf&eacute; &amp; tea</h2>\
     <p>Read   the\n<a href='../next?x=1'>next <b>page</b></a>.<svg><svg></svg><text>drawn</text></svg>\
@@ -50,9 +52,14 @@ async fn start() -> (Sandbox, Arc<FakeNetwork>, WebServer) {
     (Setup::new(config, &[("OPENAI_API_KEY", "unused")], network.clone()).sandbox(None).unwrap(), network, server)
 }
 
+/// Sends a message with the headers that MCP requires. Returns the status and the body.
+async fn post(sandbox: &Sandbox, message: impl Into<Bytes>) -> (u16, String) {
+    read(sandbox.send("POST /mcp", &MCP_HEADERS, message).await).await
+}
+
 async fn call(sandbox: &Sandbox, method: &str, params: Value) -> Value {
     let request = json!({ "jsonrpc": "2.0", "id": 7, "method": method, "params": params });
-    let reply: Value = serde_json::from_str(&sandbox.ask("POST /mcp", request.to_string()).await.1).unwrap();
+    let reply: Value = serde_json::from_str(&post(sandbox, request.to_string()).await.1).unwrap();
     assert_eq!(reply["id"], 7);
     reply
 }
@@ -71,15 +78,17 @@ async fn fetch(sandbox: &Sandbox, path: &str) -> Result<String, String> {
 #[tokio::test]
 async fn it_speaks_mcp() {
     let (sandbox, _network, _server) = start().await;
-    let hello = call(&sandbox, "initialize", json!({ "protocolVersion": "2025-06-18" })).await;
+    let client = json!({ "name": "test", "version": "1" });
+    let params = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
+    let hello = call(&sandbox, "initialize", params).await;
     assert_eq!(hello["result"]["protocolVersion"], "2025-06-18");
-    assert_eq!(sandbox.ask("POST /mcp", r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#).await.0, 202);
+    assert_eq!(post(&sandbox, r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#).await.0, 202);
     assert_eq!(call(&sandbox, "tools/list", json!({})).await["result"]["tools"][0]["name"], "web_fetch");
     assert_eq!(call(&sandbox, "resources/list", json!({})).await["error"]["code"], -32601);
     assert_eq!(call(&sandbox, "tools/call", json!({ "name": "other" })).await["error"]["code"], -32602);
     assert_eq!(call(&sandbox, "tools/call", json!({ "name": "web_fetch" })).await["result"]["isError"], true);
-    assert!(sandbox.ask("POST /mcp", "{").await.1.contains("-32700"));
-    assert_eq!(sandbox.ask("GET /mcp", "").await.0, 405);
+    assert!(post(&sandbox, "{").await.1.contains("-32700"));
+    assert_eq!(sandbox.send("GET /mcp", &MCP_HEADERS, "").await.status(), 405);
 }
 
 #[tokio::test]

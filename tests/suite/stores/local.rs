@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use cairn::store::StoreError;
+use cairn::storage::StorageError;
+use cairn::storage::store::StoreError;
 use cairn_shared::limits::{KIB, MIB};
 use cairn_shared::{Failure, Reason};
 use cairn_tests::files::files;
@@ -32,7 +33,7 @@ async fn a_large_folder_is_listed_in_pages() -> Result<()> {
 async fn a_full_disk_is_named_and_leaves_nothing_behind() -> Result<()> {
     let disk = SmallDisk::mount(MIB).await?;
     let store = open_local(&disk.path).await?;
-    let failure = Failure::from(store.put("packs/large", content(0, 2 * MIB)).await.unwrap_err());
+    let failure = Failure::from(StorageError::from(store.put("packs/large", content(0, 2 * MIB)).await.unwrap_err()));
     assert_eq!(failure.reason, Reason::StoreFull);
     assert!(failure.message.contains("free some space"), "{failure}");
     assert_eq!(files(&disk.path), [] as [PathBuf; 0]);

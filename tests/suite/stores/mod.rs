@@ -12,10 +12,11 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use bytes::Bytes;
-use cairn::aws::Account;
-use cairn::config::{Config, Size, Span};
-use cairn::store::{self, Store, StoreError};
-use cairn_shared::Failure;
+use cairn::config::Config;
+use cairn::storage::StorageError;
+use cairn::storage::store::{self, Store, StoreError};
+use cairn::support::aws::Account;
+use cairn::support::units::{Size, Span};
 use cairn_shared::limits::MIB;
 use cairn_tests::files::files;
 use cairn_tests::s3::{self, Bucket, Checksums, FakeS3, Product, RealS3};
@@ -31,20 +32,20 @@ fn content(seed: usize, length: usize) -> Bytes {
     Bytes::from(period.repeat(length / period.len() + 1)).slice(..length)
 }
 
-async fn open_local(folder: &Path) -> Result<Arc<dyn Store>, Failure> {
+async fn open_local(folder: &Path) -> Result<Arc<dyn Store>, StorageError> {
     let mut config = Config::default();
     config.store.url = format!("file://{}", folder.display());
     store::open(&config).await
 }
 
-async fn open_uncached(bucket: &Bucket, retry_for: Span) -> Result<Arc<dyn Store>, Failure> {
+async fn open_uncached(bucket: &Bucket, retry_for: Span) -> Result<Arc<dyn Store>, StorageError> {
     let mut config = bucket.config(Path::new("/nonexistent"));
     config.store.cache_size = Size(0);
     config.store.retry_for = retry_for;
     store::open_as(&config, &s3::account()).await
 }
 
-async fn open_cached(bucket: &Bucket, data_dir: &Path, cache_size: Size) -> Result<Arc<dyn Store>, Failure> {
+async fn open_cached(bucket: &Bucket, data_dir: &Path, cache_size: Size) -> Result<Arc<dyn Store>, StorageError> {
     let mut config = bucket.config(data_dir);
     config.store.cache_size = cache_size;
     store::open_as(&config, &s3::account()).await

@@ -1,8 +1,9 @@
 //! The S3 store against a server that misbehaves.
 
 use anyhow::Result;
-use cairn::config::Span;
-use cairn::store::StoreError;
+use cairn::storage::StorageError;
+use cairn::storage::store::StoreError;
+use cairn::support::units::Span;
 use cairn_shared::{Failure, Reason};
 use cairn_tests::s3::{Checksums, FakeS3, Fault};
 use futures::future::try_join_all;
@@ -70,7 +71,7 @@ async fn an_outage_is_given_up_after_retry_for() -> Result<()> {
     let server = FakeS3::start(Checksums::Checked).await?;
     let store = open_uncached(&server.bucket, Span::seconds(1)).await?;
     server.set_standing_fault(Some(Fault::Error(503, "ServiceUnavailable")));
-    let failure = Failure::from(store.put("packs/a", "x".into()).await.unwrap_err());
+    let failure = Failure::from(StorageError::from(store.put("packs/a", "x".into()).await.unwrap_err()));
     assert_eq!(failure.reason, Reason::StoreUnavailable);
     assert!(failure.message.contains("503") && failure.message.contains("store.retry_for"), "{failure}");
     assert!((2..10).contains(&server.take_log().len()));
@@ -94,7 +95,7 @@ async fn what_cannot_heal_is_reported_at_once_with_a_remedy() -> Result<()> {
     ] {
         server.set_standing_fault(Some(Fault::Error(status, code)));
         for error in [store.put("packs/a", "x".into()).await.unwrap_err(), store.fetch("packs/a").await.unwrap_err()] {
-            let failure = Failure::from(error);
+            let failure = Failure::from(StorageError::from(error));
             assert_eq!(failure.reason, reason);
             assert!(failure.message.contains(code) && failure.message.contains(remedy), "{failure}");
         }

@@ -2,23 +2,22 @@
 
 use std::process::{Command, Output, Stdio};
 
-use cairn::config::{Agent, DockerConfig};
-use cairn::provider::docker::Docker;
-use cairn::provider::{Address, Provider};
-use cairn_shared::harness::HarnessKind;
+use cairn::config::DockerConfig;
+use cairn::model::{Address, ProviderSettings, WorkspaceStorage};
+use cairn::sandbox::provider::Provider;
+use cairn::sandbox::provider::docker::Docker;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::format::v1::Roots;
 use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorServiceClient;
 use cairn_shared::proto::supervisor::v1::*;
 use cairn_shared::{Failure, Reason};
-use cairn_tests::rig::image;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Status, Streaming};
 use uuid::Uuid;
 
-use crate::providers::{Record, connect};
+use crate::providers::{Record, connect, on_docker};
 
 pub const EPOCH: i64 = 5;
 
@@ -28,7 +27,7 @@ pub type Client = SupervisorServiceClient<Channel>;
 pub struct Sandbox {
     pub docker: Docker,
     pub address: Address,
-    pub agent: Agent,
+    pub settings: ProviderSettings,
     pub claim: Claim,
     pub identity: Identity,
     pub certificate: Vec<u8>,
@@ -41,18 +40,17 @@ impl Sandbox {
 
     pub async fn idling_for(idle_seconds: u32) -> Self {
         let docker = Docker::new(&DockerConfig::default(), &Uuid::new_v4().simple().to_string());
-        let mut agent = Agent::new(HarnessKind::Shell);
-        agent.image = image().await.to_owned();
-        let Record { address, claim, identity } = Record::new(&docker, &agent).await.unwrap();
+        let settings = on_docker(WorkspaceStorage::Tmpfs).await;
+        let Record { address, claim, identity } = Record::new(&docker, &settings).await.unwrap();
         let claim = Claim { idle_seconds, ..claim };
-        let mut sandbox = Self { docker, address, agent, claim, identity, certificate: Vec::new() };
+        let mut sandbox = Self { docker, address, settings, claim, identity, certificate: Vec::new() };
         sandbox.certificate = sandbox.claim_with(&sandbox.claim).await.unwrap();
         sandbox
     }
 
     /// Returns the supervisor's certificate.
     pub async fn claim_with(&self, claim: &Claim) -> Result<Vec<u8>, Failure> {
-        Ok(self.docker.create(&self.address, &self.agent, claim).await?.0.server_certificate)
+        Ok(self.docker.create(&self.address, &self.settings, claim).await?.0.server_certificate)
     }
 
     pub async fn connect(&self) -> Client {

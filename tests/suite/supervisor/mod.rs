@@ -4,7 +4,7 @@ mod client;
 
 use std::time::Duration;
 
-use cairn::provider::{Condition, Provider};
+use cairn::sandbox::provider::{Condition, Provider};
 use cairn_shared::Reason;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::identity::Identity;

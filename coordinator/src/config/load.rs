@@ -16,7 +16,7 @@ use crate::model::Name;
 use crate::support::units::Size;
 
 impl Config {
-    /// Without a file, every setting has its default.
+    /// Reads and checks the configuration. Without a file, every setting has its default.
     pub fn load(file: Option<&Path>) -> Result<Self, Failure> {
         let Some(file) = file else { return Self::parse("", Path::new("/")) };
         let invalid = |message: String| Reason::ConfigInvalid.because(format!("{}: {message}", file.display()));
@@ -29,7 +29,7 @@ impl Config {
         Self::parse(&text, absolute.parent().unwrap_or(Path::new("/"))).map_err(|failure| invalid(failure.message))
     }
 
-    /// Relative paths in `text` start at `folder`.
+    /// Parses and checks a configuration. Relative paths in `text` are resolved against `folder`.
     pub fn parse(text: &str, folder: &Path) -> Result<Self, Failure> {
         let text = text.trim_start_matches('\u{feff}');
         let invalid = |offset: Option<usize>, message: String| {
@@ -144,7 +144,7 @@ fn line_at(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
 }
 
-/// Where the key stands, or else the nearest table around it.
+/// The byte offset of `key` in `text`, or of the nearest enclosing table if the key is not written out.
 fn offset_of(text: &str, key: &[String]) -> Option<usize> {
     let document = DeTable::parse(text).ok()?;
     let (mut table, mut offset) = (document.get_ref(), None);
@@ -157,7 +157,8 @@ fn offset_of(text: &str, key: &[String]) -> Option<usize> {
     offset
 }
 
-/// Editors and web pages put in curly quotes and unbreakable spaces, which look just like what TOML wants.
+/// Explains a syntax error that a non-ASCII character on its line caused. Editors and web pages put in curly quotes and
+/// non-breaking spaces, which look just like what TOML wants.
 fn pasted_character(text: &str, offset: usize) -> Option<String> {
     DeTable::parse(text).err()?;
     let line = text.lines().nth(line_at(text.as_bytes(), offset) - 1)?;
@@ -190,7 +191,8 @@ mod tests {
     #[test]
     fn a_file_works_as_people_save_it() {
         let text = "\u{feff}data_dir = '~/data'\r\nlease = '5m'\r\n[store]\r\nurl = 'my packs'\r\n\
-                    [agents.shell]\r\nwarm = '300s'\r\nmemory = '2G'\r\nworkspace_size = '2 GiB'\r\ntmp_size = '1.5gb'\r\n";
+                    [agents.shell]\r\nwarm = '300s'\r\nmemory = '2G'\r\n\
+                    workspace_size = '2 GiB'\r\ntmp_size = '1.5gb'\r\n";
         let config = parse(text).unwrap();
         assert_eq!(config.data_dir, env::home_dir().unwrap().join("data"));
         assert_eq!(config.store.url, "file:///etc/cairn/my%20packs");

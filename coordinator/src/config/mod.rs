@@ -18,10 +18,10 @@ use crate::model::{Agent, Name};
 use crate::support::units::{Size, Span};
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7411";
-/// In `data_dir`: the admin token that a first start makes.
+/// The file in `data_dir` to which the server writes an admin token when it first starts.
 pub const TOKEN_FILE: &str = "token";
 
-/// Paths in it are absolute once it is loaded.
+/// The whole configuration. Its paths are absolute once it is loaded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -65,10 +65,10 @@ pub struct StoreConfig {
     pub url: String,
     pub endpoint: Option<String>,
     pub region: Option<String>,
-    /// The default is true with an endpoint.
+    /// Whether the bucket is named in the URL's path instead of its host. The default is true if `endpoint` is set.
     pub path_style: Option<bool>,
     pub cache_size: Size,
-    /// How long an outage is waited out.
+    /// How long a failing request to the store is retried.
     pub retry_for: Span,
 }
 
@@ -116,7 +116,7 @@ pub struct Limits {
     pub prompt_size: Size,
     pub attachments: usize,
     pub attachment_size: Size,
-    /// All the events of one run.
+    /// The total size of one run's events.
     pub output_size: Size,
     pub checkpoint_size: Size,
     pub checkpoint_entries: u64,
@@ -126,7 +126,7 @@ pub struct Limits {
     pub connections: usize,
     /// Calls that one replica has in progress, streams included.
     pub calls: usize,
-    /// The default is half of the host's memory.
+    /// The memory that the warm sandboxes of one place may use together. The default is half of the host's.
     pub warm_memory: Option<Size>,
 }
 

@@ -67,7 +67,7 @@ impl Database {
         self.read(sql!(select, session_id, turn)).await?.first().map(checkpoint).transpose()
     }
 
-    /// Newest first.
+    /// A page of a session's checkpoints, newest first.
     pub async fn checkpoints(
         &self,
         session_id: SessionId,

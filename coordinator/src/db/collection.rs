@@ -1,4 +1,14 @@
-//! The collector's side of the objects and packs.
+//! The garbage collector's queries. `storage::collect` decides what is garbage, and explains the races with commits and
+//! readers.
+//!
+//! Only the replica that has a lineage's collector pin sweeps or repacks it. A pack that is no longer needed then goes
+//! through three steps. Any replica may take the last two, and may repeat them after a crash:
+//!
+//! - **Hidden.** The sweep sets its `pin_id` to one that no pin has, so lookups stop finding its objects.
+//! - **Dropped.** Its objects' rows are deleted, and `dropped_at` is set.
+//! - **Deleted.** After `gc_delay`, its bytes are removed from the store, and then its row.
+//!
+//! A sweep locks the lineage's row, as a commit and a new pin do, so it comes wholly before or after each of them.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -7,7 +17,7 @@ use cairn_shared::format::{Digest, Kind, Manifest};
 
 use super::checkpoints::{SELECT_CHECKPOINTS, checkpoint};
 use super::objects::pack;
-use super::pins::pinning;
+use super::pins::uncancellable;
 use super::{Database, Pack, Pin, PinScope, Row, Tx, each, one, sql};
 use crate::db::DbError;
 use crate::model::{Checkpoint, LineageId, LineageVersion, PackId, PinId};
@@ -18,15 +28,16 @@ const NO_PIN: PinId = PinId(0);
 /// One transaction deletes the rows of about this many objects.
 const DROPPED_OBJECTS: u64 = 8192;
 
-/// What stops being held, all at once.
+/// The garbage of one lineage, which stops being held in a single transaction.
 #[derive(Default)]
 pub struct Sweep {
     /// The lineage's version before anything was marked.
     pub version: LineageVersion,
+    /// Packs that have no live object.
     pub packs: Vec<PackId>,
-    /// Objects of packs that stay.
+    /// Dead objects in packs that still have live ones.
     pub objects: Vec<(PackId, Vec<Digest>)>,
-    /// Every object in those two that nothing reached.
+    /// The objects in `packs` and `objects` that the marking did not reach. The rest are damaged duplicates.
     pub unreached: HashSet<Digest>,
     /// Whether the lineage needs another collection even if nothing more changes.
     pub leaves_garbage: bool,
@@ -35,7 +46,7 @@ pub struct Sweep {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Swept {
     Done,
-    /// Done, but others have pins, so there may be more to drop once they have let go.
+    /// Done, but the lineage has other pins, so there may be more to drop once those are released.
     InUse,
     /// Nothing was dropped, since the marks are out of date or somebody has pinned the whole lineage.
     Refused,
@@ -57,7 +68,7 @@ impl Database {
         each(&self.read(sql!(select, after, PAGE)).await?, |row| row.get("id"))
     }
 
-    /// It rises whenever the lineage's kept checkpoints change.
+    /// The lineage's version, which rises whenever its kept checkpoints change.
     pub async fn lineage_version(&self, pin: &Pin) -> Result<LineageVersion, DbError> {
         let rows = self.read(sql!("SELECT version FROM lineages WHERE id = $1", pin.lineage)).await?;
         rows.first().map_or(Ok(LineageVersion(0)), |row| row.get("version"))
@@ -77,10 +88,10 @@ impl Database {
         })
     }
 
-    /// `None` if another collector has the lineage, or it is gone.
+    /// Takes the lineage's one collector pin. `None` if another collector has it, or the lineage is gone.
     pub async fn pin_as_collector(&self, lineage: LineageId) -> Result<Option<Pin>, DbError> {
         let (db, pin) = (self.clone(), Pin::new(self, lineage));
-        pinning(async move {
+        uncancellable(async move {
             let mut tx = db.begin().await?;
             tx.lock_lineage(lineage).await?;
             let is_pinned = !tx.run(pin.insertion(PinScope::Lineage, true)).await?.is_empty();
@@ -90,14 +101,15 @@ impl Database {
         .await
     }
 
+    /// Drops the garbage in `sweep`, unless something may have begun to rely on it since it was marked.
     pub async fn sweep(&self, pin: &Pin, sweep: &Sweep) -> Result<Swept, DbError> {
         let mut tx = self.begin().await?;
         let Some(version) = tx.lock_lineage(pin.lineage).await? else { return Ok(Swept::Refused) };
-        // The collector's own pin must be the only wide one, and is missing if it has lapsed.
+        // The collector's pin must be the only one on the whole lineage. If it has lapsed, it is missing here.
         let pins = tx.run(sql!("SELECT id, is_narrow FROM pins WHERE lineage_id = $1", pin.lineage)).await?;
         let pins: Vec<(PinId, bool)> = each(&pins, |row| Ok((row.get("id")?, row.get("is_narrow")?)))?;
-        let is_unhindered = pins.iter().filter(|(_, is_narrow)| !is_narrow).map(|(id, _)| *id).eq([pin.id]);
-        if !is_unhindered || !tx.are_marks_current(pin.lineage, version, sweep).await? {
+        let is_only_wide_pin = pins.iter().filter(|(_, is_narrow)| !is_narrow).map(|(id, _)| *id).eq([pin.id]);
+        if !is_only_wide_pin || !tx.are_marks_current(pin.lineage, version, sweep).await? {
             return Ok(Swept::Refused);
         }
         tx.hide_packs(&sweep.packs).await?;
@@ -123,13 +135,14 @@ impl Database {
         Ok(if is_in_use { Swept::InUse } else { Swept::Done })
     }
 
-    /// Replaces `old` with the pin's packs, which hold the same objects. Refuses if the pin has lapsed.
+    /// Replaces `old` with the pin's packs, which have the same live objects. False if the pin has lapsed.
     pub async fn replace_packs(&self, pin: &Pin, old: &[PackId]) -> Result<bool, DbError> {
         let mut tx = self.begin().await?;
         if tx.hold_packs(pin).await?.is_none() {
             return Ok(false);
         }
         tx.hide_packs(old).await?;
+        // `hold_packs` raised the version. If nothing else has, the lineage needs no further collection.
         let collected =
             "UPDATE lineages SET collected_version = version WHERE id = $1 AND collected_version = version - 1";
         tx.run(sql!(collected, pin.lineage)).await?;
@@ -167,7 +180,8 @@ impl Database {
         }
     }
 
-    /// The next page of packs that were dropped at least `delay` ago, and that no wide pin can still have located.
+    /// The next page of packs that were dropped at least `delay` ago. A pack is left out while a reader that pinned its
+    /// whole lineage before the drop is alive, since that reader may still use the pack's locations.
     pub async fn deletable_packs(&self, delay: Duration, after: PackId) -> Result<Vec<Pack>, DbError> {
         let select = "SELECT id, name, size FROM packs p WHERE dropped_at IS NOT NULL AND dropped_at <= {now} - $1
                       AND id > $2 AND NOT EXISTS (
@@ -184,7 +198,7 @@ impl Database {
         self.write(delete).await.map(drop)
     }
 
-    /// Those of `names` that have a row.
+    /// Which of these pack names the database has a row for.
     pub async fn known_packs(&self, names: &[&str]) -> Result<HashSet<String>, DbError> {
         let mut known = HashSet::new();
         for names in names.chunks(512) {
@@ -217,8 +231,9 @@ impl Tx {
         locked.first().map(|row| row.get("version")).transpose()
     }
 
-    /// Whether every change since the marking is a commit that reused nothing that the sweep drops. A removed session,
-    /// or a commit by an older release, leaves no record of what it did.
+    /// Whether the sweep is still safe: every change since the marking must be a commit that reused none of its
+    /// garbage. Each such commit leaves a row in `reuses`. A session's removal, or a commit by an older release, raises
+    /// the version without one, so the counts differ and the answer is no.
     async fn are_marks_current(
         &mut self,
         lineage: LineageId,

@@ -7,9 +7,11 @@
 //!   another epoch and writes nothing. A cancel that comes second finds the run finished and leaves it so.
 //! - **A commit whose reply is lost.** The holder repeats it, and finds another epoch because its own commit raised it.
 //!   It then reads the run, and recognises its own commit by the manifest's digest.
-//! - **A commit against the garbage collector,** or against a reader that finds damage. The commit locks the lineage
-//!   too, and checks that all the stored objects it relies on are still there and sound. If not, it writes nothing and
-//!   the turn captures again.
+//! - **A commit against the garbage collector.** Both lock the lineage's row. If a sweep dropped anything during the
+//!   upload, the commit checks that every object it reused is still held. If not, it writes nothing and the turn
+//!   captures again.
+//! - **A commit against a reader that finds damage.** Recording damage raises a counter in the same row. A commit that
+//!   finds it raised writes nothing, and the turn captures everything again, which replaces the damaged objects.
 
 use std::time::{Duration, SystemTime};
 
@@ -28,8 +30,9 @@ pub struct Completion<'a> {
     pub parent: Option<&'a Checkpoint>,
     pub checkpoint: NewCheckpoint<'a>,
     pub keep_checkpoints: u32,
-    /// Zero retires the sandbox.
+    /// How long to keep the sandbox warm. Zero retires it.
     pub warm: Duration,
+    /// The lineage's damage count as the turn knew it when it captured.
     pub damage_seen: DamageCount,
 }
 
@@ -44,8 +47,8 @@ pub enum Commit {
 }
 
 impl Database {
-    /// Moves the run's result, the checkpoint and the head together. Repeating it after a lost reply reads what
-    /// happened the first time.
+    /// Stores the run's result and its checkpoint, moves the head and ends the lease, in one transaction. It is safe to
+    /// repeat after a lost reply.
     pub async fn commit(&self, lease: &Lease, completion: &Completion<'_>) -> Result<Commit, DbError> {
         let mut tx = match self.begin_fenced(lease).await {
             Err(error) if error.kind == DbErrorKind::LeaseLost => {
@@ -71,7 +74,7 @@ impl Database {
             one(tx.run(sql!(advance, session_id, completion.damage_seen)).await?)?.get("last_turn")?;
         let checkpoint = tx.insert_checkpoint(session_id, turn, completion.parent, &completion.checkpoint).await?;
         if let last_expired @ 0.. = turn.0 - i64::from(completion.keep_checkpoints) {
-            // The head is the newest, so it is never among these.
+            // The new head has the highest turn, so it never expires here.
             let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
             tx.run(sql!(expire, session_id, last_expired)).await?;
         }
@@ -92,7 +95,7 @@ impl Database {
     /// Fails a run. The head stays where it is.
     pub async fn fail(&self, lease: &Lease, run: &Run<Work>, failure: &RunFailure) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
-        // The prompt may have been recorded by a write whose reply was lost, so the row decides.
+        // The prompt may have been recorded by a write whose reply was lost, so trust the row over `run`.
         let is_prompted = tx.refresh(run).await?.state.work().is_some_and(|stored| stored.is_prompted);
         let (work, head) = (Work { is_prompted, ..run.state.clone() }, tx.head_of(run).await?);
         let failed = RunState::Failed { work, failure: failure.clone(), head, ended_at: SystemTime::now() };
@@ -125,7 +128,8 @@ impl Tx {
     /// Stores a failed or cancelled run. If it had begun, this also ends its lease and retires its sandbox.
     async fn abandon(&mut self, run: &mut Run) -> Result<(), DbError> {
         self.finish(run).await?;
-        // After most failures the session keeps the run's agent, since the next prompt is likely to be another try.
+        // A failed run's agent stays the session's agent, since the next prompt is likely to be another try. That of a
+        // cancelled run, or of one with the wrong harness for the conversation, does not.
         if !matches!(&run.state, RunState::Failed { failure, .. } if failure.reason != Reason::HarnessMismatch.name()) {
             self.withdraw_agent_of(run).await?;
         }

@@ -17,7 +17,7 @@ pub struct Progress {
     pub last_event: EventNumber,
     /// How many entries of the supervisor's journal those events account for.
     pub journal_offset: u64,
-    /// Their size, which `limits.output_size` bounds.
+    /// The total size of those events, which `limits.output_size` bounds.
     pub event_bytes: u64,
 }
 
@@ -49,7 +49,7 @@ impl Database {
 }
 
 impl Tx {
-    /// Numbers the events so that the last is `last_event`.
+    /// Inserts the events, numbered so that the last is `last_event`, and wakes the run's watchers.
     pub(super) async fn insert_events(
         &mut self,
         run_id: RunId,

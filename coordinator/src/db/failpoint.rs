@@ -1,4 +1,4 @@
-//! Places where a test can crash or hold the coordinator. Release builds have none.
+//! Points at which a test can crash or pause the coordinator. Release builds have none.
 //!
 //! With `CAIRN_FAILPOINTS` naming a folder, a file there with a failpoint's name arms it for one hit. The hit renames
 //! the file to `NAME.hit`, and then does what the file says: `crash`, `error`, or `hold` until that file is removed.

@@ -1,11 +1,12 @@
 //! Leases: which replica may work on a session.
 //!
-//! A lease is two columns of the session's row. `due_at` is when the session next needs a replica: at once if a run is
-//! waiting, or when the lease runs out if a replica holds it. The holder renews the lease by moving `due_at` ahead.
-//! `epoch` rises whenever the lease is acquired or ends. Every write that a holder makes is *fenced*: in the same
-//! transaction it locks the row and checks that the epoch is still its own. The races are:
+//! A lease is two columns of the session's row. `due_at` is when the session next needs a replica: when its next run
+//! may start, or when the lease runs out if it has a holder. It is null if there is no work. The holder renews the
+//! lease by moving `due_at` ahead. `epoch` rises whenever the lease is acquired or ends. Every write that a holder
+//! makes to the session or its run is *fenced*: in the same transaction it locks the row and checks that the epoch is
+//! still its own. The races are:
 //!
-//! - **Two replicas want the same session.** One `UPDATE` locks the row and moves `due_at`, so only one gets it.
+//! - **Two replicas want the same session.** One `UPDATE` locks the row and moves `due_at`, so only one acquires it.
 //! - **A holder stalls, and wakes after its lease has gone to another.** Its epoch is old, so its writes are refused,
 //!   here and by the supervisor. Clocks only decide how soon a takeover happens, never whether a write is allowed.
 //! - **A holder dies.** The next one reads from the run's row whether the prompt was recorded. If it was, the run may
@@ -25,7 +26,7 @@ use crate::support::time;
 const FENCE: &str = "SELECT id FROM sessions WHERE id = $1 AND epoch = $2 {lock}";
 /// How long a due session is left to the replica that already has a pipe to its sandbox.
 const WAIT_FOR_PIPE: Duration = Duration::from_millis(100);
-/// How long it is left to replicas that can reach its warm sandbox.
+/// How long a due session is left to the replicas that can reach its warm sandbox.
 const WAIT_FOR_PLACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +42,8 @@ pub struct Applicant {
     pub here: String,
     /// The place of the sandboxes that every replica reaches.
     pub everywhere: String,
-    /// Whether it has had the database for a whole lease. After an outage, every other replica looks dead at first.
+    /// Whether this replica has been in contact with the database for a whole lease period. Just after an outage, all
+    /// heartbeats have expired, so live replicas look dead.
     pub trusts_heartbeats: bool,
     /// Whether the database was out of reach lately, which lets leases run out with no replica having crashed.
     pub saw_outage: bool,
@@ -57,11 +59,11 @@ pub struct LeasedRun {
     pub submission: Submission,
     pub progress: Progress,
     pub queued_for: Duration,
-    /// What is left of the turn's time, if the harness may already have the prompt.
+    /// The time until the turn's deadline. `None` until the prompt is recorded, which sets the deadline.
     pub time_left: Option<Duration>,
-    /// The repository that was recorded with the prompt.
+    /// The revision that was recorded with the prompt.
     pub repository: Option<Revision>,
-    /// The sandbox that has the prompt, or else one that was warm.
+    /// The sandbox that was given the prompt, or else the session's warm one.
     pub sandbox: Option<StoredSandbox>,
     /// The lineage's damage count, and whether it has risen since the session's last commit.
     pub damage: DamageCount,
@@ -72,12 +74,12 @@ pub struct LeasedRun {
 impl Database {
     /// Acquires the lease of the session that has been due longest.
     pub async fn acquire_lease(&self, applicant: &Applicant) -> Result<Option<LeasedRun>, DbError> {
-        // The CASE says when a due session is left to a replica that is better placed for its sandbox:
+        // The CASE says when a due session is left to a replica that can make better use of its sandbox:
         // 1. A live replica reaches the sandbox and this one does not. A turn in progress would fail here, so it is
         //    always left. A warm sandbox is left for a moment.
         // 2. No live replica reaches it. A turn in progress is left for two leases, in case one is restarting.
         // 3. This replica reaches it, but another used it last and is still connected. It is left for a moment.
-        let take = "
+        let acquire = "
             UPDATE sessions SET epoch = epoch + 1, due_at = {now} + $1 WHERE id = (
                 SELECT id FROM sessions s WHERE due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
                     SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place <> $4 AND CASE
@@ -92,7 +94,7 @@ impl Database {
         let Applicant { here, everywhere, trusts_heartbeats, saw_outage } = applicant;
         let mut tx = self.begin().await?;
         let values = sql!(
-            take,
+            acquire,
             self.lease,
             self.replica,
             &**here,
@@ -101,17 +103,18 @@ impl Database {
             WAIT_FOR_PIPE,
             *trusts_heartbeats
         );
-        let Some(taken) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
+        let Some(acquired) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
 
         tx.run(sql!("SAVEPOINT leased")).await?;
-        let leased = match tx.begin_next_run(&taken, *saw_outage).await {
+        let leased = match tx.begin_next_run(&acquired, *saw_outage).await {
             Ok(leased) => leased,
             Err(error) if error.kind == DbErrorKind::Unavailable => return Err(error),
-            // Such as a run from a newer release. Keeping the lease lets the other sessions go on meanwhile.
+            // The run cannot be read, perhaps because a newer release stored it. Commit the lease anyway: the session
+            // is then not due for one lease period, and does not block those behind it.
             Err(error) => {
                 tx.run(sql!("ROLLBACK TO SAVEPOINT leased")).await?;
                 tx.commit().await?;
-                let (session, cause) = (taken.name("name")?, error.explain());
+                let (session, cause) = (acquired.name("name")?, error.explain());
                 return Err(DbErrorKind::UpgradeUnfinished.because(format!(
                     "cannot read a session's next run, in {session}: {cause}; it waits for a replica that can"
                 )));
@@ -124,7 +127,7 @@ impl Database {
         Ok(Some(leased))
     }
 
-    /// False if the lease is lost.
+    /// Extends the lease by one period from now. False if it has been lost.
     pub async fn renew(&self, lease: &Lease) -> Result<bool, DbError> {
         let update = "UPDATE sessions SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 RETURNING id";
         Ok(!self.write(sql!(update, lease.session_id, lease.epoch, self.lease)).await?.is_empty())
@@ -138,7 +141,7 @@ impl Database {
         timeout: Duration,
         repository: Option<&Revision>,
     ) -> Result<(), DbError> {
-        // One statement, since the agent is waiting for it.
+        // The fence is a subquery, to save round trips: the harness cannot start its turn until this returns.
         let update = format!(
             "UPDATE runs SET deadline_at = {{now}} + $4, summary = $5, repository = $6
              WHERE id = $3 AND session_id = ({FENCE}) RETURNING id"
@@ -149,7 +152,8 @@ impl Database {
         self.write(values).await?.first().map(drop).ok_or_else(lease_lost)
     }
 
-    /// Lets any replica go on with the run at once. It costs no attempt.
+    /// Gives up the lease so that any replica can go on with the run at once. If the prompt has not been recorded, the
+    /// attempt is not counted and the half-prepared sandbox is retired.
     pub async fn hand_over(&self, lease: &Lease) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         let refund = "UPDATE runs SET attempts = attempts - 1 WHERE id = $1 AND deadline_at IS NULL RETURNING id";
@@ -170,7 +174,7 @@ impl Database {
         tx.commit().await
     }
 
-    /// A transaction that holds the session's lock, or else the error `LeaseLost`.
+    /// Begins a transaction and locks the session. Fails with `LeaseLost` if the epoch has moved on.
     pub(super) async fn begin_fenced(&self, lease: &Lease) -> Result<Tx, DbError> {
         let mut tx = self.begin().await?;
         if tx.run(sql!(FENCE, lease.session_id, lease.epoch)).await?.is_empty() {
@@ -185,8 +189,9 @@ fn lease_lost() -> DbError {
 }
 
 impl Tx {
-    async fn begin_next_run(&mut self, taken: &Row, saw_outage: bool) -> Result<LeasedRun, DbError> {
-        let session_id: SessionId = taken.get("id")?;
+    /// Marks the first unfinished run of the `acquired` session as running, and reads all that it needs.
+    async fn begin_next_run(&mut self, acquired: &Row, saw_outage: bool) -> Result<LeasedRun, DbError> {
+        let session_id: SessionId = acquired.get("id")?;
         let begin = format!(
             "UPDATE runs SET state = 'running', started_at = COALESCE(started_at, {{now}}),
                  attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
@@ -200,7 +205,7 @@ impl Tx {
         let run =
             run.with_state(run.state.work().cloned().ok_or_else(|| DbError::internal("a running run has no start"))?);
         let submitted = one(self.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
-        let lease = Lease { session_id, epoch: taken.get("epoch")?, run_id: run.id };
+        let lease = Lease { session_id, epoch: acquired.get("epoch")?, run_id: run.id };
         let is_resumed = run.state.is_prompted || run.state.attempts > 1;
         Ok(LeasedRun {
             lease,
@@ -217,8 +222,8 @@ impl Tx {
             queued_for: time::duration(begun.get("queued_for")?),
             time_left: begun.get::<Option<i64>>("time_left")?.map(time::duration),
             repository: stored::revision(&begun)?,
-            damage: taken.get("damage")?,
-            has_new_damage: taken.get::<i64>("damage")? != taken.get::<i64>("damage_seen")?,
+            damage: acquired.get("damage")?,
+            has_new_damage: acquired.get::<i64>("damage")? != acquired.get::<i64>("damage_seen")?,
             run,
         })
     }

@@ -10,13 +10,13 @@ use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, Connection, SqlSafeStr, SqlitePool};
 use tokio::time::Instant;
 
-use super::sql::{bounded, classify};
+use super::sql::{classify, with_timeout};
 use super::{Database, sql};
 use crate::db::{DbError, DbErrorKind};
 use crate::support::backoff::Backoff;
 use crate::support::error::ErrorKind;
 
-/// Append only: the database records a checksum of each.
+/// Never edit or reorder these: the database records a checksum of each.
 const MIGRATIONS: [(&str, &str); 7] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("additive: capabilities", include_str!("../../migrations/0002_capabilities.sql")),
@@ -26,20 +26,20 @@ const MIGRATIONS: [(&str, &str); 7] = [
     ("additive: previous agent", include_str!("../../migrations/0006_previous_agent.sql")),
     ("additive: retired sandboxes", include_str!("../../migrations/0007_retired_sandboxes.sql")),
 ];
-/// A migration that waits for a table makes all other queries of that table wait behind it, so it soon steps back.
-/// This is less than Postgres's usual `deadlock_timeout`, so that a serving replica is never a deadlock's victim.
+/// A migration that waits for a table's lock blocks all other queries of that table, so it gives up soon and retries.
+/// The timeout is below Postgres's usual `deadlock_timeout`, so that a serving replica is never a deadlock's victim.
 const LOCK_TIMEOUT: &str = "SET lock_timeout = '500ms'";
 const LOCK_NOT_AVAILABLE: &str = "55P03";
 const RETRY_FOR: Duration = Duration::from_secs(600);
 
-/// The migrator holds an advisory lock, so replicas that start together take turns.
+/// Migrates a Postgres database. The migrator takes an advisory lock, so replicas that start together go one by one.
 pub(super) async fn postgres(options: &PgConnectOptions) -> Result<(), DbError> {
     let (started, mut backoff) = (Instant::now(), None);
     loop {
-        let mut connection = bounded(options.connect()).await?;
-        bounded(sqlx::raw_sql(LOCK_TIMEOUT).execute(&mut connection)).await?;
+        let mut connection = with_timeout(options.connect()).await?;
+        with_timeout(sqlx::raw_sql(LOCK_TIMEOUT).execute(&mut connection)).await?;
         let migrated = migrator().run(&mut connection).await;
-        let closed = bounded(connection.close()).await;
+        let closed = with_timeout(connection.close()).await;
         if !migrated.as_ref().is_err_and(is_blocked) {
             return migrated.map_err(explain).and(closed);
         }
@@ -61,7 +61,7 @@ pub(super) async fn sqlite(writer: &SqlitePool) -> Result<(), DbError> {
 }
 
 impl Database {
-    /// A later release's schema is usable as long as each of its migrations says that it only adds.
+    /// Fails if a later release has applied a migration that is not marked `additive:`.
     pub(super) async fn require_usable_schema(&self) -> Result<(), DbError> {
         let select = "SELECT version FROM _sqlx_migrations WHERE version > $1 AND description NOT LIKE 'additive:%'";
         let Some(unusable) = self.read(sql!(select, MIGRATIONS.len())).await?.pop() else { return Ok(()) };

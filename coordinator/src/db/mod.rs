@@ -1,8 +1,10 @@
-//! The database decides: who holds a session, which checkpoint is its head, and which objects are live.
+//! The database is the source of truth for who holds a session's lease, which checkpoint is its head, and which objects
+//! are held.
 //!
-//! Locks are taken in one order: schedule, session, lineage, then the rest. An operation that fails as
-//! `Unavailable` may or may not have happened, so those that a turn needs can all be repeated.
+//! Locks are taken in one order: schedule, session, lineage, then the rest. An operation that fails as `Unavailable`
+//! may or may not have happened, so those that a turn needs can all be repeated.
 
+mod cached_total;
 mod checkpoints;
 mod collection;
 mod commit;
@@ -25,7 +27,6 @@ mod signal;
 mod sql;
 mod stored;
 mod takeovers;
-mod tally;
 mod tokens;
 
 use std::sync::Arc;
@@ -46,7 +47,7 @@ pub use schedules::{Due, LockedSchedule};
 pub use sessions::NewSession;
 pub use signal::{Signal, Subscription};
 pub use sql::signed;
-use sql::{Connection, Query, Row, bounded, sql};
+use sql::{Connection, Query, Row, sql, with_timeout};
 use sqlx::{PgPool, Postgres, Sqlite, SqlitePool, Transaction};
 pub use takeovers::Crashes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -65,17 +66,17 @@ pub struct Database {
 
     replica: ReplicaId,
     lease: Duration,
-    /// How many connections this handle and its clones may use at once. `None` for all.
-    share: Option<Arc<Semaphore>>,
-    local: Arc<Local>,
+    /// How many connections this handle and its clones may use at once. `None` if only the pool limits them.
+    connection_limit: Option<Arc<Semaphore>>,
+    local: Arc<LocalState>,
 }
 
 /// What a replica keeps in its own memory.
 #[derive(Default)]
-struct Local {
+struct LocalState {
     subscribers: signal::Subscribers,
-    queued: tally::Tally,
-    held_bytes: tally::Tally,
+    queued: cached_total::CachedTotal,
+    held_bytes: cached_total::CachedTotal,
 }
 
 #[derive(Clone)]
@@ -88,7 +89,7 @@ enum Pools {
     },
 }
 
-/// Rolls back when dropped.
+/// A transaction on either database. It rolls back if it is dropped without a commit.
 struct Tx {
     inner: Transactions,
     signals: Vec<Signal>,
@@ -108,27 +109,27 @@ impl Database {
 
     /// Waits until this handle may use another connection.
     async fn permit(&self) -> Result<Option<OwnedSemaphorePermit>, DbError> {
-        let Some(share) = self.share.clone() else { return Ok(None) };
-        bounded(async { Ok(share.acquire_owned().await.ok()) }).await
+        let Some(limit) = self.connection_limit.clone() else { return Ok(None) };
+        with_timeout(async { Ok(limit.acquire_owned().await.ok()) }).await
     }
 
     async fn read(&self, query: Query) -> Result<Vec<Row>, DbError> {
         let _permit = self.permit().await?;
         match &self.pools {
-            Pools::Postgres(pool) => Connection::Postgres(&mut *bounded(pool.acquire()).await?).fetch(query).await,
+            Pools::Postgres(pool) => Connection::Postgres(&mut *with_timeout(pool.acquire()).await?).fetch(query).await,
             Pools::Sqlite { readers, .. } => {
-                Connection::Sqlite(&mut *bounded(readers.acquire()).await?).fetch(query).await
+                Connection::Sqlite(&mut *with_timeout(readers.acquire()).await?).fetch(query).await
             }
         }
     }
 
-    /// One statement as its own transaction.
+    /// Executes one statement that writes, as a transaction of its own.
     async fn write(&self, query: Query) -> Result<Vec<Row>, DbError> {
         match &self.pools {
             Pools::Postgres(_) => self.read(query).await,
             Pools::Sqlite { writer, .. } => {
                 let _permit = self.permit().await?;
-                Connection::Sqlite(&mut *bounded(writer.acquire()).await?).fetch(query).await
+                Connection::Sqlite(&mut *with_timeout(writer.acquire()).await?).fetch(query).await
             }
         }
     }
@@ -136,8 +137,10 @@ impl Database {
     async fn begin(&self) -> Result<Tx, DbError> {
         let permit = self.permit().await?;
         let inner = match &self.pools {
-            Pools::Postgres(pool) => Transactions::Postgres(bounded(pool.begin()).await?),
-            Pools::Sqlite { writer, .. } => Transactions::Sqlite(bounded(writer.begin_with("BEGIN IMMEDIATE")).await?),
+            Pools::Postgres(pool) => Transactions::Postgres(with_timeout(pool.begin()).await?),
+            Pools::Sqlite { writer, .. } => {
+                Transactions::Sqlite(with_timeout(writer.begin_with("BEGIN IMMEDIATE")).await?)
+            }
         };
         Ok(Tx { inner, signals: Vec::new(), db: self.clone(), permit })
     }
@@ -151,7 +154,7 @@ impl Tx {
         }
     }
 
-    /// Sent if and when the transaction commits.
+    /// Queues a signal, to be sent if and when the transaction commits.
     fn signal(&mut self, signal: Signal) {
         if !self.signals.contains(&signal) {
             self.signals.push(signal);
@@ -160,8 +163,8 @@ impl Tx {
 
     async fn commit(self) -> Result<(), DbError> {
         match self.inner {
-            Transactions::Postgres(tx) => bounded(tx.commit()).await?,
-            Transactions::Sqlite(tx) => bounded(tx.commit()).await?,
+            Transactions::Postgres(tx) => with_timeout(tx.commit()).await?,
+            Transactions::Sqlite(tx) => with_timeout(tx.commit()).await?,
         }
         drop(self.permit);
         self.db.announce(self.signals).await;

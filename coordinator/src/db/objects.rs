@@ -1,7 +1,7 @@
 //! Where each object of a lineage is stored.
 //!
-//! An object is held when its pack has no pin: a commit clears the pin of all its packs at once. Until then only the
-//! pin's own holder sees them.
+//! A pack that is being uploaded has the `pin_id` of its upload, and only lookups under that pin find its objects. A
+//! commit clears `pin_id` on all of the upload's packs at once, which makes their objects held.
 
 use cairn_shared::format::Digest;
 
@@ -10,8 +10,7 @@ use super::{Database, Pin, Row, Tx, each, new_id, sql};
 use crate::db::DbError;
 use crate::model::{LineageId, PackId};
 
-/// Digests in one lookup.
-pub(super) const LOOKUP: usize = 1024;
+pub(super) const DIGESTS_PER_QUERY: usize = 1024;
 const SELECT_OBJECTS: &str = "SELECT digest, pack_id, start, size, facts, damaged FROM objects";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +21,7 @@ pub struct Pack {
     pub size: u64,
 }
 
+/// Where one copy of an object is: its pack, and its range of bytes there.
 #[derive(Clone, Debug)]
 pub struct Location {
     pub digest: Digest,
@@ -43,8 +43,8 @@ impl Database {
     /// Every copy of these objects that is held, or that this pin has added.
     pub async fn locate(&self, pin: &Pin, digests: &[Digest]) -> Result<Vec<Location>, DbError> {
         let mut found = Vec::with_capacity(digests.len());
-        for digests in digests.chunks(LOOKUP) {
-            // Not a join, which the planner could begin from the wrong end.
+        for digests in digests.chunks(DIGESTS_PER_QUERY) {
+            // A subquery, because with a join the planner might start from the packs instead of the digests.
             let select = format!(
                 "{SELECT_OBJECTS} WHERE lineage_id = $1 AND COALESCE((SELECT pin_id FROM packs WHERE id = pack_id), $2) = $2
                  AND digest IN "
@@ -66,7 +66,7 @@ impl Database {
         (rows.len() <= most).then(|| each(&rows, location)).transpose()
     }
 
-    /// `None` once the pack has been dropped.
+    /// Looks up a pack. `None` once it has been dropped.
     pub async fn pack(&self, id: PackId) -> Result<Option<Pack>, DbError> {
         let select = "SELECT id, name, size FROM packs WHERE id = $1 AND dropped_at IS NULL";
         self.read(sql!(select, id)).await?.first().map(pack).transpose()
@@ -77,7 +77,7 @@ impl Database {
         each(&self.read(sql!(select, pin.lineage)).await?, pack)
     }
 
-    /// In the order of the store.
+    /// The objects of these packs, ordered by pack and offset.
     pub async fn objects_in(&self, packs: &[PackId]) -> Result<Vec<Location>, DbError> {
         let mut query = sql!(format!("{SELECT_OBJECTS} WHERE pack_id IN "));
         query.push_list(packs);
@@ -85,7 +85,8 @@ impl Database {
         each(&self.read(query).await?, location)
     }
 
-    /// Comes before the pack is stored, so that the collector never takes it for an orphan.
+    /// Records a pack and its objects under the pin. Call it before storing the pack, since the collector deletes a
+    /// stored pack that has no row. It is safe to repeat.
     pub async fn register_pack(&self, pin: &Pin, pack: &Pack, objects: &[Location]) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
         let insert = "INSERT INTO packs (id, lineage_id, name, size, pin_id) VALUES ($1, $2, $3, $4, $5)
@@ -93,7 +94,7 @@ impl Database {
         if tx.run(sql!(insert, pack.id, pin.lineage, &*pack.name, pack.size, pin.id)).await?.is_empty() {
             return Ok(());
         }
-        // In the index's order, neighbouring rows share its pages.
+        // Inserting in the order of the index touches fewer of its pages.
         let mut objects: Vec<_> = objects.iter().collect();
         objects.sort_unstable_by_key(|object| object.digest);
         let row = |object: &Location| {
@@ -112,7 +113,7 @@ impl Database {
         let mut tx = self.begin().await?;
         tx.run(sql!("UPDATE lineages SET damage = damage + 1 WHERE id = $1", pin.lineage)).await?;
         tx.run(sql!("UPDATE objects SET damaged = FALSE WHERE pack_id = $1 AND damaged", pack)).await?;
-        for digests in damaged.chunks(LOOKUP) {
+        for digests in damaged.chunks(DIGESTS_PER_QUERY) {
             let mut query = sql!("UPDATE objects SET damaged = TRUE WHERE pack_id = $1 AND digest IN ", pack);
             query.push_list(digests);
             tx.run(query).await?;

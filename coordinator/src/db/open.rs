@@ -9,7 +9,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
 use tokio::sync::Semaphore;
 
-use super::sql::bounded;
+use super::sql::with_timeout;
 use super::{Database, Pools, migrate, new_id};
 use crate::config::Config;
 use crate::db::{DbError, DbErrorKind};
@@ -26,25 +26,26 @@ impl Database {
             Some(url) => postgres(url, config.lease.0).await?,
             None => sqlite(&config.data_dir).await?,
         };
-        let db = Self { pools, replica: new_id(), lease: config.lease.0, share: None, local: Arc::default() };
+        let db =
+            Self { pools, replica: new_id(), lease: config.lease.0, connection_limit: None, local: Arc::default() };
         db.require_usable_schema().await?;
         Ok(db)
     }
 
-    /// The same database, for work that clients ask for. It and its clones use at most half of the connections, so
-    /// turns always find one, and only a few clients are ever ahead of a turn in the queue for SQLite's writer.
+    /// A handle for work that clients ask for. It and its clones use at most half of the connections, so turns always
+    /// find one, and only a few clients are ever ahead of a turn in the queue for SQLite's writer.
     pub fn for_clients(&self) -> Self {
         let connections = if matches!(self.pools, Pools::Postgres(_)) { POSTGRES_CONNECTIONS } else { SQLITE_READERS };
-        self.with_share(connections as usize / 2)
+        self.with_connection_limit(connections as usize / 2)
     }
 
-    /// The same database, with one connection to itself at most.
+    /// A handle that, with its clones, uses at most one connection at a time.
     pub fn with_one_connection(&self) -> Self {
-        self.with_share(1)
+        self.with_connection_limit(1)
     }
 
-    fn with_share(&self, connections: usize) -> Self {
-        Self { share: Some(Arc::new(Semaphore::new(connections))), ..self.clone() }
+    fn with_connection_limit(&self, connections: usize) -> Self {
+        Self { connection_limit: Some(Arc::new(Semaphore::new(connections))), ..self.clone() }
     }
 }
 
@@ -55,8 +56,8 @@ async fn postgres(url: &str, lease: Duration) -> Result<Pools, DbError> {
     let options = options.disable_statement_logging().statement_cache_capacity(PREPARED_STATEMENTS);
     migrate::postgres(&options).await?;
 
-    // A frozen replica must not keep its row locks. And every query here is meant for an index, even when the
-    // statistics still say that a table is empty.
+    // The idle timeout frees the row locks of a frozen replica. The planner's settings make it use the index that each
+    // query was written for, even while stale statistics say that a table is empty.
     let settings = format!(
         "SET idle_in_transaction_session_timeout = {}; SET default_transaction_isolation = 'read committed';
          SET enable_seqscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan",
@@ -106,7 +107,7 @@ async fn sqlite(data_dir: &Path) -> Result<Pools, DbError> {
         .statement_cache_capacity(PREPARED_STATEMENTS)
         .disable_statement_logging();
     let pool = |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
-    let writer = bounded(pool(1).connect_with(options.clone().pragma("cache_size", "-32768"))).await?;
+    let writer = with_timeout(pool(1).connect_with(options.clone().pragma("cache_size", "-32768"))).await?;
     migrate::sqlite(&writer).await?;
     Ok(Pools::Sqlite { readers: pool(SQLITE_READERS).connect_lazy_with(options), writer })
 }

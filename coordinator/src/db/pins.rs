@@ -1,6 +1,17 @@
-//! Pins: how those who read or write a lineage keep the collector from taking what they rely on.
+//! Pins: rows that keep data from the garbage collector while it is read or uploaded.
 //!
-//! `storage::collect` explains how pins, commits and sweeps fit together.
+//! A pin belongs to the replica that inserted it, and is deleted when its `Pin` is dropped or its upload commits. If
+//! that replica's heartbeat expires, the pin *lapses*: the next collector of the lineage deletes it. A *wide* pin
+//! covers the whole lineage and stops every sweep but its own. A *narrow* one covers an upload or one checkpoint, and
+//! stops none. The races are:
+//!
+//! - **A new pin against a sweep.** The pin's foreign key makes its insertion wait for the sweep's lock on the lineage.
+//!   A reader checks after pinning that its checkpoint is still kept, and so was marked.
+//! - **A sweep during an upload.** The sweep may drop a held object that the upload reuses, so it sets `was_swept` on
+//!   the pin. The commit then checks that all it reused is still held.
+//! - **A commit between the marking and the sweep.** The commit lists what it reused in `reuses`, and the sweep is
+//!   refused if it would drop any of that.
+//! - **A commit under a pin that has lapsed.** Its packs may be gone. It finds no row to delete, and is refused.
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -8,7 +19,7 @@ use std::sync::Mutex;
 use cairn_shared::format::{Digest, Manifest};
 use cairn_shared::sync::lock;
 
-use super::objects::LOOKUP;
+use super::objects::DIGESTS_PER_QUERY;
 use super::sql::Query;
 use super::{Database, Tx, new_id, retry_while_down, sql};
 use crate::db::DbError;
@@ -25,7 +36,7 @@ pub enum PinScope<'a> {
     Lineage,
 }
 
-/// Dropping it lets go.
+/// A row of `pins`. Dropping this deletes the row in the background.
 pub struct Pin {
     pub(super) id: PinId,
     pub(super) lineage: LineageId,
@@ -39,7 +50,8 @@ impl Pin {
         Self { id: new_id(), lineage, reused: Mutex::default(), db: db.clone() }
     }
 
-    /// Inserts the row, unless it is there or this is a second collector. Its foreign key makes it wait for a sweep.
+    /// The query that inserts the pin's row. It inserts nothing if the row exists, the lineage is gone, or the lineage
+    /// would get a second collector.
     pub(super) fn insertion(&self, scope: PinScope<'_>, is_collector: bool) -> Query {
         let insert = "INSERT INTO pins (id, lineage_id, replica_id, collector, is_narrow, manifest, created_at)
                       SELECT $1, id, $3, $4, $5, $6, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING RETURNING id";
@@ -55,11 +67,12 @@ impl Pin {
         )
     }
 
+    /// Records that the upload relies on this held object instead of storing it again.
     pub fn note_reuse(&self, digest: Digest) {
         lock(&self.reused).push(digest);
     }
 
-    /// Lets go now, not in the background.
+    /// Deletes the pin's row and waits for that, which dropping the pin does not.
     pub async fn release(&self) -> Result<(), DbError> {
         self.db.write(sql!("DELETE FROM pins WHERE id = $1", self.id)).await.map(drop)
     }
@@ -80,13 +93,13 @@ impl Database {
     pub async fn pin(&self, lineage: LineageId, scope: PinScope<'_>) -> Result<Pin, DbError> {
         let pin = Pin::new(self, lineage);
         let insertion = pin.insertion(scope, false);
-        pinning(async move { pin.db.write(insertion).await.map(|_| pin) }).await
+        uncancellable(async move { pin.db.write(insertion).await.map(|_| pin) }).await
     }
 
-    /// For an import, which has data before it has a session.
+    /// Creates a lineage and pins it. An import needs this, because it uploads data before its session exists.
     pub async fn pin_new_lineage(&self) -> Result<Pin, DbError> {
         let db = self.clone();
-        pinning(async move {
+        uncancellable(async move {
             let mut tx = db.begin().await?;
             let pin = Pin::new(&db, tx.create_lineage().await?);
             tx.run(pin.insertion(PinScope::Upload, false)).await?;
@@ -119,7 +132,7 @@ impl Tx {
     }
 
     async fn are_held(&mut self, lineage: LineageId, digests: &[Digest]) -> Result<bool, DbError> {
-        for digests in digests.chunks(LOOKUP) {
+        for digests in digests.chunks(DIGESTS_PER_QUERY) {
             let select = "SELECT digest FROM objects WHERE lineage_id = $1 AND NOT damaged
                           AND (SELECT pin_id FROM packs WHERE id = pack_id) IS NULL AND digest IN ";
             let mut query = sql!(select, lineage);
@@ -134,8 +147,9 @@ impl Tx {
     }
 }
 
-/// Finishes even if the caller goes away. A pin dropped while its row was still being inserted would never be removed.
-pub(super) async fn pinning<T: Send + 'static>(
+/// Awaits a pin's insertion in a task of its own, so that it finishes even if the caller is cancelled. Otherwise the
+/// `Pin` could be dropped, and its `DELETE` sent, before the row arrived, and the row would stay.
+pub(super) async fn uncancellable<T: Send + 'static>(
     insertion: impl Future<Output = Result<T, DbError>> + Send + 'static,
 ) -> Result<T, DbError> {
     tokio::spawn(insertion).await?

@@ -13,11 +13,11 @@ use crate::support::time;
 /// The first condition is that of the index `runs_unfinished`, which SQLite uses only if a query repeats it.
 const IS_QUEUED: &str = "state IN ('queued', 'running') AND state = 'queued'";
 
-/// A new run's place in its session's queue.
+/// A new run's position in its session's queue.
 pub(super) struct QueueEntry {
     pub session_id: SessionId,
     pub position: QueuePosition,
-    /// The session's agent until now.
+    /// The session's agent before this run was submitted.
     pub previous_agent: String,
 }
 
@@ -33,7 +33,7 @@ impl Database {
 }
 
 impl Tx {
-    /// Locks the session, creating it if need be, takes the next place in its queue, and gives it the run's agent.
+    /// Locks the session, creating it if need be, takes the next position in its queue, and gives it the run's agent.
     pub(super) async fn enter_queue(&mut self, new: &NewRun) -> Result<QueueEntry, DbError> {
         let update = "UPDATE sessions SET last_position = last_position + 1, updated_at = {now},
                       due_at = COALESCE(due_at, {now}) WHERE owner = $1 AND name = $2 RETURNING id, last_position, agent";
@@ -59,7 +59,8 @@ impl Tx {
 
     /// Gives the session the agent that it would have if `withdrawn` had never been submitted.
     pub(super) async fn withdraw_agent_of(&mut self, withdrawn: &Run) -> Result<(), DbError> {
-        // Runs end in order, so an unfinished one is the newest. Asking for that first skips no cancelled runs.
+        // Find the newest other run that was not cancelled. Runs end in order, so if any is unfinished, the newest is
+        // among those. Trying them first avoids scanning past many cancelled runs.
         for counts in ["state IN ('queued', 'running')", "state <> 'cancelled'"] {
             let select = format!(
                 "SELECT {COLUMNS} FROM runs WHERE session_id = $1 AND id <> $2 AND {counts} ORDER BY position DESC LIMIT 1"
@@ -68,6 +69,7 @@ impl Tx {
                 return self.set_agent(withdrawn.session_id, stored::run(newest)?.agent.as_str()).await;
             }
         }
+        // No such run exists, so go back to the agent that the session had before its first run.
         let original = "UPDATE sessions SET agent = COALESCE((
                             SELECT previous_agent FROM submissions WHERE run_id = (
                                 SELECT id FROM runs WHERE session_id = $1 AND position = 1)), agent) WHERE id = $1";
@@ -79,12 +81,12 @@ impl Tx {
     }
 
     /// Fails if the run that was just inserted at `entry` is one too many.
-    pub(super) async fn require_room(&mut self, entry: &QueueEntry, limits: &Limits) -> Result<(), DbError> {
+    pub(super) async fn require_queue_space(&mut self, entry: &QueueEntry, limits: &Limits) -> Result<(), DbError> {
         let full = |key: &str, limit: u32| {
             Err(DbErrorKind::QueueFull
                 .because(format!("{key} is {limit} and that many runs are waiting; try again later")))
         };
-        if self.is_session_over(entry, limits.queued_per_session.into()).await? {
+        if self.is_session_over_limit(entry, limits.queued_per_session.into()).await? {
             return full("limits.queued_per_session", limits.queued_per_session);
         }
         let local = self.db.local.clone();
@@ -103,8 +105,8 @@ impl Tx {
         Ok(())
     }
 
-    /// Counts only when the positions alone leave room for doubt.
-    async fn is_session_over(&mut self, entry: &QueueEntry, limit: i64) -> Result<bool, DbError> {
+    /// Whether the session has more than `limit` queued runs. It counts them only if their positions span that many.
+    async fn is_session_over_limit(&mut self, entry: &QueueEntry, limit: i64) -> Result<bool, DbError> {
         if entry.position.0 <= limit {
             return Ok(false);
         }

@@ -9,17 +9,18 @@ use super::{Database, Signal, each, one, sql};
 use crate::db::{DbError, failpoint};
 use crate::model::{Name, RunId, SessionId};
 
-/// For a query of `runs`.
+/// A condition for queries of `runs`, which leaves out the runs of removed sessions.
 pub(super) const IS_NOT_REMOVED: &str = "(SELECT owner FROM sessions WHERE id = runs.session_id) <> '-removed'";
 const REMOVED: &str = "-removed";
 /// One transaction deletes at most about this many rows, or this many bytes of events.
-const ROWS: u64 = 4096;
-const BYTES: u64 = 8 * MIB as u64;
-/// Runs that are deleted together, each with a submission of up to 6 MiB.
-const RUNS: u64 = 32;
+const BATCH_ROWS: u64 = 4096;
+const BATCH_BYTES: u64 = 8 * MIB as u64;
+/// How many runs one transaction deletes. Each has a submission of up to 6 MiB.
+const BATCH_RUNS: u64 = 32;
 
 impl Database {
-    /// A turn in progress finds its lease gone. Returns the session's id, for [`Self::purge_session`].
+    /// Hides a session and ends its lease, which stops any turn in progress. Returns the session's id, for
+    /// [`Self::purge_session`].
     pub async fn remove_session(&self, owner: &Name, name: &Name) -> Result<SessionId, DbError> {
         let mut tx = self.begin().await?;
         let id = tx.lock_session(owner, name).await?;
@@ -46,24 +47,24 @@ impl Database {
         while self.purge_newest_runs(id).await? {}
         let checkpoints = "DELETE FROM checkpoints WHERE session_id = $1 AND turn IN (
                                SELECT turn FROM checkpoints WHERE session_id = $1 ORDER BY turn LIMIT $2) RETURNING turn";
-        while self.write(sql!(checkpoints, id, ROWS)).await?.len() as u64 == ROWS {}
+        while self.write(sql!(checkpoints, id, BATCH_ROWS)).await?.len() as u64 == BATCH_ROWS {}
 
         let mut tx = self.begin().await?;
         for deleted in tx.run(sql!("DELETE FROM sessions WHERE id = $1 RETURNING lineage_id", id)).await? {
-            // So that the collector looks again, and removes the lineage if this was its last session.
+            // Makes the collector look again, and remove the lineage if this was its last session.
             tx.touch_lineage(deleted.get("lineage_id")?).await?;
         }
         tx.commit().await
     }
 
-    /// Says whether there may be more.
+    /// Deletes one batch of the session's newest runs, with their events. Returns whether more runs may remain.
     async fn purge_newest_runs(&self, session_id: SessionId) -> Result<bool, DbError> {
         let select =
             "SELECT id, last_event, event_bytes FROM runs WHERE session_id = $1 ORDER BY position DESC LIMIT $2";
-        let runs = self.read(sql!(select, session_id, RUNS)).await?;
+        let runs = self.read(sql!(select, session_id, BATCH_RUNS)).await?;
         for run in &runs {
             let (events, bytes) = (run.count("last_event")?, run.count("event_bytes")?);
-            if events > ROWS / RUNS || bytes > BYTES / RUNS {
+            if events > BATCH_ROWS / BATCH_RUNS || bytes > BATCH_BYTES / BATCH_RUNS {
                 self.purge_events(run.get("id")?, events, bytes).await?;
             }
         }
@@ -72,12 +73,12 @@ impl Database {
             delete.push_list(&each(&runs, |run| run.get::<RunId>("id"))?);
             self.write(delete).await?;
         }
-        Ok(runs.len() as u64 == RUNS)
+        Ok(runs.len() as u64 == BATCH_RUNS)
     }
 
-    /// Last first, so that a client which is still reading them sees no gap.
+    /// Deletes a run's events in batches, from the last backwards, so that a client still reading them sees no gap.
     async fn purge_events(&self, run_id: RunId, mut events: u64, bytes: u64) -> Result<(), DbError> {
-        let step = (BYTES.saturating_mul(events) / bytes.max(1)).clamp(1, ROWS);
+        let step = (BATCH_BYTES.saturating_mul(events) / bytes.max(1)).clamp(1, BATCH_ROWS);
         while events > 0 {
             events = events.saturating_sub(step);
             self.write(sql!("DELETE FROM events WHERE run_id = $1 AND sequence > $2", run_id, events)).await?;

@@ -5,7 +5,8 @@ use crate::db::{DbError, DbErrorKind};
 use crate::model::Name;
 use crate::support::error::ErrorKind;
 
-/// How many leases a silent replica may still come back within. After an outage of the database all look silent.
+/// For this many lease periods after its heartbeat expires, a replica is assumed to be possibly alive. After an outage
+/// of the database, every heartbeat has expired.
 const SILENT_LEASES: u32 = 3;
 
 /// Something that an older release would get wrong. It stays off until every replica has announced it.
@@ -40,7 +41,7 @@ impl Database {
         self.write(sql!("UPDATE deployment SET store_marked = TRUE")).await.map(drop)
     }
 
-    /// Says that this replica is alive for another lease, which Docker daemon it reaches, and what it can do.
+    /// Records that this replica is alive for another lease period, which place it reaches, and its capabilities.
     pub async fn heartbeat(&self, place: &str) -> Result<(), DbError> {
         let upsert = "INSERT INTO replicas (id, place, expires_at, capabilities) VALUES ($1, $2, {now} + $3, $4)
                       ON CONFLICT (id) DO UPDATE SET place = excluded.place, expires_at = excluded.expires_at";
@@ -48,13 +49,14 @@ impl Database {
         self.write(sql!(upsert, self.replica, place, self.lease, capabilities)).await.map(drop)
     }
 
-    /// Fails while a replica that lacks the capability may be alive. `feature` names what was asked for, for people.
+    /// Fails while a replica that lacks the capability may be alive. `feature` is what the error message calls it.
     pub async fn require_of_all_replicas(&self, capability: Capability, feature: &str) -> Result<(), DbError> {
         let select = "SELECT capabilities FROM replicas WHERE expires_at > {now} - $1";
         for replica in self.read(sql!(select, self.lease * SILENT_LEASES)).await? {
             if !replica.get::<String>("capabilities")?.split(' ').any(|name| name == capability.name()) {
                 return Err(DbErrorKind::UpgradeUnfinished.because(format!(
-                    "{feature} is off while replicas of an older release are running; finish the upgrade, then try again"
+                    "{feature} is off while replicas of an older release are running; \
+                     finish the upgrade, then try again"
                 )));
             }
         }
@@ -65,7 +67,8 @@ impl Database {
         self.write(sql!("DELETE FROM replicas WHERE id = $1", self.replica)).await.map(drop)
     }
 
-    /// For a process that knows it is the only one: ends its predecessor's leases without waiting for them.
+    /// Forgets all replicas and makes their sessions due at once, without waiting for their leases to run out. Only a
+    /// process that knows it is the sole replica may call this.
     pub async fn succeed_all_replicas(&self) -> Result<(), DbError> {
         self.write(sql!("DELETE FROM replicas")).await?;
         self.write(sql!("UPDATE sessions SET due_at = {now} WHERE due_at > {now}")).await.map(drop)

@@ -82,7 +82,7 @@ impl Database {
         stored::prompt(rows.first().ok_or_else(|| not_found(&run.name))?)
     }
 
-    /// Newest first: at most `limit`, and only as many as fit in about `bytes`.
+    /// A page of a session's runs, newest first: at most `limit`, and only as many as fit in about `bytes`.
     pub async fn runs(
         &self,
         session_id: SessionId,
@@ -101,7 +101,8 @@ impl Database {
         each(&self.read(sql!(select, session_id, before, limit, bytes)).await?, run)
     }
 
-    /// Brings up to date whether the checkpoints of some runs of one session have expired.
+    /// Updates `is_expired` in the checkpoints of these runs, which must be of one session. A run stores a copy of its
+    /// checkpoint's summary, which does not change when the checkpoint expires.
     pub async fn mark_expired(&self, runs: &mut [Run]) -> Result<(), DbError> {
         let Some(session_id) = runs.first().map(|run| run.session_id) else { return Ok(()) };
         let select = "SELECT MIN(turn) AS oldest FROM checkpoints WHERE session_id = $1 AND NOT expired";
@@ -116,7 +117,7 @@ impl Database {
 }
 
 impl Tx {
-    /// `None` if the run's id is taken, and then the transaction must not commit.
+    /// Adds a run to its session's queue. `None` if the run's id is taken, and then the transaction must not commit.
     pub(super) async fn submit(&mut self, new: &NewRun, limits: &Limits) -> Result<Option<Run>, DbError> {
         let entry = self.enter_queue(new).await?;
         let run = Run {
@@ -139,7 +140,7 @@ impl Tx {
         if self.run(values).await?.is_empty() {
             return Ok(None);
         }
-        self.require_room(&entry, limits).await?;
+        self.require_queue_space(&entry, limits).await?;
 
         let body = stored::encode_submission(&new.submission);
         let insert =

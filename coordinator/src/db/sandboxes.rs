@@ -1,10 +1,11 @@
-//! What each sandbox is for.
+//! The record of each sandbox, and its states.
 //!
 //! ```text
 //! spare ──► active ◄──► warm         any state ──► retired ──► destroyed, and its row removed
 //! ```
-//! Only a session's lease holder makes one active or warm. Anyone may retire a warm or spare one, since a single
-//! `UPDATE` decides between that and a lease holder taking it. Only retired sandboxes, and those with no row, are ever destroyed.
+//! Only a session's lease holder makes a sandbox active or warm. Any replica may retire a warm or spare one, since a
+//! single `UPDATE` decides between that and a lease holder taking it. Nothing here destroys a sandbox. The reconciler
+//! does, and it destroys only those that are retired or have no row.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -22,7 +23,8 @@ const RETIRE: &str =
     "UPDATE sandboxes SET state = 'retired', retired_from = session_id, session_id = NULL, changed_at = {now}";
 const COLUMNS: &str = "address, generation, place, fingerprint, client_certificate, client_key, server_certificate,
                        ends_at - {now} AS life_left";
-const LEFT_TO_LAST_USER: Duration = Duration::from_secs(2);
+/// How long a retired sandbox is left for the replica that used it last to destroy.
+const WAIT_FOR_LAST_REPLICA: Duration = Duration::from_secs(2);
 
 pub struct NewSandbox<'a> {
     pub address: &'a Address,
@@ -41,9 +43,9 @@ pub struct StoredSandbox {
     pub place: String,
     pub fingerprint: String,
     pub identity: Identity,
-    /// Empty until it is claimed.
+    /// The supervisor's certificate. Empty until the sandbox is claimed.
     pub server_certificate: Vec<u8>,
-    /// Until its provider ends it, if it does.
+    /// The time until its provider ends it. `None` if the provider sets no limit.
     pub life_left: Option<Duration>,
 }
 
@@ -113,7 +115,7 @@ impl Database {
         one(self.read(sql!(count, self.replica, agent)).await?)?.count("spares")
     }
 
-    /// Records what a warm sandbox holds in memory. False if it is no longer warm.
+    /// Records how much memory a warm sandbox uses. False if it is no longer warm.
     pub async fn record_memory(&self, id: &str, bytes: u64) -> Result<bool, DbError> {
         let update = "UPDATE sandboxes SET memory_bytes = $2 WHERE id = $1 AND state = 'warm' RETURNING id";
         Ok(!self.write(sql!(update, id, bytes)).await?.is_empty())
@@ -134,7 +136,8 @@ impl Database {
         let expired = "(state IN ('warm', 'spare') AND expires_at <= {now})
                        OR (state = 'spare' AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now}))";
         self.retire(sql!(format!("{RETIRE} WHERE {expired} RETURNING id"))).await?;
-        // Nobody has reached these for a day. If their daemon returns, they are removed for having no row.
+        // Forget retired sandboxes that no replica could destroy for a day. If their Docker daemon comes back, the
+        // reconciler destroys them for having no row.
         self.write(sql!("DELETE FROM sandboxes WHERE state = 'retired' AND changed_at < {now} - 86400000"))
             .await
             .map(drop)
@@ -148,14 +151,15 @@ impl Database {
         tx.commit().await
     }
 
-    /// Those for this replica to destroy. Each is first left to the one that used it last, which may be pausing it.
+    /// The retired sandboxes that this replica should destroy. Each is left for a moment to the replica that used it
+    /// last, which may still be pausing it.
     pub async fn retired_sandboxes(&self) -> Result<Vec<StoredSandbox>, DbError> {
         let select = format!(
             "SELECT {COLUMNS} FROM sandboxes WHERE state = 'retired' AND (replica_id = $1 OR changed_at < {{now}} - $2
                  OR replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {{now}}))
              ORDER BY changed_at DESC LIMIT 1000"
         );
-        each(&self.read(sql!(select, self.replica, LEFT_TO_LAST_USER)).await?, sandbox)
+        each(&self.read(sql!(select, self.replica, WAIT_FOR_LAST_REPLICA)).await?, sandbox)
     }
 
     /// Whether a session has a retired sandbox that is not yet destroyed.
@@ -180,7 +184,8 @@ impl Tx {
         Ok(())
     }
 
-    /// For a new lease holder. A sandbox that was left active without having had the prompt is of no use.
+    /// Gives the new lease holder the session's sandbox, if it is usable: it was given the run's prompt, or it is warm
+    /// and has not expired. Any other is retired, since an earlier holder may have left it half prepared.
     pub(super) async fn take_sandbox_of(
         &mut self,
         session_id: SessionId,

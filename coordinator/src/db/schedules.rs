@@ -22,12 +22,12 @@ use crate::support::time::Millis;
 const FIRINGS_KEPT: i64 = 1000;
 const COLUMNS: &str = "id, owner, name, next_at, body, {now} AS now";
 
-/// Which schedule is next. It has none of the definition, so it can be read even if that cannot.
+/// The schedule that is due next. It leaves out the definition, so that an unreadable one does not fail the query.
 pub struct Due {
     pub id: ScheduleId,
     pub owner: Name,
     pub name: Name,
-    /// Zero if it is due now.
+    /// The time until it is due, or zero if it is due now.
     pub wait: Duration,
 }
 
@@ -66,7 +66,7 @@ impl Database {
         schedule(self.read(sql!(select, owner, name)).await?.first().ok_or_else(|| not_found(name))?)
     }
 
-    /// By name: at most `limit`, and only as many as fit in about `bytes`.
+    /// A page of the owner's schedules, by name: at most `limit`, and only as many as fit in about `bytes`.
     pub async fn schedules(
         &self,
         owner: &Name,
@@ -90,7 +90,7 @@ impl Database {
         self.write(sql!(delete, owner, name)).await?.first().map(drop).ok_or_else(|| not_found(name))
     }
 
-    /// The armed schedule that is due first, leaving out those in `skipped`.
+    /// The schedule with the earliest next time, leaving out those in `skipped`.
     pub async fn next_schedule(&self, skipped: &HashSet<ScheduleId>) -> Result<Option<Due>, DbError> {
         let select = "SELECT id, owner, name, next_at - {now} AS wait FROM schedules WHERE next_at IS NOT NULL
                       ORDER BY next_at LIMIT $1";
@@ -108,7 +108,7 @@ impl Database {
         Ok(LockedSchedule { schedule, tx })
     }
 
-    /// Newest first, each with its number.
+    /// A page of a schedule's firings, newest first, each with its number.
     pub async fn firings(
         &self,
         schedule_id: ScheduleId,
@@ -168,6 +168,7 @@ impl LockedSchedule {
         Ok(firing)
     }
 
+    /// Queues `run`, unless the schedule's last run is unfinished. The inner error is `run`'s own, passed through.
     async fn start(
         &mut self,
         run: Result<NewRun, RunFailure>,

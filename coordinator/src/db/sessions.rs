@@ -53,7 +53,8 @@ impl Database {
         self.read(query).await?.iter().map(|row| Ok((row.get("session_id")?, row.count("runs")?))).collect()
     }
 
-    /// Fails early, before an import's data is sent. `create_session` decides.
+    /// Fails if the name is taken, so that an import can be refused before its data is sent. This takes no lock, so
+    /// `create_session` checks again.
     pub async fn require_new_session(&self, owner: &Name, name: &Name) -> Result<(), DbError> {
         self.find_session(owner, name).await?.map_or(Ok(()), |_| Err(exists(name)))
     }
@@ -62,7 +63,8 @@ impl Database {
         let (id, name) = (new_id::<SessionId>(), Name::trusted(new.checkpoint.manifest.session.clone()));
         let mut tx = self.begin().await?;
         if tx.hold_packs(new.checkpoint.pin).await?.is_none() {
-            return Err(DbErrorKind::Unavailable.because("this replica lost its hold on the data; try again"));
+            return Err(DbErrorKind::Unavailable
+                .because("the new session's data may have been garbage collected before it was committed; try again"));
         }
         let insert = "INSERT INTO sessions (id, owner, name, agent, lineage_id, head, created_at, updated_at)
                       VALUES ($1, $2, $3, $4, $5, 0, {now}, {now}) ON CONFLICT DO NOTHING RETURNING id";
@@ -70,7 +72,7 @@ impl Database {
             return Err(exists(&name));
         }
         tx.insert_checkpoint(id, TurnNumber(0), new.parent, &new.checkpoint).await?;
-        tx.commit_and_show(id).await
+        tx.commit_returning_session(id).await
     }
 
     pub async fn stop_session(&self, owner: &Name, name: &Name) -> Result<Session, DbError> {
@@ -78,7 +80,7 @@ impl Database {
         let id = tx.lock_session(owner, name).await?;
         tx.require_idle(id, name).await?;
         tx.retire_sandbox_of(id).await?;
-        tx.commit_and_show(id).await
+        tx.commit_returning_session(id).await
     }
 
     pub async fn rewind(&self, target: &Checkpoint) -> Result<Session, DbError> {
@@ -89,7 +91,7 @@ impl Database {
         tx.checkpoint_at(id, target.turn()).await?.ok_or_else(|| not_found(name))?.require_kept()?;
         tx.run(sql!("UPDATE sessions SET head = $2, updated_at = {now} WHERE id = $1", id, target.turn())).await?;
         tx.retire_sandbox_of(id).await?;
-        tx.commit_and_show(id).await
+        tx.commit_returning_session(id).await
     }
 }
 
@@ -112,7 +114,7 @@ impl Tx {
             .because(format!("session {name} has an unfinished run, {run}; wait for it, or cancel it")))
     }
 
-    async fn commit_and_show(mut self, id: SessionId) -> Result<Session, DbError> {
+    async fn commit_returning_session(mut self, id: SessionId) -> Result<Session, DbError> {
         let session = self.session(id).await?;
         self.commit().await?;
         Ok(session)

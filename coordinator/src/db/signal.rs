@@ -35,7 +35,7 @@ pub enum Signal {
     Schedules,
 }
 
-/// Those who wait, by signal, so that sending one costs nothing for those who want another.
+/// This replica's subscribers, grouped by signal, so that a signal wakes only those who want it.
 #[derive(Default)]
 pub(super) struct Subscribers(Mutex<HashMap<Signal, Topic>>);
 
@@ -59,7 +59,7 @@ impl Subscription {
         let _ = tokio::time::timeout(poll, self.sent.changed()).await;
     }
 
-    /// For [`Signal::Run`]: returns when the run may have an event after `cursor`, or may have ended.
+    /// Returns when the run may have an event after `cursor`, or may have ended. Only for a [`Signal::Run`].
     pub async fn wait_for_events(&mut self, cursor: EventNumber) {
         tokio::select! {
             _ = self.sent.changed() => {}
@@ -71,7 +71,8 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut topics = lock(&self.db.local.subscribers.0);
-        // Given up under the lock, or two that left together could each count the other.
+        // Drop the receiver while the lock is taken. Otherwise two subscribers that leave together could each see the
+        // other's receiver, and neither would remove the topic.
         self.sent = watch::channel(()).1;
         if topics.get(&self.wanted).is_some_and(|topic| topic.sent.is_closed()) {
             topics.remove(&self.wanted);
@@ -94,7 +95,8 @@ impl Database {
         Subscription { db: self.clone(), wanted, sent: topic.sent.subscribe(), polled: topic.polled.subscribe() }
     }
 
-    /// After the commit and not in it: Postgres makes all transactions that notify commit one at a time.
+    /// Sends signals to this replica's subscribers and to the other replicas. It is called after the commit, because
+    /// Postgres serialises the commits of all transactions that contain a `NOTIFY`.
     pub(super) async fn announce(&self, signals: Vec<Signal>) {
         signals.iter().for_each(|signal| self.local.subscribers.wake(*signal));
         if matches!(self.pools, Pools::Postgres(_))
@@ -113,7 +115,7 @@ impl Database {
         while let Some(notification) = listener.try_recv().await.map_err(classify)? {
             let (sender, sent): (ReplicaId, Vec<serde_json::Value>) =
                 serde_json::from_str(notification.payload()).unwrap_or_default();
-            // One by one, since a later release may send signals that this one does not know.
+            // Decode each signal separately, since a later release may send some that this one does not know.
             let known = sent.into_iter().filter_map(|signal| serde_json::from_value(signal).ok());
             known.filter(|_| sender != self.replica).for_each(|signal| self.local.subscribers.wake(signal));
         }

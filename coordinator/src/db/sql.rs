@@ -16,7 +16,7 @@ use crate::db::{DbError, DbErrorKind};
 use crate::model::{Name, Number};
 use crate::support::error::ErrorKind;
 
-/// No query should come near this. It ends the wait for a server that has silently gone.
+/// Far longer than any query should take. It ends the wait for a server that vanished without closing the connection.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 macro_rules! sql {
@@ -68,7 +68,7 @@ impl Query {
         self.push_tuple(padded.map(|item| (*item).into()));
     }
 
-    /// Splits `rows` over `INSERT … VALUES` statements of a few lengths.
+    /// Splits `rows` over `INSERT … VALUES` statements of only a few lengths, so that few are ever prepared.
     pub fn inserts<const COLUMNS: usize>(head: &'static str, rows: Vec<[Value; COLUMNS]>) -> Vec<Self> {
         let (mut rows, mut queries) = (rows.into_iter(), Vec::new());
         while rows.len() > 0 {
@@ -95,7 +95,7 @@ macro_rules! fetch {
                 Value::Flag(value) => query.bind(value),
             };
         }
-        bounded(query.fetch_all($connection)).await.map(|rows| rows.into_iter().map($row).collect())
+        with_timeout(query.fetch_all($connection)).await.map(|rows| rows.into_iter().map($row).collect())
     }};
 }
 
@@ -177,12 +177,12 @@ impl Row {
     }
 }
 
-pub(super) async fn bounded<T>(work: impl Future<Output = Result<T, sqlx::Error>>) -> Result<T, DbError> {
+pub(super) async fn with_timeout<T>(work: impl Future<Output = Result<T, sqlx::Error>>) -> Result<T, DbError> {
     let timed_out = |_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into()));
     tokio::time::timeout(QUERY_TIMEOUT, work).await.unwrap_or_else(timed_out).map_err(classify)
 }
 
-/// Every error that a retry may mend is `Unavailable`.
+/// Converts a driver's error. One that a retry may cure becomes `Unavailable`, and any other `Internal`.
 pub(super) fn classify(error: sqlx::Error) -> DbError {
     let is_transient = match &error {
         sqlx::Error::Database(error) => match error.try_downcast_ref::<sqlx::postgres::PgDatabaseError>() {
@@ -244,7 +244,7 @@ impl<T: Number> From<Option<T>> for Value {
     }
 }
 
-/// A count as SQL and the API take it.
+/// Converts a count to the signed integer that SQL and the API use, saturating.
 pub fn signed(count: u64) -> i64 {
     i64::try_from(count).unwrap_or(i64::MAX)
 }

@@ -1,4 +1,5 @@
-//! How often replicas have died while they had a run. `turn::trial` decides what follows from that.
+//! Counts the replicas that died while working on each run. `engine::turn::trial` uses the counts to find and fail a
+//! run that causes crashes, and explains what a *trial* is.
 
 use super::{Database, Lease, Tx, one, sql};
 use crate::db::DbError;
@@ -26,10 +27,10 @@ impl Tx {
         self.run(sql!(upsert, lease.run_id, lease.epoch)).await.map(drop)
     }
 
-    /// For a new lease on a run that has had one before. Counts a crash, unless the last lease was released or
-    /// `is_excused`.
+    /// Records that a run which had a lease before has a new one. That counts as a crash of the last holder, unless it
+    /// released its lease or the caller says that it `is_excused`, as after an outage of the database.
     pub(super) async fn record_takeover(&mut self, lease: &Lease, is_excused: bool) -> Result<Crashes, DbError> {
-        // The epoch rose once when the last lease was released, and again for this one.
+        // If the last lease was released, its epoch is this one's minus 2: one rise for the release, one for acquiring.
         let upsert = "
             INSERT INTO takeovers (run_id, crashes) VALUES ($1, $3) ON CONFLICT (run_id) DO UPDATE SET
                 crashes = takeovers.crashes + CASE WHEN takeovers.released_epoch = $2 AND $2 > 0 THEN 0 ELSE $3 END,

@@ -39,7 +39,7 @@ impl FileBytes {
 /// A file's chunks and holes, each with its offset. It reads no chunk.
 pub struct Leaves {
     reader: Reader,
-    /// Last first.
+    /// The parts still to visit, as a stack with the next on top.
     parts: Vec<Link>,
     offset: u64,
 }
@@ -70,7 +70,7 @@ impl Fetched {
     }
 }
 
-/// The caller bounds how much that is.
+/// Reads these chunks into memory. The caller must bound their total size.
 pub async fn fetch(reader: &Reader, digests: impl Iterator<Item = Digest>) -> Result<Fetched, Failure> {
     let mut digests: Vec<_> = digests.collect();
     digests.sort_unstable();

@@ -6,7 +6,7 @@ use cairn_shared::{Failure, Reason};
 
 use crate::storage::Reader;
 
-/// A path from a request, without `.` and empty steps. It may also be written as the agent sees it.
+/// Normalises a path from a request, removing `.` and empty components. It may begin with `/workspace`.
 pub fn parse_path(path: &[u8]) -> Result<Vec<u8>, Failure> {
     let inside = path.strip_prefix(b"/workspace").filter(|rest| rest.is_empty() || rest.starts_with(b"/"));
     normalize(&inside.map_or_else(|| path.to_vec(), |rest| [b".", rest].concat()))
@@ -40,7 +40,7 @@ pub async fn list(
     Ok(entries.into_iter().map(|entry| ([&folder[..], &entry.name].concat(), entry)).collect())
 }
 
-/// `None` for an empty file.
+/// Finds the content of the regular file at `path`. `None` if the file is empty.
 pub async fn find_file(reader: &Reader, root: &Entry, path: &[u8]) -> Result<Option<Link>, Failure> {
     let what = match find(reader, root, path).await?.body {
         Body::File(content) => return Ok(content),

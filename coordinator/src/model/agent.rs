@@ -27,7 +27,7 @@ pub struct Agent {
     pub keep_checkpoints: u32,
     /// Patterns of the paths that checkpoints leave out.
     pub exclude: Vec<String>,
-    /// All of the above as JSON. A run stores it, so that any replica runs it with the settings that it was sent to.
+    /// All of the above as JSON. A run stores it, so that any replica uses the settings that it was submitted with.
     pub json: String,
 }
 

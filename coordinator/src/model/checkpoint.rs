@@ -17,7 +17,7 @@ pub struct Checkpoint {
     /// The session's agent.
     pub agent: Name,
     pub lineage: LineageId,
-    /// `None` if it has no parent, or its parent is in another session.
+    /// The turn that it continues. `None` if it has no parent, or its parent is in another session.
     pub parent_turn: Option<TurnNumber>,
     pub manifest: Manifest,
     pub summary: CheckpointSummary,
@@ -88,7 +88,7 @@ impl Checkpoint {
         self.summary.name.turn
     }
 
-    /// `None` if it has no conversation.
+    /// The harness of its conversation, if it has one.
     pub fn harness(&self) -> Option<HarnessKind> {
         self.summary.conversation.as_ref().map(|(harness, _)| *harness)
     }

@@ -25,7 +25,7 @@ enum Hosts {
 }
 
 impl HostList {
-    /// The error is the first entry that cannot be read.
+    /// Parses the entries, or returns the first that is invalid.
     pub fn parse(entries: &[String]) -> Result<Self, &String> {
         Ok(Self { rules: entries.iter().map(|text| Rule::parse(text).ok_or(text)).collect::<Result<_, _>>()? })
     }

@@ -54,7 +54,7 @@ numbers! {
     TurnNumber;
     /// Counts a session's sandboxes, from 1.
     Generation;
-    /// A run's place in the order of its session's submissions, from 1.
+    /// A run's position in the order of its session's submissions, from 1.
     QueuePosition;
     /// An event's number in its run, from 1 and without gaps. As a cursor, it is the last event that was seen.
     EventNumber;

@@ -11,7 +11,7 @@ const NAME_BYTES: usize = 128;
 pub struct Name(String);
 
 impl Name {
-    /// Takes `{collection}/{id}` or the bare id.
+    /// Parses `{collection}/{id}` or the bare id.
     pub fn parse(collection: &str, text: &str) -> Result<Self, Failure> {
         let id = text.strip_prefix(collection).and_then(|rest| rest.strip_prefix('/')).unwrap_or(text);
         let is_valid = id.len() <= NAME_BYTES
@@ -27,17 +27,17 @@ impl Name {
         )))
     }
 
-    /// `None` for empty text.
+    /// Like [`Self::parse`], but empty text gives `None`.
     pub fn parse_optional(collection: &str, text: &str) -> Result<Option<Self>, Failure> {
         (!text.is_empty()).then(|| Self::parse(collection, text)).transpose()
     }
 
-    /// Short enough to type, and too long to collide.
+    /// A random name of 16 hexadecimal digits: short enough to type, and long enough not to collide.
     pub fn random() -> Self {
         Self(hex::encode(rand::random::<[u8; 8]>()))
     }
 
-    /// A name that was checked before it was stored.
+    /// Wraps a name without checking it. Use it only for one that was checked before it was stored.
     pub(crate) fn trusted(id: String) -> Self {
         Self(id)
     }

@@ -95,7 +95,7 @@ impl ProviderSettings {
         }
     }
 
-    /// `None` where Cairn does not choose the size of a sandbox.
+    /// How much a sandbox with these settings can hold. `None` where Cairn does not choose its size.
     pub fn capacity(&self) -> Option<Capacity> {
         match *self {
             Self::Docker(DockerSettings { memory, storage, workspace_size, state_size, .. }) => {
@@ -115,7 +115,7 @@ impl AgentCoreRuntime {
         is_plain(qualifier)
     }
 
-    /// `None` if `arn` is not the ARN of a runtime.
+    /// Parses `arn`. `None` if it is not the ARN of an AgentCore runtime.
     pub fn new(arn: &str, qualifier: &str) -> Option<Self> {
         let ["arn", partition, "bedrock-agentcore", region, account, resource] = arn.split(':').collect::<Vec<_>>()[..]
         else {
@@ -144,7 +144,7 @@ impl fmt::Display for AgentCoreRuntime {
     }
 }
 
-/// Such a word needs no escaping in a URL.
+/// Whether `word` is non-empty and needs no escaping in a URL.
 fn is_plain(word: &str) -> bool {
     !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }

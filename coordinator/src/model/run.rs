@@ -34,7 +34,7 @@ pub struct Run<State = RunState> {
     pub session: Name,
     pub agent: Name,
     pub position: QueuePosition,
-    /// Only its start. The whole prompt is in the submission.
+    /// The start of the prompt. The whole of it is in the submission.
     pub prompt: Excerpt,
     pub metadata: BTreeMap<String, String>,
     pub created_at: SystemTime,
@@ -117,7 +117,8 @@ pub enum Phase {
     Unknown(i32),
 }
 
-/// Why a run failed, or a schedule started none. The reason is text, since a later release may have stored it.
+/// Why a run failed, or a schedule started none. The reason is text, since it may be one that only a later release
+/// knows.
 #[derive(Clone, Debug)]
 pub struct RunFailure {
     pub reason: String,
@@ -164,7 +165,7 @@ impl RunState {
         !matches!(self, Self::Queued | Self::Running(_))
     }
 
-    /// `None` if the run never left the queue.
+    /// What has been done for the run. `None` if it never left the queue.
     pub fn work(&self) -> Option<&Work> {
         match self {
             Self::Queued => None,

@@ -22,7 +22,7 @@ pub struct Schedule {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ScheduleDefinition {
     pub agent: Option<Name>,
-    /// `None` makes a new session each time.
+    /// The session to submit to. `None` makes a new one each time.
     pub session: Option<Name>,
     pub prompt: String,
     /// Empty for a schedule that fires only on demand.

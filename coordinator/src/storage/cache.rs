@@ -11,7 +11,7 @@ use lru::LruCache;
 const CAPACITY_BYTES: usize = 24 * MIB;
 const ENTRY_OVERHEAD_BYTES: usize = 160;
 
-/// Verified content by digest. It says nothing about what is held.
+/// Verified content by digest, with its total size. An object in the cache is not necessarily held.
 pub struct Cache(Mutex<(LruCache<Digest, Bytes>, usize)>);
 
 impl Default for Cache {

@@ -1,4 +1,4 @@
-//! Proves that every kept checkpoint is whole.
+//! Checks that every kept checkpoint can still be read in full.
 
 use std::collections::{HashMap, HashSet};
 
@@ -32,16 +32,17 @@ pub struct CheckSummary {
 /// The state of checking one lineage.
 struct Check {
     reader: Reader,
-    /// Objects that are whole, with all below them.
+    /// Objects that are intact, as is everything that they link to.
     sound: HashSet<Digest>,
-    /// Why a pack has damaged objects.
+    /// The error to report for each pack that has damaged objects.
     pack_errors: HashMap<PackId, StorageError>,
     used_packs: HashSet<PackId>,
     live_bytes: u64,
 }
 
 impl Storage {
-    /// Reads every node, and checks that every chunk's pack is there at its size. `read_data` hashes the chunks too.
+    /// Checks the whole store, and sends each damaged checkpoint to `damage`. It reads every node, and checks that
+    /// every pack is there with the right size. With `read_data` it hashes the chunks too.
     pub async fn check(&self, read_data: bool, damage: mpsc::Sender<Damage>) -> Result<CheckSummary, StorageError> {
         let sizes = self.pack_sizes().await?;
         let (mut summary, mut after) = (CheckSummary::default(), LineageId::default());
@@ -116,7 +117,7 @@ impl Check {
         }
     }
 
-    /// Checks what the checkpoint adds to those that were found sound.
+    /// Checks the checkpoint's objects, skipping those that an earlier checkpoint showed to be sound.
     async fn traverse(&mut self, checkpoint: &Checkpoint) -> Result<(), StorageError> {
         let mut traversal = Traversal::default();
         traversal.skip = std::mem::take(&mut self.sound);
@@ -128,7 +129,7 @@ impl Check {
         let found: Vec<_> = traversal.found.into_iter().collect();
         let locations = self.reader.locate(&found).await?;
         for damaged in locations.iter().filter(|location| location.damaged) {
-            // It may have been marked long ago, and put right since from a backup.
+            // The mark may be old, and the pack since restored from a backup, so read it again.
             if !self.pack_errors.contains_key(&damaged.pack) {
                 self.audit(damaged.pack).await?;
             }

@@ -1,17 +1,18 @@
 //! Garbage collection, while sessions are being written and read.
 //!
-//! For each lineage, one collector marks what the kept and the pinned checkpoints reach, drops the rest in one
-//! transaction, and repacks. Bytes are deleted last, `gc_delay` after their rows. It waits for nobody, so three things
-//! can happen meanwhile:
+//! Any replica may collect, but each lineage has one collector at a time: the one with its collector pin. It *marks*
+//! the objects that the kept and the pinned checkpoints reach, *sweeps* the rest out of sight in one transaction, and
+//! repacks. A pack's bytes are deleted last, `gc_delay` after it is dropped. Nothing is locked during the marking or
+//! the copying, so the races are:
 //!
 //! - **A commit lands between the marking and the sweep.** It records which held objects it reused. If the sweep would
 //!   drop one of them, it is refused, and the collector marks again.
-//! - **The sweep lands during an upload.** It flags the upload's pin. The commit then checks that all it reused is still
-//!   held, and if not, the turn is captured again.
+//! - **The sweep lands during an upload.** It flags the upload's pin. The commit then checks that all it reused is
+//!   still held, and if not, the turn is captured again.
 //! - **A pack is repacked under a reader.** The reader finds the pack gone, and looks its objects up again.
 //!
-//! Only a pin on the whole lineage makes the collector give up. A check of the store, a repeated capture and older releases
-//! take those.
+//! A sweep is also refused while someone else has pinned the whole lineage, as a check of the store, a repeated capture
+//! and older releases do. If refusals go on for a few seconds, the lineage is left for the next collection.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -30,13 +31,13 @@ use crate::storage::{StorageError, StorageErrorKind};
 /// A sweep that is refused is tried again at least this often, and for at least this long.
 const SWEEP_ATTEMPTS: u32 = 5;
 const RETRY_SWEEP_FOR: Duration = Duration::from_secs(3);
-/// Packs are listed and deleted in groups. One at a time, the collector would fall behind many sessions that write at once.
+/// How many packs are listed or deleted together. One at a time would not keep up with many sessions writing at once.
 const PACKS_AT_ONCE: usize = 32;
 
 /// What a collection did, or in a dry run would have done.
 #[derive(Default)]
 pub struct CollectionReport {
-    /// Dropping removes an object's or a pack's rows. The bytes are deleted `gc_delay` later.
+    /// Dropping removes objects from the database. A dropped pack's bytes are deleted `gc_delay` later.
     pub dropped_objects: u64,
     pub dropped_packs: u64,
     pub repacked_packs: u64,
@@ -48,24 +49,25 @@ pub struct CollectionReport {
     pub damaged_lineages: u64,
 }
 
-/// What the held packs of a lineage contain.
+/// What the held packs of a lineage contain, and which of those objects are marked as reachable.
 #[derive(Default)]
 struct Inventory {
     marks: Traversal,
     /// The manifests that have been marked from, and whether any of them is no longer kept.
     marked: HashSet<Digest>,
     has_stale_marks: bool,
-    packs: HashMap<PackId, (Pack, Vec<Held>)>,
+    packs: HashMap<PackId, (Pack, Vec<HeldObject>)>,
 }
 
-struct Held {
+struct HeldObject {
     digest: Digest,
     size: u64,
     damaged: bool,
 }
 
 impl Storage {
-    /// Looks only at the lineages that have changed, so idle sessions cost nothing.
+    /// Collects garbage, and deletes the packs that were dropped at least `delay` ago. It looks only at lineages that
+    /// have changed, so idle sessions cost nothing.
     pub async fn collect(
         &self,
         delay: Duration,
@@ -84,7 +86,7 @@ impl Storage {
                         tracing::warn!(failure = error.explain(), "not collecting a damaged lineage");
                         report.damaged_lineages += 1;
                     }
-                    // The rest must go on: deleting is what mends a full store.
+                    // Report the error at the end. If the store is full, only the deletions below can free space.
                     Err(error) => drop(first_error.get_or_insert(error)),
                     Ok(()) => {}
                 }
@@ -182,8 +184,8 @@ impl Storage {
         }
     }
 
-    /// A pack has its row before it is stored, so one that is listed and has none is of no use to this database.
-    /// This lists the whole store.
+    /// Deletes the packs in the store that have no row and are older than `delay`. A pack gets its row before it is
+    /// stored, so no upload can be using them. This lists the whole store.
     pub async fn delete_orphans(
         &self,
         delay: Duration,
@@ -216,10 +218,12 @@ impl Storage {
 }
 
 impl Inventory {
-    /// Takes in the packs and checkpoints that are new since the last call. Returns a version from before it looked.
+    /// Adds the packs and marks the checkpoints that are new since the last call. Returns the lineage's version from
+    /// before it looked.
     ///
-    /// The order matters. A pack that it misses was committed after that version, so the sweep checks what it reused.
-    /// And a checkpoint can be pinned only while it is kept, so one that is no longer kept already has its pins.
+    /// The order of the reads matters. The version comes first, so any pack that is missed was committed after it, and
+    /// the sweep checks what that commit reused. Kept checkpoints come before pinned ones: a reader goes ahead only if
+    /// its checkpoint is still kept after pinning, so one that expires meanwhile is in at least one of the two lists.
     async fn update(&mut self, reader: &Reader) -> Result<LineageVersion, StorageError> {
         let (db, pin) = (&reader.storage.db, &reader.pin);
         let version = db.lineage_version(pin).await?;
@@ -230,7 +234,7 @@ impl Inventory {
             self.packs.extend(packs.iter().map(|pack| (pack.id, (pack.clone(), Vec::new()))));
             let ids: Vec<_> = packs.iter().map(|pack| pack.id).collect();
             for Location { pack, digest, size, damaged, .. } in db.objects_in(&ids).await? {
-                self.packs.entry(pack).and_modify(|(_, objects)| objects.push(Held { digest, size, damaged }));
+                self.packs.entry(pack).and_modify(|(_, objects)| objects.push(HeldObject { digest, size, damaged }));
             }
         }
         let kept: Vec<_> =
@@ -250,17 +254,18 @@ impl Inventory {
     /// What to drop, and how full each pack is after that.
     fn plan(&self, version: LineageVersion) -> (Sweep, Vec<PackUsage>) {
         let all = || self.packs.values().flat_map(|(_, objects)| objects);
-        let mut unmended: HashSet<_> = all().filter(|object| object.damaged).map(|object| object.digest).collect();
+        let mut only_damaged: HashSet<_> = all().filter(|object| object.damaged).map(|object| object.digest).collect();
         for sound in all().filter(|object| !object.damaged) {
-            unmended.remove(&sound.digest);
+            only_damaged.remove(&sound.digest);
         }
         let unreached = all().map(|object| object.digest).filter(|digest| !self.marks.found.contains(digest)).collect();
         let mut sweep = Sweep { version, unreached, leaves_garbage: self.has_stale_marks, ..Sweep::default() };
         let mut usage = Vec::new();
         for (pack, objects) in self.packs.values() {
-            // A damaged copy goes once there is a sound one. Sound twins both stay, in case one is damaged unnoticed.
-            let is_live = |object: &&Held| {
-                self.marks.found.contains(&object.digest) && (!object.damaged || unmended.contains(&object.digest))
+            // Drop a damaged copy once there is a sound one. Keep duplicate sound copies, in case one has unnoticed
+            // damage.
+            let is_live = |object: &&HeldObject| {
+                self.marks.found.contains(&object.digest) && (!object.damaged || only_damaged.contains(&object.digest))
             };
             let (live, dead): (Vec<_>, Vec<_>) = objects.iter().partition(is_live);
             if live.is_empty() {

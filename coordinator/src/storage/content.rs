@@ -21,9 +21,9 @@ pub enum Piece {
 /// A range of one file. It reads only the nodes and chunks that the range touches.
 pub struct Content {
     reader: Reader,
-    /// What is left to read, last first.
+    /// The parts still to read, as a stack with the next on top.
     parts: Vec<Link>,
-    /// Bytes at the start of those that come before the range.
+    /// How many bytes of `parts` come before the range.
     skip: u64,
     /// Bytes of the range that are not yet in `ready`.
     wanted: u64,

@@ -25,7 +25,7 @@ pub enum StorageErrorKind {
     ImportDoesNotFit,
     TranscriptMissing,
     TranscriptRewritten,
-    /// The store has already been retried for `store.retry_for`.
+    /// The store failed. Retrying for `store.retry_for` did not help, or could not.
     StoreUnavailable,
     StoreFull,
     /// The store belongs to another database.

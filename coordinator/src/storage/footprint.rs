@@ -1,8 +1,8 @@
-//! What a checkpoint amounts to once it is unpacked, and whether that fits the server's limits and the agent's sandbox.
+//! How much space and memory a checkpoint takes once it is restored, and whether that fits the server's limits and the
+//! agent's sandbox.
 //!
-//! The totals in a root's link settle nearly every case at no cost. Only a checkpoint that they leave in doubt is walked.
-
-// What a restored sandbox needs of its memory. docs/limits.md says how these are checked.
+//! The totals in a root's link give an upper bound at no cost, which settles nearly every case. A checkpoint's tree is
+//! walked only if that bound is over a limit.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -19,16 +19,20 @@ use crate::storage::{StorageError, StorageErrorKind};
 use crate::support::error::ErrorKind;
 use crate::support::units::Size;
 
+// Estimates of the memory that a restored sandbox needs. docs/limits.md says how they are checked.
+
+/// What a sandbox needs with no files at all.
 const BASE_BYTES: u64 = 32 << 20;
-/// The supervisor's record of a name, a folder, a hard link, and a chunk or hole.
+/// The supervisor's memory for each name, folder, hard link, and piece (a chunk or a hole).
 const NAME_BYTES: u64 = 640;
 const FOLDER_BYTES: u64 = 1024;
 const HARD_LINK_BYTES: u64 = 768;
 const PIECE_BYTES: u64 = 512;
-/// The kernel's, on tmpfs, where it cannot be dropped.
+/// The kernel's memory for each inode on tmpfs, where it cannot be reclaimed.
 const INODE_BYTES: u64 = 1024;
 const PAGE_BYTES: u64 = 4096;
-/// No entry costs more than this beside its content: a hard link to a symbolic link, with the longest name and text.
+/// The most that an entry costs apart from its content: a hard link to a symbolic link, with the longest name and
+/// target.
 const COSTLIEST_ENTRY_BYTES: u64 = 28 << 10;
 
 const REMEMBERED_ROOTS: usize = 4096;
@@ -42,7 +46,8 @@ struct Footprint {
     tmpfs_bytes: i128,
 }
 
-/// The footprints of recent roots, counting every name of a hard link in full. A turn's follows from its parent's.
+/// A cache of the footprints of recent roots, so that a turn's can be computed from its parent's and the changes. They
+/// count every name of a hard link as a whole file.
 pub struct Footprints(Mutex<LruCache<Digest, Footprint>>);
 
 impl Default for Footprints {
@@ -51,14 +56,15 @@ impl Default for Footprints {
     }
 }
 
-/// No checkpoint within the limits needs more chunks and holes.
+/// The most chunks and holes that a checkpoint within the limits can need.
 pub fn most_pieces(limits: &Limits) -> u64 {
     limits.checkpoint_entries.saturating_mul(3).saturating_add(limits.checkpoint_size.0 / 2048 + 64)
 }
 
 pub fn too_large(key: &str, limit: impl Display) -> StorageError {
     StorageErrorKind::TooLarge.because(format!(
-        "the checkpoint is over {key}, which is {limit}; raise it, or add what need not be kept to the agent's `exclude`"
+        "the checkpoint is over {key}, which is {limit}; \
+         raise it, or add what need not be kept to the agent's `exclude`"
     ))
 }
 
@@ -79,7 +85,7 @@ pub async fn require_within_limits(reader: &Reader, roots: &Roots) -> Result<(),
     if check(Footprint::at_most(roots)).is_ok() { Ok(()) } else { check(Footprint::exactly(reader, roots).await?) }
 }
 
-/// Refuses a checkpoint that a new sandbox would run out of memory restoring. Without a `capacity`, any checkpoint passes.
+/// Fails if a new sandbox would run out of memory restoring the checkpoint. Without a `capacity`, any passes.
 pub async fn require_restorable(
     reader: &Reader,
     manifest: &Manifest,
@@ -116,7 +122,7 @@ pub async fn require_restorable(
 }
 
 impl Footprint {
-    /// From the totals alone.
+    /// An upper bound, from the totals in the roots' links alone.
     fn at_most(roots: &Roots) -> Self {
         let mut total = Self::default();
         for link in roots.links() {
@@ -136,7 +142,8 @@ impl Footprint {
         total
     }
 
-    /// Exact unless there are hard links. It costs what changed, if the parent's is remembered.
+    /// A tighter bound, which counts each name as a file of its own and so is exact unless there are hard links. If the
+    /// parent's footprint is cached, only the changes are walked.
     async fn by_name(reader: &Reader, roots: &Roots, parent: Option<&Roots>) -> Result<Self, StorageError> {
         let (remembered, mut total) = (&reader.storage.footprints.0, Self::default());
         let key = |root: &Entry| root.link().map(|link| link.digest).unwrap_or_default();
@@ -163,14 +170,15 @@ impl Footprint {
         Ok(total)
     }
 
-    /// Counts each inode once.
+    /// The exact footprint, from a walk of the whole tree that counts each inode once.
     async fn exactly(reader: &Reader, roots: &Roots) -> Result<Self, StorageError> {
         let mut total = Self::default();
         for root in entries(roots) {
             let (mut walk, mut inodes) = (Walk::new((reader, None), (reader, Some(root)), b""), HashSet::new());
             while let Some([_, Some(entry)]) = walk.next_entries().await? {
                 total.add(1, Self::of_name(&entry));
-                // By digest, since a key can hold 4 KiB of a symbolic link's text.
+                // Remember each inode by a digest of its key, since a key can contain 4 KiB of a symbolic link's
+                // target.
                 let digest = |key| Digest::of(Kind::Directory, &Node::Directory(vec![key]).encode());
                 if entry.inode_key().is_none_or(|key| inodes.insert(digest(key))) {
                     total.add(1, Self::of_inode(&entry));
@@ -180,7 +188,8 @@ impl Footprint {
         Ok(total)
     }
 
-    /// The supervisor holds a name or a link's text up to three times, and the kernel rounds one up to twice its length.
+    /// The cost of an entry's name. The supervisor keeps up to three copies of a name or a link's target, and the
+    /// kernel's allocator may round a name up to twice its length.
     fn of_name(entry: &Entry) -> Self {
         let (name, target) =
             (entry.name.len() as u64, if let Body::Symlink(target) = &entry.body { target.len() as u64 } else { 0 });
@@ -199,7 +208,7 @@ impl Footprint {
     fn of_inode(entry: &Entry) -> Self {
         match &entry.body {
             Body::File(Some(content)) => Self::of_content(content),
-            // tmpfs keeps a short text in the inode.
+            // tmpfs keeps a short target in the inode, and gives a longer one a page.
             Body::Symlink(target) => {
                 Self { tmpfs_bytes: if target.len() < 128 { 128 } else { PAGE_BYTES.into() }, ..Self::default() }
             }
@@ -210,10 +219,10 @@ impl Footprint {
     fn of_content(content: &Link) -> Self {
         let (data_bytes, pieces, page) =
             (i128::from(content.data_bytes), i128::from(content.pieces.max(1)), i128::from(PAGE_BYTES));
-        // Each run of data between holes may begin and end in the middle of a page.
+        // Each range of data between holes may begin and end in the middle of a page.
         let whole = i128::from(content.length().div_ceil(PAGE_BYTES)) * page;
         let pages = if content.hole_bytes == 0 { whole } else { whole.min(data_bytes + (pieces + 1) * page) };
-        // The kernel's index of a file's pages takes about a 450th of their size.
+        // The kernel's index of a file's pages takes about a 450th of their size. A 256th leaves a margin.
         Self {
             data_bytes,
             pieces,

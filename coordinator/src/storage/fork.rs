@@ -8,7 +8,7 @@ use crate::model::{Checkpoint, Name, Session};
 use crate::storage::StorageError;
 
 impl Storage {
-    /// `manifest` is the source's, or [`without_conversation`] of it.
+    /// Creates `session` as a fork of `source`. `manifest` is the source's, or [`without_conversation`] of it.
     pub async fn fork(
         &self,
         source: &Checkpoint,

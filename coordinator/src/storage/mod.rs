@@ -1,7 +1,8 @@
 //! Checkpoints at rest: verifying and storing them, reading them back, and collecting what none needs.
 //!
-//! The invariant is that when an object is held, so is everything that it links to. An [`Upload`] keeps it by
-//! checking every link before a commit, and the collector by dropping all that is unreachable in one transaction.
+//! The invariant is that when an object is held (committed and not yet collected), so is everything that it links to.
+//! An [`Upload`] keeps it by checking every link before a commit, and the collector by dropping all that is
+//! unreachable in one transaction.
 
 mod cache;
 mod check;
@@ -57,7 +58,8 @@ pub struct Storage {
 }
 
 impl Storage {
-    /// Refuses a store that is not this database's: restores would fail, and collection would delete another's data.
+    /// Ties a new store to the database, and refuses one that belongs to another: restores from it would fail, and
+    /// collection would delete the other deployment's data.
     pub async fn open(db: Database, store: Arc<dyn Store>, limits: &Limits) -> Result<Self, StorageError> {
         let (deployment, is_marked) = db.deployment().await?;
         if !is_marked && matches!(store.fetch(MARKER).await, Err(StoreError::Missing(_))) {
@@ -114,7 +116,7 @@ impl Storage {
     pub async fn read_checkpoint(&self, checkpoint: &Checkpoint) -> Result<Reader, StorageError> {
         let pin = self.db.pin(checkpoint.lineage, PinScope::Checkpoint(&checkpoint.manifest)).await?;
         let reader = Reader::new(self.clone(), pin);
-        // Only what is still kept after the pin is safe from the collector.
+        // The checkpoint may have expired and been swept before the pin took effect, so check again now that it has.
         let removed = || {
             DbErrorKind::SessionNotFound
                 .because(format!("session {} was just removed", checkpoint.summary.name.session))

@@ -10,7 +10,8 @@ use crate::model::PackId;
 
 pub const FOLDER: &str = "packs";
 pub const FULL_BYTES: usize = 16 * MIB;
-/// A pack's rows are written in one transaction, and a commit has to wait for those of the last pack.
+/// The number of objects at which a pack is full. It is small because a pack's rows are written in one transaction, and
+/// a commit has to wait for those of the last pack.
 pub const FULL_OBJECTS: usize = 2048;
 pub const HEADER_BYTES: usize = 24;
 
@@ -41,7 +42,8 @@ impl Default for PackWriter {
 
 impl PackWriter {
     pub fn push(&mut self, object: &Object, facts: Vec<u8>) {
-        // A pack that is not a small turn's will probably fill, so it grows once and is not copied again and again.
+        // A pack that has passed 1 MiB will probably fill up, so reserve its full size once instead of growing
+        // repeatedly.
         if (MIB..FULL_BYTES).contains(&self.bytes.len()) {
             self.bytes.reserve_exact(FULL_BYTES + MIB - self.bytes.len());
         }
@@ -110,7 +112,7 @@ pub fn object_at(bytes: &Bytes, offset: u64, location: &Location) -> Result<Obje
     Ok(Object { kind, digest, length, compressed: codec == 1, payload: record })
 }
 
-/// The name in a key, if the key could be a pack's. Anything else in the store is not ours to delete.
+/// The pack's name in a store key, or `None` if the key is not a pack's. The collector deletes no other keys.
 pub fn name_in(key: &str) -> Option<&str> {
     let name = key.strip_prefix(FOLDER)?.strip_prefix('/')?;
     (name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(name)

@@ -1,4 +1,4 @@
-//! Reads the objects of one lineage, in batches, and names any damage that it meets.
+//! Reads the objects of one lineage, in batches, and records any damage that it finds.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -16,21 +16,21 @@ use crate::storage::store::StoreError;
 use crate::storage::{StorageError, StorageErrorKind};
 use crate::support::error::ErrorKind;
 
-/// Reading over a gap this small is cheaper than another request.
+/// Objects this close together are read in one request, since reading the gap is cheaper than another request.
 const GAP_BYTES: u64 = 64 * KIB as u64;
 const PARALLEL_READS: usize = 4;
 
-/// Clones share one pin.
+/// Reads a lineage's objects under a pin. Clones share the pin.
 #[derive(Clone)]
 pub struct Reader {
     pub(super) storage: Storage,
     pub(super) pin: Arc<Pin>,
-    /// The keys of packs in the store.
+    /// A cache of each pack's key in the store.
     keys: Arc<Mutex<HashMap<PackId, String>>>,
     uses_cache: bool,
 }
 
-/// The objects of a pack that are not as they were written.
+/// The result of hashing a whole pack: which objects are damaged, and the error to report if one is needed.
 pub(super) struct Audit {
     pub damaged: HashSet<Digest>,
     pub error: StorageError,
@@ -95,14 +95,14 @@ impl Reader {
         Ok(Node::decode(link.kind, &content)?)
     }
 
-    /// The verified content of each object. The caller bounds how much that is.
+    /// Reads and verifies the content of each object. The caller must bound their total size.
     pub async fn contents(&self, digests: &[Digest]) -> Result<HashMap<Digest, Bytes>, StorageError> {
         let cache = self.uses_cache.then_some(&self.storage.cache);
         let cached = |digest: &Digest| Some((*digest, cache?.get(digest)?));
         let mut contents: HashMap<_, _> = digests.iter().filter_map(cached).collect();
         let wanted: Vec<_> = digests.iter().filter(|digest| !contents.contains_key(digest)).copied().collect();
-        let mut batches = stream::iter(runs(self.locate(&wanted).await?))
-            .map(|run| self.read_verified(run, |object, content| (object.digest, content)))
+        let mut batches = stream::iter(read_groups(self.locate(&wanted).await?))
+            .map(|group| self.read_verified(group, |object, content| (object.digest, content)))
             .buffer_unordered(PARALLEL_READS);
         while let Some(batch) = batches.try_next().await? {
             if let Some(cache) = cache {
@@ -113,7 +113,7 @@ impl Reader {
         Ok(contents)
     }
 
-    /// The best copy of each object, in the order of the store.
+    /// Finds one copy of each object, undamaged if possible, ordered by pack and offset. Fails if any has none.
     pub(super) async fn locate(&self, digests: &[Digest]) -> Result<Vec<Location>, StorageError> {
         let mut found = retry_while_down(|| self.storage.db.locate(&self.pin, digests)).await?;
         found.sort_unstable_by_key(|location| (location.digest, location.damaged));
@@ -132,38 +132,39 @@ impl Reader {
         locations: Vec<Location>,
     ) -> impl Stream<Item = Result<Vec<Object>, StorageError>> + use<> {
         let reader = self.clone();
-        let read = move |run: Vec<Location>| {
+        let read = move |group: Vec<Location>| {
             let reader = reader.clone();
             async move {
-                match reader.read(&run).await? {
+                match reader.read(&group).await? {
                     Some(objects) => Ok(objects),
-                    None => reader.read_verified(run, |object, _| object).await,
+                    None => reader.read_verified(group, |object, _| object).await,
                 }
             }
         };
-        stream::iter(runs(locations)).map(read).buffered(PARALLEL_READS)
+        stream::iter(read_groups(locations)).map(read).buffered(PARALLEL_READS)
     }
 
-    /// Reads neighbours from one pack and checks each. `keep` picks what the caller needs of an object and its content.
+    /// Reads one of the groups that [`read_groups`] makes, and verifies each object. `keep` picks what the caller needs
+    /// of an object and its content. If the read fails, this finds out whether the pack was repacked or is damaged.
     pub(super) async fn read_verified<T: Send + 'static>(
         &self,
-        run: Vec<Location>,
+        group: Vec<Location>,
         keep: fn(Object, Bytes) -> T,
     ) -> Result<Vec<T>, StorageError> {
-        let Some(pack) = run.first().map(|first| first.pack) else { return Ok(Vec::new()) };
+        let Some(pack) = group.first().map(|first| first.pack) else { return Ok(Vec::new()) };
         for _ in 0..2 {
-            if let Some(objects) = self.read(&run).await? {
+            if let Some(objects) = self.read(&group).await? {
                 let open = move |object: Object| object.open().ok().map(|content| keep(object, content));
                 if let Some(kept) = compute(move || objects.into_iter().map(open).collect()).await? {
                     return Ok(kept);
                 }
             }
             if retry_while_down(|| self.storage.db.pack(pack)).await?.is_none() {
-                return Box::pin(self.read_moved(run, keep)).await;
+                return Box::pin(self.read_moved(group, keep)).await;
             }
             // The fault may be in a cached copy, or in a part of the pack that these objects do not use.
             let audit = self.audit(pack).await?;
-            if run.iter().any(|location| audit.damaged.contains(&location.digest)) {
+            if group.iter().any(|location| audit.damaged.contains(&location.digest)) {
                 return Err(audit.error);
             }
         }
@@ -171,25 +172,26 @@ impl Reader {
             .because("the store answers the same request with different bytes; check it"))
     }
 
-    /// For objects whose pack was repacked after they were located. They may come in another order.
+    /// Locates and reads objects again after their pack was repacked. They may come back in another order.
     async fn read_moved<T: Send + 'static>(
         &self,
-        run: Vec<Location>,
+        group: Vec<Location>,
         keep: fn(Object, Bytes) -> T,
     ) -> Result<Vec<T>, StorageError> {
-        let (digests, mut kept): (Vec<_>, _) = (run.iter().map(|location| location.digest).collect(), Vec::new());
-        for run in runs(self.locate(&digests).await?) {
-            kept.extend(self.read_verified(run, keep).await?);
+        let (digests, mut kept): (Vec<_>, _) = (group.iter().map(|location| location.digest).collect(), Vec::new());
+        for group in read_groups(self.locate(&digests).await?) {
+            kept.extend(self.read_verified(group, keep).await?);
         }
         Ok(kept)
     }
 
-    /// `None` if what is there is not these objects.
-    async fn read(&self, run: &[Location]) -> Result<Option<Vec<Object>>, StorageError> {
-        let (Some(first), Some(last)) = (run.first(), run.last()) else { return Ok(Some(Vec::new())) };
+    /// Reads a group in one request, without hashing it. `None` if the pack is gone or the records are not these
+    /// objects'.
+    async fn read(&self, group: &[Location]) -> Result<Option<Vec<Object>>, StorageError> {
+        let (Some(first), Some(last)) = (group.first(), group.last()) else { return Ok(Some(Vec::new())) };
         let Some(key) = self.key(first.pack).await? else { return Ok(None) };
         match self.storage.store.get(&key, first.start..last.start + last.size).await {
-            Ok(bytes) => Ok(run.iter().map(|location| pack::object_at(&bytes, first.start, location).ok()).collect()),
+            Ok(bytes) => Ok(group.iter().map(|location| pack::object_at(&bytes, first.start, location).ok()).collect()),
             Err(StoreError::Missing(_) | StoreError::Truncated(_)) => Ok(None),
             Err(error) => Err(error.into()),
         }
@@ -199,7 +201,7 @@ impl Reader {
     pub(super) async fn audit(&self, id: PackId) -> Result<Audit, StorageError> {
         let Storage { db, store, .. } = &self.storage;
         let Some(key) = self.key(id).await? else {
-            return Ok(Audit { damaged: HashSet::new(), error: StorageError::internal("a dropped pack was blamed") });
+            return Ok(Audit { damaged: HashSet::new(), error: StorageError::internal("cannot audit a dropped pack") });
         };
         store.forget(&key).await;
         let (bytes, error) = match store.fetch(&key).await {
@@ -219,12 +221,12 @@ impl Reader {
         Ok(Audit { damaged: damaged.into_iter().collect(), error })
     }
 
-    /// Saves a query for each of these packs when it is first read.
+    /// Caches the keys of these packs, which saves a query when each is first read.
     pub(super) fn remember_keys(&self, packs: &[Pack]) {
         lock(&self.keys).extend(packs.iter().map(|it| (it.id, pack::key(it))));
     }
 
-    /// `None` for a pack that is found to have been dropped.
+    /// The pack's key in the store. `None` if the key is not cached and the pack has been dropped.
     async fn key(&self, pack: PackId) -> Result<Option<String>, StorageError> {
         if let Some(key) = lock(&self.keys).get(&pack) {
             return Ok(Some(key.clone()));
@@ -235,21 +237,21 @@ impl Reader {
     }
 }
 
-/// Groups locations, which are in the order of the store, into runs that one request can read.
-pub(super) fn runs(locations: Vec<Location>) -> Vec<Vec<Location>> {
-    let mut runs: Vec<Vec<Location>> = Vec::new();
+/// Splits locations, which must be ordered by pack and offset, into groups of neighbours that one request can read.
+pub(super) fn read_groups(locations: Vec<Location>) -> Vec<Vec<Location>> {
+    let mut groups: Vec<Vec<Location>> = Vec::new();
     for next in locations {
-        let continues = |run: &&mut Vec<Location>| {
-            run.first().zip(run.last()).is_some_and(|(first, last)| {
+        let continues = |group: &&mut Vec<Location>| {
+            group.first().zip(group.last()).is_some_and(|(first, last)| {
                 last.pack == next.pack
                     && next.start <= last.start + last.size + GAP_BYTES
                     && next.start + next.size <= first.start + BATCH_BYTES as u64
             })
         };
-        match runs.last_mut().filter(continues) {
-            Some(run) => run.push(next),
-            None => runs.push(vec![next]),
+        match groups.last_mut().filter(continues) {
+            Some(group) => group.push(next),
+            None => groups.push(vec![next]),
         }
     }
-    runs
+    groups
 }

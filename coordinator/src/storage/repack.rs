@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use cairn_shared::limits::MIB;
 
-use super::reader::runs;
+use super::reader::read_groups;
 use super::{Reader, Storage, Upload, pack};
 use crate::db::failpoint;
 use crate::model::PackId;
@@ -21,7 +21,7 @@ pub struct PackUsage {
     pub live_objects: usize,
 }
 
-/// After repacking these, at least two thirds of every pack is live.
+/// Chooses the packs to repack, so that afterwards at least two thirds of every pack is live.
 pub fn worth_repacking(packs: Vec<PackUsage>) -> Vec<PackId> {
     let is_sparse = |usage: &PackUsage| 3 * (usage.live_bytes + pack::HEADER_BYTES as u64) < 2 * usage.size;
     let is_tiny = |usage: &PackUsage| usage.size < TINY_BYTES && usage.live_objects < pack::FULL_OBJECTS / 2;
@@ -32,7 +32,8 @@ pub fn worth_repacking(packs: Vec<PackUsage>) -> Vec<PackId> {
 }
 
 impl Storage {
-    /// Every object is verified as it is copied, and stays held throughout. False if the collector's pin lapsed.
+    /// Copies the live objects of `packs` into new packs, which then replace them. Every object is verified as it is
+    /// copied, and stays held throughout. False if the collector's pin has lapsed, and then nothing is replaced.
     pub(super) async fn repack(&self, reader: &Reader, packs: &[PackId]) -> Result<bool, StorageError> {
         if packs.is_empty() {
             return Ok(true);
@@ -41,8 +42,9 @@ impl Storage {
         for pack in packs {
             let mut objects = self.db.objects_in(&[*pack]).await?;
             objects.retain(|object| copied.insert(object.digest));
-            for run in runs(objects) {
-                for (object, location) in reader.read_verified(run.clone(), |object, _| object).await?.iter().zip(run) {
+            for group in read_groups(objects) {
+                let verified = reader.read_verified(group.clone(), |object, _| object).await?;
+                for (object, location) in verified.iter().zip(group) {
                     upload.pack(object, location.facts).await?;
                 }
             }

@@ -13,7 +13,7 @@ use super::traversal::Traversal;
 use crate::model::Checkpoint;
 use crate::storage::StorageError;
 
-/// Chunks that are located at once. They were found in the order of the tree, which is close to that of the packs.
+/// How many chunks are located at once. They are found in the tree's order, which is close to their order in the packs.
 const WINDOW: usize = 32_768;
 
 pub struct Restore {
@@ -30,10 +30,11 @@ impl Restore {
         Self { reader, traversal, batch: Vec::new(), batch_bytes: 0 }
     }
 
-    /// Sends every batch, or stops early if nobody is receiving. Chunks go as they are stored: the supervisor hashes them.
+    /// Sends all of the checkpoint's objects, or stops early if the receiver is gone. Chunks are sent unverified, since
+    /// the supervisor hashes them.
     pub async fn send(&mut self, batches: mpsc::Sender<Vec<Object>>) -> Result<(), StorageError> {
         while let Some(objects) = self.traversal.next(&self.reader).await? {
-            // Reading the manifest proved that the store has the one that was committed.
+            // The manifest is not sent. It was read only to prove that the store has the one that was committed.
             let nodes = objects.into_iter().filter(|object| object.kind != Kind::Manifest).collect();
             if !self.push(nodes, &batches).await {
                 return Ok(());
@@ -43,8 +44,8 @@ impl Restore {
         self.flush(&batches).await;
         for start in (0..self.traversal.chunks.len()).step_by(WINDOW) {
             let window = &self.traversal.chunks[start..self.traversal.chunks.len().min(start + WINDOW)];
-            let mut runs = std::pin::pin!(self.reader.stored(self.reader.locate(window).await?));
-            while let Some(objects) = runs.try_next().await? {
+            let mut groups = std::pin::pin!(self.reader.stored(self.reader.locate(window).await?));
+            while let Some(objects) = groups.try_next().await? {
                 if !self.push(objects, &batches).await {
                     return Ok(());
                 }
@@ -54,7 +55,8 @@ impl Restore {
         Ok(())
     }
 
-    /// After a supervisor has refused what it got: fails with the damage, if the store has any in these chunks.
+    /// Audits the packs of the checkpoint's chunks, and fails if any of those chunks is damaged. Call it when a
+    /// supervisor has refused what it was sent, to learn whether the store is at fault.
     pub async fn find_damage(&self) -> Result<(), StorageError> {
         for window in self.traversal.chunks.chunks(WINDOW) {
             let locations = self.reader.locate(window).await?;
@@ -68,6 +70,7 @@ impl Restore {
         Ok(())
     }
 
+    /// Adds objects to the batch, sending it whenever it is full. False if the receiver is gone.
     async fn push(&mut self, objects: Vec<Object>, batches: &mpsc::Sender<Vec<Object>>) -> bool {
         for object in objects {
             self.batch_bytes += object.wire_bytes();

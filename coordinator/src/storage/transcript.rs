@@ -7,7 +7,8 @@ use super::{Content, Piece, Reader};
 use crate::storage::{StorageError, StorageErrorKind};
 use crate::support::error::ErrorKind;
 
-/// Both harnesses resume a shortened or altered transcript without a word, so this is the only place to notice one.
+/// Fails unless the checkpoint has a transcript that begins with its parent's. Claude Code and Codex silently resume a
+/// shortened or altered transcript, so nothing else would notice one.
 pub async fn verify_transcript(
     reader: &Reader,
     manifest: &Manifest,
@@ -30,7 +31,8 @@ async fn find(reader: &Reader, manifest: &Manifest) -> Result<Link, StorageError
     match reader.find(&manifest.roots.native, path.unwrap_or_default()).await?.map(|entry| entry.body) {
         Some(Body::File(Some(content))) if content.hole_bytes == 0 => Ok(content),
         _ => Err(StorageErrorKind::TranscriptMissing.because(
-            "the harness's transcript is missing, so this turn was not kept; send it again, and keep the agent out of /state",
+            "the harness's transcript is missing, so this turn was not kept; \
+             send it again, and keep the agent out of /state",
         )),
     }
 }
@@ -57,7 +59,7 @@ async fn begins_with(reader: &Reader, whole: Link, start: Link) -> Result<bool, 
     }
 }
 
-/// How far two files agree by digests alone.
+/// The length of the prefix that two files are known to share from their digests alone, without reading any chunk.
 async fn shared_length(reader: &Reader, a: Link, b: Link) -> Result<u64, StorageError> {
     let (mut a, mut b, mut shared) = (vec![a], vec![b], 0);
     while let (Some(next_a), Some(next_b)) = (a.last().copied(), b.last().copied()) {

@@ -7,12 +7,12 @@ use cairn_shared::limits::BATCH_BYTES;
 use futures::future::try_join_all;
 
 use super::Reader;
-use super::reader::runs;
+use super::reader::read_groups;
 use crate::db::Location;
 use crate::storage::StorageError;
 
-const LOOKUP: usize = 2048;
-const PARALLEL_RUNS: usize = 8;
+const DIGESTS_PER_LOOKUP: usize = 2048;
+const PARALLEL_READS: usize = 8;
 
 #[derive(Default)]
 pub struct Traversal {
@@ -20,7 +20,7 @@ pub struct Traversal {
     pub found: HashSet<Digest>,
     /// The chunks found since the caller last took them.
     pub chunks: Vec<Digest>,
-    /// Objects not to go into.
+    /// Objects to leave out, along with all that is reached only through them.
     pub skip: HashSet<Digest>,
     unread: VecDeque<Digest>,
     located: VecDeque<Vec<Location>>,
@@ -35,24 +35,24 @@ impl Traversal {
     /// Reads and verifies some more nodes and manifests. `None` when all have been read.
     pub async fn next(&mut self, reader: &Reader) -> Result<Option<Vec<Object>>, StorageError> {
         if self.located.is_empty() {
-            let digests: Vec<_> = self.unread.drain(..self.unread.len().min(LOOKUP)).collect();
-            self.located = runs(reader.locate(&digests).await?).into();
+            let digests: Vec<_> = self.unread.drain(..self.unread.len().min(DIGESTS_PER_LOOKUP)).collect();
+            self.located = read_groups(reader.locate(&digests).await?).into();
         }
-        // Each recent turn has a small pack of its own, so small runs are read together.
+        // Each recent turn has a small pack of its own, so small groups are read together.
         let (mut reads, mut bytes) = (Vec::new(), 0);
-        while reads.len() < PARALLEL_RUNS
+        while reads.len() < PARALLEL_READS
             && bytes < BATCH_BYTES as u64
-            && let Some(run) = self.located.pop_front()
+            && let Some(group) = self.located.pop_front()
         {
-            bytes += run.iter().map(|location| location.size).sum::<u64>();
-            reads.push(reader.read_verified(run, |object, _| object));
+            bytes += group.iter().map(|location| location.size).sum::<u64>();
+            reads.push(reader.read_verified(group, |object, _| object));
         }
         if reads.is_empty() {
             return Ok(None);
         }
         let objects: Vec<_> = try_join_all(reads).await?.into_iter().flatten().collect();
         for object in objects.iter().filter(|object| object.kind.is_node()) {
-            // Opened again, one at a time: a run of well compressed nodes could be too large to hold.
+            // Decompress again, one node at a time: a whole group of well-compressed nodes might not fit in memory.
             Node::decode(object.kind, &object.open()?)?.links().into_iter().for_each(|link| self.follow(link));
             tokio::task::consume_budget().await;
         }

@@ -14,22 +14,25 @@ use super::{Reader, compute, pack};
 use crate::db::{Location, failpoint, retry_while_down};
 use crate::storage::StorageError;
 
-/// Content that is opened at once, however well it was compressed.
+/// About the most content that is decompressed at once, however small its compressed form is.
 const OPEN_BYTES: usize = 2 * OBJECT_BYTES;
-/// Facts kept in memory. Past this they are looked up again.
-const REMEMBERED: usize = 200_000;
-/// An upload of this many objects, to a lineage of at most eight times that, reads all of its facts at once.
+/// The most objects whose facts (see `Verified::facts`) are kept in memory. Past this they are looked up again.
+const MAX_KNOWN_OBJECTS: usize = 200_000;
+/// Once an upload has this many objects, it reads the facts of all held objects in one query, provided that the lineage
+/// has at most eight times as many.
 const MANY_OBJECTS: usize = 1024;
 const PARALLEL_PUTS: usize = 2;
 /// A turn that adds less than this keeps its chunks in the cache, for the next turn's transcript check.
 const SMALL_TURN_BYTES: u64 = MIB as u64;
 
-/// Nothing that it stores is held until a commit takes its pin. Dropping it leaves the rest to the collector.
+/// A new checkpoint's objects on their way into the store. They become held only when the upload's pin is committed. If
+/// it never is, the collector removes them.
 pub struct Upload {
     reader: Reader,
-    /// The facts of objects that are held or that this upload has taken.
+    /// The facts of objects that are held, or that this upload has accepted.
     known: HashMap<Digest, Known>,
-    /// Whether no other is held, once that has been asked.
+    /// Whether `known` has every held object, so that no lookup is needed. `None` until loading them all has been
+    /// tried.
     knows_all: Option<bool>,
     /// Nodes are packed apart from chunks, so that walking a large tree reads one place.
     nodes: PackWriter,
@@ -42,12 +45,12 @@ pub struct Upload {
 
 struct Known {
     facts: Vec<u8>,
-    /// It is held, and the pin has yet to be told that this upload relies on it.
+    /// Whether the object was found in the database, and its reuse has not been noted on the pin yet.
     is_unreported: bool,
 }
 
 impl Upload {
-    /// Adds to the reader's lineage. The reader sees what has been stored so far.
+    /// Starts an upload to the reader's lineage, under its pin. The reader can see what has been stored so far.
     pub fn new(reader: Reader) -> Self {
         Self {
             reader,
@@ -66,7 +69,7 @@ impl Upload {
         &self.reader
     }
 
-    /// Each object must come after all that it links to, unless those are held.
+    /// Verifies objects and stores the new ones. Each must come after all that it links to, unless those are held.
     pub async fn add(&mut self, objects: Vec<Object>) -> Result<(), StorageError> {
         self.count(&objects)?;
         let mut objects = objects.into_iter().peekable();
@@ -78,7 +81,7 @@ impl Upload {
             let (cache, is_small) = (self.reader.storage.cache.clone(), self.received_bytes < SMALL_TURN_BYTES);
             let verify_all = move || group.into_iter().map(|object| verify(object, &cache, is_small)).collect();
             let verified: Result<Vec<_>, _> = compute(verify_all).await?;
-            self.take(verified?).await?;
+            self.accept(verified?).await?;
         }
         Ok(())
     }
@@ -97,8 +100,9 @@ impl Upload {
         Ok(self.stored_bytes)
     }
 
-    async fn take(&mut self, objects: Vec<Verified>) -> Result<(), StorageError> {
-        if self.known.len() > REMEMBERED {
+    /// Checks the links of each object that is new, and adds it to a pack.
+    async fn accept(&mut self, objects: Vec<Verified>) -> Result<(), StorageError> {
+        if self.known.len() > MAX_KNOWN_OBJECTS {
             self.flush().await?;
             self.known.clear();
             self.knows_all = Some(false);
@@ -129,7 +133,7 @@ impl Upload {
         Ok(())
     }
 
-    /// Learns which of these are held.
+    /// Adds to `known` the facts of those of `digests` that are held.
     async fn look_up(&mut self, digests: impl IntoIterator<Item = Digest>) -> Result<(), StorageError> {
         let Reader { storage, pin, .. } = self.reader.clone();
         if self.knows_all.is_none() && self.received_objects >= MANY_OBJECTS as u64 {
@@ -147,14 +151,14 @@ impl Upload {
         Ok(())
     }
 
-    /// A damaged copy does not count, so that a sound one is stored again.
+    /// Adds these copies to `known`. A damaged one is left out, so that the object is stored again.
     fn learn(&mut self, held: Vec<Location>) {
         for copy in held.into_iter().filter(|copy| !copy.damaged) {
             self.known.entry(copy.digest).or_insert(Known { facts: copy.facts, is_unreported: true });
         }
     }
 
-    /// The object's facts, if it is held or has been taken.
+    /// The object's facts, if it is held or has been accepted. The reuse of a held one is noted on the pin.
     fn rely_on(&mut self, digest: Digest) -> Option<&[u8]> {
         let known = self.known.get_mut(&digest)?;
         if mem::take(&mut known.is_unreported) {
@@ -167,7 +171,7 @@ impl Upload {
         Ok(assertions.iter().try_for_each(|assertion| assertion.check(self.rely_on(assertion.digest)))?)
     }
 
-    /// Ends a stream that is longer than any checkpoint within the limits could need.
+    /// Counts what was received, and fails once that is more than any checkpoint within the limits could need.
     fn count(&mut self, objects: &[Object]) -> Result<(), StorageError> {
         self.received_objects += objects.len() as u64;
         self.received_bytes += objects.iter().map(|object| u64::from(object.length)).sum::<u64>();
@@ -182,7 +186,7 @@ impl Upload {
         Ok(())
     }
 
-    /// Stores what is still in memory, and waits for all.
+    /// Stores the objects that are still in memory, and waits until every pack is durable.
     pub(super) async fn flush(&mut self) -> Result<(), StorageError> {
         let (mut nodes, chunks) = (mem::take(&mut self.nodes), mem::take(&mut self.chunks));
         if nodes.size() + chunks.size() <= pack::FULL_BYTES {

@@ -8,13 +8,15 @@ use super::cache::Cache;
 /// An object that matches its digest and, if it is a node, is well formed.
 pub struct Verified {
     pub object: Object,
-    /// What a link to it must say: its kind and totals, then for a directory its first and last names.
+    /// The object's *facts*, which every link to it must agree with: its kind and totals, and for a directory its first
+    /// and last names. The database keeps them, so that a link can be checked without reading its target.
     pub facts: Vec<u8>,
     /// What it says of the objects that it links to.
     pub assertions: Vec<LinkAssertion>,
 }
 
-/// Holds if the facts of the object begin with `facts`. Each part of them marks its own end, so a prefix is exact.
+/// What a link says about its target. It is true if the target's facts begin with `facts`: every field is
+/// self-delimiting, so a matching prefix means matching fields.
 pub struct LinkAssertion {
     pub digest: Digest,
     facts: Vec<u8>,
@@ -38,7 +40,7 @@ impl LinkAssertion {
     }
 }
 
-/// Nodes go into the cache, and chunks too if `cache_chunks`.
+/// Checks an object against its digest and the format. Nodes go into the cache, and chunks too if `cache_chunks`.
 pub fn verify(object: Object, cache: &Cache, cache_chunks: bool) -> Result<Verified, FormatError> {
     let content = object.open()?;
     if object.kind == Kind::Chunk {

@@ -10,9 +10,10 @@ use super::Reader;
 use crate::storage::{StorageError, StorageErrorKind};
 use crate::support::error::ErrorKind;
 
-/// Nodes that are read along with one that is needed, since they are likely to be next.
+/// How many nodes are read along with one that is needed, since they are likely to be next.
 const READ_AHEAD: usize = 32;
-/// The walk holds the rest of one page for each level that it is inside. No tree of a real project comes near this.
+/// The most memory for entries still to be visited: the rest of one page for each folder that the walk is inside. No
+/// real project's tree comes near this.
 const PENDING_BYTES: usize = 128 << 20;
 
 /// A path whose entries differ in any way. A folder comes before what is in it.
@@ -37,13 +38,13 @@ impl Change {
     }
 }
 
-/// With nothing on the older side, it visits every entry of the newer one.
+/// Yields the changes between two trees. With nothing on the older side, it visits every entry of the newer one.
 pub struct Walk {
     readers: [Reader; 2],
     path: Vec<u8>,
     /// The folders that the walk is inside, outermost first.
     folders: Vec<Folder>,
-    /// The depth before the last change was entered.
+    /// The length of `folders` before the last change was entered, which `skip_inside` returns to.
     depth: usize,
     read_ahead: HashMap<Digest, Bytes>,
     /// The size of the parts in `folders`.
@@ -74,7 +75,7 @@ impl Walk {
         }
     }
 
-    /// Depth first, by name.
+    /// The next change, depth first and in order of name.
     pub async fn next(&mut self) -> Result<Option<Change>, StorageError> {
         Ok(self.next_entries().await?.map(|[before, after]| Change { path: self.path.clone(), before, after }))
     }
@@ -148,7 +149,7 @@ impl Walk {
         Some(())
     }
 
-    /// Puts what a page holds in its place.
+    /// Reads a page of a folder's listing, and puts its entries or subpages at the front of that side.
     async fn open_page(&mut self, side: usize, link: &Link) -> Result<(), StorageError> {
         if !self.read_ahead.contains_key(&link.digest) {
             if self.read_ahead.values().map(Bytes::len).sum::<usize>() > 8 << 20 {
@@ -193,7 +194,7 @@ impl Folder {
 }
 
 impl Part {
-    /// 0 for the whole listing that a folder begins as.
+    /// The memory that it counts for in `pending_bytes`. A folder's unopened listing counts for none.
     fn size(&self) -> usize {
         match self {
             Self::Page { first, .. } if first.is_empty() => 0,

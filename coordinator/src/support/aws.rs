@@ -34,7 +34,7 @@ impl Account {
     /// Settings for a client that neither retries nor gives up on a quiet stream, since its caller decides both.
     /// Without a `region`, the usual chain is asked for one.
     pub async fn settings(&self, region: Option<Region>) -> SdkConfig {
-        // Pinned, so that a newer SDK does not bring new timeouts or headers unnoticed.
+        // A fixed version, so that a newer SDK does not bring new timeouts or headers unnoticed.
         let behavior = BehaviorVersion::v2026_12_14();
         let http =
             aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
@@ -64,7 +64,7 @@ impl Account {
     }
 }
 
-/// For a request that got no answer: what to do about it, if trying again cannot help.
+/// The remedy for a request that could not be sent. `None` if trying again may help.
 pub fn remedy_for_unsent(error: &(dyn Error + 'static)) -> Option<&'static str> {
     let lacks_credentials = std::iter::successors(Some(error), |&error| error.source()).any(|cause| {
         use CredentialsError::{CredentialsNotLoaded, InvalidConfiguration};

@@ -13,7 +13,7 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn new(first: Duration, longest: Duration) -> Self {
-        // The library's jitter adds up to as much again.
+        // The library's jitter can double a pause, so give it half of each length.
         let pauses = ExponentialBuilder::new().with_min_delay(first / 2).with_max_delay(longest / 2).with_jitter();
         Self { pauses: pauses.without_max_times().build(), longest }
     }
@@ -28,7 +28,7 @@ impl Backoff {
 }
 
 impl Default for Backoff {
-    /// For the database and for sandboxes, which are near and usually come back within moments.
+    /// Pauses that suit the database and sandboxes, which are near and usually come back within moments.
     fn default() -> Self {
         Self::new(Duration::from_millis(50), Duration::from_secs(2))
     }

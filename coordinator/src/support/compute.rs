@@ -1,4 +1,4 @@
-//! Runs computations whose cost an outsider chooses, off the async runtime and on only a few threads at once.
+//! Runs computations whose cost depends on untrusted input, off the async runtime and on only a few threads at once.
 //!
 //! Each kind of work has its own pool, so that a flood of one kind delays neither the others nor any turn.
 
@@ -24,7 +24,8 @@ impl ComputePool {
         Self(LazyLock::new(|| Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from).clamp(2, 8))))
     }
 
-    /// The token is cancelled when nobody wants the result any more. Long work should look at it.
+    /// Runs `work` once a thread of the pool is free. Its token is cancelled if the caller stops waiting, so long work
+    /// should check it.
     pub async fn run<T: Send + 'static>(
         &'static self,
         work: impl FnOnce(&CancellationToken) -> T + Send + 'static,
@@ -38,7 +39,7 @@ impl ComputePool {
         Ok(working.await?)
     }
 
-    /// For a future that computes a lot between its waits. It has a thread only while it is being polled.
+    /// Polls a CPU-heavy future on the pool. It occupies a thread only while it is being polled, not while it waits.
     pub async fn drive<T: Send + 'static>(
         &'static self,
         future: impl Future<Output = T> + Send + 'static,

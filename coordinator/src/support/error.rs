@@ -27,7 +27,7 @@ pub trait ErrorKind: Copy + Debug + Eq + Send + Sync + 'static {
     }
 }
 
-/// It displays only its own message. [`Self::explain`] adds the cause and the remedy.
+/// An error of one layer. `Display` gives only its own message, and [`Self::explain`] adds the cause and the remedy.
 #[derive(Clone, Debug)]
 pub struct LayerError<K> {
     pub kind: K,

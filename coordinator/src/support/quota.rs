@@ -1,4 +1,4 @@
-//! Caps on what clients may hold at once: one for each caller, and one for all together.
+//! Caps on how much of a resource clients may use at once: one for each caller, and one for all together.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -23,7 +23,7 @@ pub struct Quota {
 
 #[derive(Default)]
 struct Usage {
-    held: Counts,
+    in_use: Counts,
     waiting: Counts,
 }
 
@@ -33,7 +33,7 @@ struct Counts {
     by_caller: HashMap<Arc<str>, usize>,
 }
 
-/// Dropping it gives the amount back.
+/// An amount taken from a [`Quota`]. Dropping it gives the amount back.
 pub struct Share {
     quota: Arc<Quota>,
     caller: Arc<str>,
@@ -44,27 +44,27 @@ pub struct Share {
 struct Waiting<'a>(&'a Quota, &'a str);
 
 impl Quota {
-    /// One caller may have half of `in_all`.
+    /// A quota of `in_all`, of which one caller may have half.
     pub fn new(what: &'static str, in_all: usize) -> Arc<Self> {
         Arc::new(Self { what, per_caller: in_all.div_ceil(2), in_all, usage: Mutex::default(), freed: Notify::new() })
     }
 
-    /// Fails with `server_busy` if it would go over either cap.
+    /// Takes `amount` without waiting. Fails with `server_busy` if that would go over either cap.
     pub fn try_take(self: &Arc<Self>, caller: &str, amount: usize) -> Result<Share, Failure> {
-        let held = &mut lock(&self.usage).held;
-        let (whose, limit) = if held.of(caller) + amount > self.per_caller {
+        let in_use = &mut lock(&self.usage).in_use;
+        let (whose, limit) = if in_use.of(caller) + amount > self.per_caller {
             ("one caller", self.per_caller)
-        } else if held.in_all + amount > self.in_all {
+        } else if in_use.in_all + amount > self.in_all {
             ("all callers", self.in_all)
         } else {
-            return Ok(Share { quota: self.clone(), caller: held.add(caller, amount), amount });
+            return Ok(Share { quota: self.clone(), caller: in_use.add(caller, amount), amount });
         };
         let what = self.what;
         Err(Reason::ServerBusy
             .because(format!("this replica allows {whose} {limit} {what} at once; let some finish, then try again")))
     }
 
-    /// Takes one, waiting at most `limit` for it.
+    /// Takes a share of one, waiting at most `limit` for it.
     pub async fn take(self: &Arc<Self>, caller: &str, limit: Duration) -> Result<Share, Failure> {
         lock(&self.usage).waiting.add(caller, 1);
         let _waiting = Waiting(self, caller);
@@ -104,16 +104,17 @@ impl Share {
         }
     }
 
+    /// Whether a waiting caller could take this share if it were given back.
     fn is_wanted(&self) -> bool {
-        let Usage { held, waiting } = &*lock(&self.quota.usage);
-        let could_use_it = |caller: &Arc<str>| *caller == self.caller || held.of(caller) < self.quota.per_caller;
+        let Usage { in_use, waiting } = &*lock(&self.quota.usage);
+        let could_use_it = |caller: &Arc<str>| *caller == self.caller || in_use.of(caller) < self.quota.per_caller;
         waiting.by_caller.keys().any(could_use_it)
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        lock(&self.quota.usage).held.remove(&self.caller, self.amount);
+        lock(&self.quota.usage).in_use.remove(&self.caller, self.amount);
         self.quota.freed.notify_waiters();
     }
 }

@@ -9,15 +9,17 @@ use tokio::sync::mpsc;
 
 use crate::support::quota::{Quota, Share};
 
-/// Long enough for a person with a pager. Until then the reply keeps its checkpoint from the collector.
+/// How long a send waits for the client. It allows for a person reading through a pager, and meanwhile the reply keeps
+/// its checkpoint pinned.
 const SEND_TIMEOUT: Duration = Duration::from_secs(3600);
 const SLOT_TIMEOUT: Duration = Duration::from_secs(300);
-/// A piece is less than twice this.
+/// Buffered bytes are sent once there are this many, so a message has fewer than twice as many.
 const PIECE_BYTES: usize = 512 * KIB;
-/// A message up to this size is bounded by the cap on calls. A larger one counts against its caller's bytes.
+/// Messages up to this size are not counted, since the cap on calls bounds their memory. A larger one counts against
+/// its caller's `unread_bytes`.
 pub const SMALL_MESSAGE_BYTES: usize = 16 * KIB;
 
-/// A message that waits for its client, with the memory that it is counted as.
+/// A message that waits for its client, with its share of `unread_bytes`.
 pub type Queued<M> = Result<(M, Option<Share>), Failure>;
 
 pub struct ReplySender<M> {
@@ -27,7 +29,7 @@ pub struct ReplySender<M> {
     pub caller: String,
     pub unread_bytes: Arc<Quota>,
     pub downloads: Arc<Quota>,
-    /// One of `downloads`. A reply needs it for as long as it holds megabytes.
+    /// This reply's share of `downloads`, which it must have while it keeps megabytes in memory.
     pub slot: Option<Share>,
 }
 
@@ -37,7 +39,7 @@ impl<M> ReplySender<M> {
         Ok(())
     }
 
-    /// Says whether it has one now.
+    /// Takes a download slot if one is free, and returns whether the reply now has one.
     pub fn try_take_slot(&mut self) -> bool {
         self.slot = self.slot.take().or_else(|| self.downloads.try_take(&self.caller, 1).ok());
         self.slot.is_some()
@@ -67,7 +69,7 @@ impl<M> ReplyWriter<M> {
         Self { replies, wrap: Box::new(wrap), piece: Vec::new() }
     }
 
-    /// The last bytes wait for [`Self::flush`].
+    /// Buffers bytes, and sends each piece that fills. The remainder waits for [`Self::flush`].
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         for part in bytes.chunks(PIECE_BYTES) {
             self.piece.extend_from_slice(part);
@@ -85,7 +87,7 @@ impl<M> ReplyWriter<M> {
         self.replies.send((self.wrap)(std::mem::take(&mut self.piece))).await
     }
 
-    /// It follows all that was written.
+    /// Sends a whole message, after all the bytes that were written before it.
     pub async fn send(&mut self, message: M) -> Result<(), Failure> {
         self.flush().await?;
         self.replies.send(message).await

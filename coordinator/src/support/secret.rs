@@ -8,7 +8,7 @@ use http::HeaderValue;
 #[derive(Default)]
 pub struct Secrets(HashMap<String, String>);
 
-/// It has neither `Debug` nor `Display`.
+/// A credential. It has neither `Debug` nor `Display`, so it cannot be logged.
 pub struct Secret {
     /// Where it came from, for messages.
     pub variable: String,
@@ -20,7 +20,7 @@ impl Secrets {
         std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok())).collect()
     }
 
-    /// Ignores the white space that pasting adds. An empty variable counts as unset.
+    /// The secret in `variable`, without the white space that pasting adds. An empty variable counts as unset.
     pub fn get(&self, variable: &str) -> Option<Secret> {
         let value = self.0.get(variable).map(|value| value.trim()).filter(|value| !value.is_empty())?;
         Some(Secret { variable: variable.to_owned(), value: value.to_owned() })
@@ -34,14 +34,14 @@ impl<Name: Into<String>, Value: Into<String>> FromIterator<(Name, Value)> for Se
 }
 
 impl Secret {
-    /// The secret as `spell` writes it. `None` if that cannot stand in a header.
-    pub fn header(&self, spell: impl FnOnce(&str) -> String) -> Option<HeaderValue> {
-        let mut header = HeaderValue::try_from(spell(&self.value)).ok()?;
+    /// A sensitive header value that `format` makes from the secret. `None` if that is not valid in a header.
+    pub fn header(&self, format: impl FnOnce(&str) -> String) -> Option<HeaderValue> {
+        let mut header = HeaderValue::try_from(format(&self.value)).ok()?;
         header.set_sensitive(true);
         Some(header)
     }
 
-    /// For text from a server that was sent the secret, and may quote it.
+    /// Removes the secret from `text`. A server that was sent the secret may quote it in its reply.
     pub fn redact(&self, text: &str) -> String {
         text.replace(&self.value, "[redacted]")
     }

@@ -9,7 +9,7 @@ pub fn millis(duration: Duration) -> Millis {
     Millis::try_from(duration.as_millis()).unwrap_or(Millis::MAX)
 }
 
-/// Zero for a negative span.
+/// Converts milliseconds to a duration. A negative number gives zero.
 pub fn duration(span: Millis) -> Duration {
     Duration::from_millis(u64::try_from(span).unwrap_or(0))
 }

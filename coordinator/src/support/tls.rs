@@ -6,7 +6,8 @@ use cairn_shared::Failure;
 use cairn_shared::identity::crypto;
 use rustls::{ClientConfig, RootCertStore};
 
-/// Trusts the host's certificate authorities, or those of `SSL_CERT_FILE`. It blocks.
+/// A client configuration that trusts the host's certificate authorities, or those of `SSL_CERT_FILE`. It reads files,
+/// so it blocks.
 pub fn trusting_this_hosts_roots() -> Result<ClientConfig, Failure> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::Visitor;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// Keeps every sum of a time and a span far from overflow.
+/// The longest span that is accepted, which keeps every sum of a time and a span far from overflow.
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// A length of time, such as `"300s"`, `"5m"` or `"1h 30m"`.

@@ -16,7 +16,7 @@ use crate::support::units::{Size, Span};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentFile {
-    /// Optional only in the file, where an agent that is named after its harness need not repeat it.
+    /// May be left out of the file if the agent is named after its harness. Loading fills it in.
     pub harness: Option<HarnessKind>,
     pub model: Option<String>,
     pub system_prompt: Option<String>,
@@ -30,7 +30,7 @@ pub struct AgentFile {
     pub env: BTreeMap<String, String>,
     /// Variables of the coordinator that are passed into the sandbox.
     pub env_from: Vec<String>,
-    /// The harness reaches its model by itself, with credentials in its environment.
+    /// Whether the harness calls its model without the gateway, using credentials from its environment.
     pub direct_model: bool,
     pub timeout: Span,
 
@@ -75,7 +75,7 @@ pub struct RepositoryFile {
     pub url: Option<String>,
     pub branch: Option<String>,
     pub token_env: Option<String>,
-    /// 0 fetches the whole history. The default is 1.
+    /// How many commits to fetch. 0 fetches the whole history, and the default is 1.
     pub depth: Option<u32>,
     pub allow_urls: Vec<String>,
 }

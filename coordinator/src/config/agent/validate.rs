@@ -60,8 +60,8 @@ impl AgentFile {
         check(self.budget_usd.is_none_or(|usd| usd.is_finite() && usd > 0.0), "budget_usd", "must be more than 0")?;
 
         let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
-        let is_sound = self.env.iter().all(|(name, value)| is_variable(name) && !value.contains('\0'));
-        check(is_sound, "env", "has a name that is empty or holds '=', or a NUL")?;
+        let is_valid = self.env.iter().all(|(name, value)| is_variable(name) && !value.contains('\0'));
+        check(is_valid, "env", "has a name that is empty or holds '=', or a NUL")?;
         check(self.env_from.iter().all(is_variable), "env_from", "must list the names of variables")?;
         for (name, server) in &self.mcp_servers {
             let is_plain = !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));

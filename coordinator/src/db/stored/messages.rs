@@ -227,7 +227,7 @@ impl TryFrom<v1::Checkpoint> for CheckpointSummary {
     }
 }
 
-/// Without `next_times`, which are not stored.
+/// Leaves `next_times` empty, since they are not stored.
 impl From<&Schedule> for v1::Schedule {
     fn from(schedule: &Schedule) -> Self {
         let ScheduleDefinition { agent, session, prompt, cron, time_zone, is_disabled } = schedule.definition.clone();
@@ -275,7 +275,7 @@ impl From<&Firing> for v1::Firing {
     }
 }
 
-/// `None` for empty text.
+/// Parses a checkpoint's stored name. `None` for empty text, which stands for no checkpoint.
 pub(super) fn checkpoint_name(text: &str) -> Option<CheckpointName> {
     if let Ok(CheckpointRef::Turn(name)) = CheckpointRef::parse(text) { Some(name) } else { None }
 }

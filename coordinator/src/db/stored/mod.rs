@@ -24,9 +24,10 @@ use crate::model::{
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
-/// For `runs.summary`.
+/// Encodes `runs.summary`.
 pub(super) fn encode_run(run: &Run) -> Vec<u8> {
     let mut message = v1::Run::from(run);
+    // Releases store a queued run without a state, and the bytes must stay the same.
     if let RunState::Queued = run.state {
         message.set_state(v1::RunState::Unspecified);
     }
@@ -86,7 +87,7 @@ pub(super) fn run_status(name: &str) -> Option<RunStatus> {
     RunStatus::ALL.into_iter().find(|status| status.name() == name)
 }
 
-/// For `runs.repository`, which is empty if the run has no repository.
+/// Encodes `runs.repository`, which is empty if the run has no repository.
 pub(super) fn encode_revision(revision: Option<&Revision>) -> Vec<u8> {
     revision.map(Message::encode_to_vec).unwrap_or_default()
 }
@@ -95,22 +96,25 @@ pub(super) fn revision(row: &Row) -> Result<Option<Revision>, DbError> {
     Ok(Some(message::<Revision>(row, "repository")?).filter(|revision| !revision.url.is_empty()))
 }
 
-/// For `submissions.body`.
+/// Encodes `submissions.body`.
 pub(super) fn encode_submission(submission: &Submission) -> Vec<u8> {
     v1::Submission::from(submission.clone()).encode_to_vec()
 }
 
-/// For `submissions.digest`. Two submissions count as the same if their encoded forms are equal.
+/// Computes `submissions.digest`. Two submissions count as the same if their encoded forms are equal.
 pub(super) fn submission_digest(encoded: &[u8]) -> Vec<u8> {
     Sha256::digest(encoded).to_vec()
 }
 
-/// Fails if a later release stored a field that this one does not know, since running without it could do harm.
+/// Reads `submissions.body`. Fails if a later release stored a field that this one does not know, since running without
+/// it could do harm. Decoding drops such a field, so the message comes out shorter.
 pub(super) fn submission(row: &Row) -> Result<Submission, DbError> {
     let bytes: Vec<u8> = row.get("body")?;
     let stored = v1::Submission::decode(&*bytes).map_err(DbError::internal)?;
     if stored.encoded_len() < bytes.len() {
-        return Err(DbErrorKind::UpgradeUnfinished.because("it has a field that this release does not know"));
+        return Err(
+            DbErrorKind::UpgradeUnfinished.because("the submission has a field that this release does not know")
+        );
     }
     stored.try_into().map_err(DbError::internal)
 }
@@ -125,7 +129,7 @@ pub(super) fn agent(row: &Row) -> Result<Agent, DbError> {
     row.json::<AgentFile>("agent")?.parse().map_err(DbError::internal)
 }
 
-/// For `checkpoints.summary`.
+/// Encodes `checkpoints.summary`.
 pub(super) fn encode_checkpoint(summary: &CheckpointSummary) -> Vec<u8> {
     v1::Checkpoint::from(summary).encode_to_vec()
 }
@@ -134,7 +138,7 @@ pub(super) fn checkpoint(row: &Row) -> Result<CheckpointSummary, DbError> {
     v1::Checkpoint { expired: row.get("expired")?, ..message(row, "summary")? }.try_into().map_err(DbError::internal)
 }
 
-/// For `schedules.body`.
+/// Encodes `schedules.body`.
 pub(super) fn encode_schedule(schedule: &Schedule) -> Vec<u8> {
     v1::Schedule::from(schedule).encode_to_vec()
 }
@@ -153,12 +157,12 @@ pub(super) fn schedule(row: &Row) -> Result<Schedule, DbError> {
     })
 }
 
-/// For `firings.body`.
+/// Encodes `firings.body`.
 pub(super) fn encode_firing(firing: &Firing) -> Vec<u8> {
     v1::Firing::from(firing).encode_to_vec()
 }
 
-/// `status` is that of the firing's run as it is now.
+/// Reads a row of `firings`. `status` is the current status of the firing's run.
 pub(super) fn firing(row: &Row, status: Option<RunStatus>) -> Result<Firing, DbError> {
     let stored: v1::Firing = message(row, "body")?;
     let outcome = match stored.skipped {
@@ -168,7 +172,7 @@ pub(super) fn firing(row: &Row, status: Option<RunStatus>) -> Result<Firing, DbE
     Ok(Firing { due_at: system_time(stored.due_time), was_triggered: stored.triggered, outcome })
 }
 
-/// For `tokens.role`.
+/// The value of `tokens.role`.
 pub(super) fn role_name(role: Role) -> &'static str {
     match role {
         Role::ReadOnly => "ROLE_READ_ONLY",
@@ -177,7 +181,7 @@ pub(super) fn role_name(role: Role) -> &'static str {
     }
 }
 
-/// NULL reads as an empty message.
+/// Decodes a column as a protobuf message. NULL reads as an empty message.
 pub(super) fn message<M: Message + Default>(row: &Row, column: &str) -> Result<M, DbError> {
     M::decode(&*row.get::<Option<Vec<u8>>>(column)?.unwrap_or_default()).map_err(DbError::internal)
 }

@@ -1,4 +1,4 @@
-//! Holds the stored form to what a release wrote: each of its rows must be read, and encoded again to the same bytes.
+//! Checks the stored form against what a release wrote: each row must decode, and encode again to the same bytes.
 
 use std::path::Path;
 

@@ -9,10 +9,10 @@ use cairn_shared::limits::BATCH_BYTES;
 use cairn_shared::sync::lock;
 use tokio::sync::mpsc;
 
-/// A [`Sink`] cannot wait, so whoever fills this one calls [`Self::flush_if_full`] between steps.
+/// Collects objects into batches. A [`Sink`] cannot await, so the caller calls [`Self::flush_if_full`] between steps.
 pub struct Batcher {
     sender: mpsc::Sender<Vec<Object>>,
-    /// With its size.
+    /// The objects that have not been sent, and their size in bytes.
     batch: Mutex<(Vec<Object>, usize)>,
 }
 

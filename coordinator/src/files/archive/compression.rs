@@ -24,7 +24,8 @@ enum Compression {
     Zstd,
 }
 
-/// Copies the tar archive in `source` to `tar`, and then closes that. A compressed one may expand to `most_bytes`.
+/// Copies the archive in `source` to `tar`, decompressing it if need be, and then closes `tar`. Fails if a compressed
+/// archive expands to more than `most_bytes`.
 pub async fn decompress(
     mut source: impl AsyncBufRead + Send + Unpin,
     mut tar: impl AsyncWrite + Unpin,
@@ -51,7 +52,7 @@ pub async fn decompress(
         if !skip_zeros(&mut source).await.map_err(failure)? {
             return tar.shutdown().await.map_err(failure);
         }
-        // Empty streams produce nothing to wait for, and the import must stay cancellable.
+        // A long series of empty streams would never await anything, and the import must stay cancellable.
         tokio::task::yield_now().await;
     }
 }
@@ -64,7 +65,7 @@ fn recognise(start: &[u8]) -> Result<Compression, Failure> {
         )))
     };
     match start {
-        // First, since a tar archive begins with a file's name, which could be anything.
+        // Test for plain tar first: it begins with a file's name, which could look like any of the magic numbers below.
         _ if start.try_into().map(Header).is_ok_and(|first| first.is_end() || first.has_right_checksum()) => {
             Ok(Compression::None)
         }
@@ -87,7 +88,7 @@ fn recognise(start: &[u8]) -> Result<Compression, Failure> {
 }
 
 impl Compression {
-    /// It reads one stream, and leaves what follows in `source`.
+    /// A decoder that reads one compressed stream, and leaves what follows it in `source`.
     fn decoder<'a>(self, source: &'a mut (impl AsyncBufRead + Send + Unpin)) -> Box<dyn AsyncRead + Send + Unpin + 'a> {
         match self {
             Self::None => Box::new(source),
@@ -99,7 +100,8 @@ impl Compression {
     }
 }
 
-/// Says whether anything follows them. bsdtar fills up what it writes to a pipe with zeros, even when it compresses.
+/// Skips zero bytes, and returns whether any data follows them. bsdtar pads what it writes to a pipe with zeros, even
+/// when it compresses.
 async fn skip_zeros(source: &mut (impl AsyncBufRead + Unpin)) -> io::Result<bool> {
     loop {
         let bytes = source.fill_buf().await?;

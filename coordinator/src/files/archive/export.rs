@@ -1,4 +1,4 @@
-//! A checkpoint as an archive.
+//! Writes a checkpoint's files as a tar archive.
 
 use std::collections::HashMap;
 use std::time::SystemTime;
@@ -17,7 +17,7 @@ use crate::support::reply::ReplyWriter;
 
 /// The chunks of many small files are read together, up to this much.
 const WINDOW_BYTES: u64 = 4 * MIB as u64;
-/// The first path of each hard link is held until the end.
+/// The most memory for the first path of each hard-linked file. Those are kept to the end, as later links name them.
 const FIRST_NAME_BYTES: usize = 256 * MIB;
 
 pub struct Export {
@@ -28,7 +28,7 @@ pub struct Export {
 }
 
 impl Export {
-    /// The file or folder at `path`, under that path. An empty one is the whole workspace.
+    /// An export of the file or folder at `path`, which keeps that path in the archive. An empty path is the workspace.
     pub async fn of_path(reader: Reader, manifest: &Manifest, path: Vec<u8>) -> Result<Self, Failure> {
         let top = lookup::find(&reader, &manifest.roots.workspace, &path).await?;
         Ok(Self { reader, path, top, conversation: None })
@@ -77,13 +77,14 @@ impl Export {
             let is_cairn_folder = change.path == CAIRN_FOLDER.as_bytes();
             let Some(entry) = change.after else { continue };
             archive.add_entry(change.path, entry).await?;
-            // Here and not at the end, because tar sets a folder's time and mode when it leaves it.
+            // Add the conversation right after `.cairn`, not at the end: tar sets a folder's time and mode when it
+            // leaves it.
             if let Some((description, native)) = conversation.take_if(|_| is_cairn_folder) {
                 archive.add_conversation(&description, native).await?;
             }
         }
         if let Some((description, native)) = conversation {
-            archive.add_own(CAIRN_FOLDER, 0o755, None).await?;
+            archive.add_generated(CAIRN_FOLDER, 0o755, None).await?;
             archive.add_conversation(&description, native).await?;
         }
         archive.push(Part::Bytes(write::END.to_vec())).await?;
@@ -108,29 +109,29 @@ struct Archive<'a, M> {
 impl<M> Archive<'_, M> {
     async fn add_conversation(&mut self, description: &Description, native: Entry) -> Result<(), Failure> {
         let json = serde_json::to_string_pretty(description).map_err(Failure::internal)? + "\n";
-        self.add_own(conversation::FOLDER, 0o700, None).await?;
-        self.add_own(conversation::GIT_IGNORE, 0o644, Some("*\n")).await?;
-        self.add_own(conversation::DESCRIPTION, 0o644, Some(&json)).await?;
+        self.add_generated(conversation::FOLDER, 0o700, None).await?;
+        self.add_generated(conversation::GIT_IGNORE, 0o644, Some("*\n")).await?;
+        self.add_generated(conversation::DESCRIPTION, 0o644, Some(&json)).await?;
         let state = conversation::state_folder(description.harness);
-        self.add_own(&state, 0o700, None).await?;
+        self.add_generated(&state, 0o700, None).await?;
         if description.harness == HarnessKind::Codex {
-            self.add_own(&format!("{state}/config.toml"), 0o600, Some(conversation::CODEX_SETTINGS)).await?;
+            self.add_generated(&format!("{state}/config.toml"), 0o600, Some(conversation::CODEX_SETTINGS)).await?;
         }
         let top = conversation::transcripts(description.harness);
-        self.add_own(&top, 0o700, None).await?;
+        self.add_generated(&top, 0o700, None).await?;
         let mut walk = Walk::new((&self.reader, None), (&self.reader, Some(&native)), top.as_bytes());
         while let Some(change) = walk.next().await? {
-            // The stock CLI will write here, and must not be led elsewhere by a link.
+            // Leave out symbolic links: the harness's own CLI will write here, and a link could lead it elsewhere.
             if let Some(entry) = change.after.filter(|entry| matches!(entry.body, Body::File(_) | Body::Directory(_))) {
-                // Claude Code deletes old transcripts.
+                // Use the current time, because Claude Code deletes transcripts that look old.
                 self.add_entry(change.path, Entry { mtime: now(), link_group: 0, ..entry }).await?;
             }
         }
         Ok(())
     }
 
-    /// A file with this text, or else a folder.
-    async fn add_own(&mut self, path: &str, mode: u32, text: Option<&str>) -> Result<(), Failure> {
+    /// Adds a member that is not in the checkpoint: a file with this `text`, or a folder if there is none.
+    async fn add_generated(&mut self, path: &str, mode: u32, text: Option<&str>) -> Result<(), Failure> {
         let kind = text.map_or(MemberKind::Folder, |text| MemberKind::dense_file(text.len() as u64));
         let header = write::header(&Member { path: path.into(), mode, mtime: now(), kind });
         let text = text.unwrap_or_default().as_bytes();
@@ -157,7 +158,7 @@ impl<M> Archive<'_, M> {
         self.push(Part::Bytes(end.to_vec())).await
     }
 
-    /// `None` if the entry is not a hard link.
+    /// The path under which a hard-linked file first appeared, which may be `path`. `None` if it has only one name.
     fn first_name(&mut self, path: &[u8], entry: &Entry) -> Result<Option<Vec<u8>>, Failure> {
         let Some(key) = entry.inode_key() else { return Ok(None) };
         let first_name = self.first_names.entry(key).or_insert_with(|| {
@@ -172,20 +173,21 @@ impl<M> Archive<'_, M> {
         Ok(Some(first_name.clone()))
     }
 
+    /// Describes a file for its tar header: its size and, if it is sparse, the ranges that have data.
     async fn layout(&self, content: Option<Link>) -> Result<MemberKind, Failure> {
         let size = content.map_or(0, |content| content.length());
         if content.is_none_or(|content| content.hole_bytes == 0) {
             return Ok(MemberKind::dense_file(size));
         }
-        let (mut leaves, mut runs) = (Leaves::new(&self.reader, content), Vec::<std::ops::Range<u64>>::new());
+        let (mut leaves, mut data_ranges) = (Leaves::new(&self.reader, content), Vec::<std::ops::Range<u64>>::new());
         while let Some((offset, leaf)) = leaves.next().await? {
-            match runs.last_mut() {
+            match data_ranges.last_mut() {
                 _ if leaf.kind == Kind::Hole => {}
                 Some(last) if last.end == offset => last.end += leaf.data_bytes,
-                _ => runs.push(offset..offset + leaf.data_bytes),
+                _ => data_ranges.push(offset..offset + leaf.data_bytes),
             }
         }
-        Ok(MemberKind::File { size, runs })
+        Ok(MemberKind::File { size, runs: data_ranges })
     }
 
     async fn push(&mut self, part: Part) -> Result<(), Failure> {

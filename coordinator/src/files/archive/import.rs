@@ -1,4 +1,4 @@
-//! An archive as a checkpoint. File data streams through; only names and their metadata are held.
+//! Reads a tar archive into a checkpoint. File data streams through, and only names and metadata stay in memory.
 
 use std::collections::{HashMap, HashSet};
 
@@ -22,9 +22,9 @@ use crate::storage::Upload;
 use crate::support::compute::ARCHIVES;
 
 const DESCRIPTION_BYTES: u64 = 64 << 10;
-/// Between the decompressor and the reader. A thread is given back each time that it has been emptied.
+/// The buffer between the decompressor and the tar reader. The import yields its thread each time this is emptied.
 const PIPE_BYTES: usize = 2 << 20;
-/// Matching can take time in proportion to a path's length times that of the patterns.
+/// The most that a path's length times the exclusion patterns' length may be. Matching can take time in proportion.
 const MATCH_COST: usize = 1 << 26;
 
 pub struct Imported {
@@ -36,7 +36,7 @@ pub struct Imported {
     pub skipped_paths: Vec<Vec<u8>>,
 }
 
-/// Adds the archive's objects to `upload`. It holds no thread while it waits for `source`.
+/// Adds the archive's objects to `upload`. It occupies no thread while it waits for `source`.
 pub async fn import(
     source: impl AsyncBufRead + Send + Unpin + 'static,
     exclusions: Exclusions,
@@ -80,7 +80,7 @@ struct Importer<'a> {
     transcripts: HashMap<HarnessKind, Tree>,
     description: Option<Description>,
     files: u64,
-    /// The digests of their paths, to know a hard link to one.
+    /// The digests of the paths of skipped devices, so that hard links to them are skipped too.
     devices: HashSet<Digest>,
     skipped_paths: Vec<Vec<u8>>,
 }
@@ -122,7 +122,7 @@ impl Importer<'_> {
             let path = quoted(path);
             return Err(invalid(format!("{path} is too long to match against these exclusions; give fewer patterns")));
         }
-        // Anything deeper is refused anyway.
+        // Test each folder on the path, and then the path itself. A path deeper than `MAX_HEIGHT` is refused anyway.
         let folders = (0..path.len()).filter(|at| path[*at] == b'/').take(MAX_HEIGHT as usize).map(|end| (end, true));
         let mut cost = 0;
         for (end, is_folder) in folders.chain([(path.len(), *kind == MemberKind::Folder)]) {
@@ -157,16 +157,16 @@ impl Importer<'_> {
         };
         match &member.kind {
             MemberKind::Folder => tree.add_folder(path, member),
-            MemberKind::File { size, runs } => {
+            MemberKind::File { size, runs: data_ranges } => {
                 let (mut content, mut offset) = (ContentBuilder::new(self.sink, chunking), 0);
-                for run in runs {
-                    content.hole(run.start - offset);
-                    offset = run.start;
-                    while offset < run.end {
-                        let space = content.space(run.end - offset);
+                for range in data_ranges {
+                    content.hole(range.start - offset);
+                    offset = range.start;
+                    while offset < range.end {
+                        let space = content.space(range.end - offset);
                         self.archive.read_data(space).await.map_err(failure)?;
                         offset += space.len() as u64;
-                        content.cut(run.end - offset).map_err(failure)?;
+                        content.cut(range.end - offset).map_err(failure)?;
                         self.sink.flush_if_full().await?;
                     }
                 }
@@ -187,7 +187,7 @@ impl Importer<'_> {
         self.limits.check_entries(self.transcripts.values().chain([&self.workspace]).map(Tree::folder_count).sum())
     }
 
-    /// Says whether the member is a device, or another name for one.
+    /// Records the member as skipped if it is a device or a hard link to one, and returns whether it was.
     fn skip_device(&mut self, member: &Member) -> bool {
         let is_device = match &member.kind {
             MemberKind::HardLink(target) => self.devices.contains(&Digest::of(Kind::Chunk, target)),

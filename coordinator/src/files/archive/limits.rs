@@ -9,14 +9,14 @@ use crate::config::Limits;
 use crate::model::{Capacity, WorkspaceStorage};
 use crate::support::units::Size;
 
-/// tmpfs spends whole pages.
+/// tmpfs allocates memory in whole pages.
 const PAGE_BYTES: u64 = 4096;
-/// The text of symbolic links is held in memory until the end.
+/// The most bytes of symbolic link targets, which stay in memory until the import ends.
 const LINK_TEXT_BYTES: u64 = 256 * MIB as u64;
 
 /// What the agent's sandbox and the server's limits allow, and how much of it is taken.
 pub struct ImportLimits {
-    /// `None` if files take none of the sandbox's memory.
+    /// The sandbox's capacity, if its files are on tmpfs and so use its memory.
     tmpfs: Option<Capacity>,
     limits: Limits,
     data_bytes: u64,
@@ -32,14 +32,15 @@ impl ImportLimits {
         Self { tmpfs, limits, data_bytes: 0, names: 0, link_text_bytes: 0, workspace_bytes: 0, state_bytes: 0 }
     }
 
-    /// Called before the member's data is read, so that a refusal is quick.
+    /// Counts a member, and fails if that exceeds a limit. Call it before reading the data, so that a refusal is quick.
     pub(super) fn take(&mut self, kind: &MemberKind, role: &Role<'_>) -> Result<(), Failure> {
         let pages = match kind {
-            MemberKind::File { runs, .. } => {
-                runs.iter().map(|run| run.end.div_ceil(PAGE_BYTES) - run.start / PAGE_BYTES).sum()
+            MemberKind::File { runs: data_ranges, .. } => {
+                data_ranges.iter().map(|range| range.end.div_ceil(PAGE_BYTES) - range.start / PAGE_BYTES).sum()
             }
             MemberKind::Symlink(target) => {
                 self.link_text_bytes += target.len() as u64;
+                // tmpfs keeps a short target in the inode, and gives a longer one a page.
                 u64::from(target.len() >= 128)
             }
             _ => 0,

@@ -13,7 +13,7 @@ pub struct Tree {
     /// The root is first, and a folder comes after its parent.
     folders: Vec<Folder>,
     inodes: Vec<Inode>,
-    /// The time of folders that the archive only implies.
+    /// The modification time for folders that appear in paths but have no member of their own.
     now: Mtime,
 }
 
@@ -31,6 +31,7 @@ enum Child {
 
 struct Inode {
     entry: Entry,
+    /// How many paths lead to it. More than one makes it a hard link.
     names: usize,
 }
 
@@ -39,13 +40,14 @@ impl Tree {
         Self { folders: vec![Folder { mode: 0o755, mtime: now, children: BTreeMap::new() }], inodes: Vec::new(), now }
     }
 
-    /// Those that were only implied count too.
+    /// The number of folders below the root, including those with no member of their own.
     pub fn folder_count(&self) -> usize {
         self.folders.len() - 1
     }
 
     pub fn add_folder(&mut self, path: &[u8], member: &Member) -> Result<(), Failure> {
-        // A later folder replaces a file. It does not replace a link, where the archive may mean to write through it.
+        // A later folder replaces a file. It does not replace a symbolic link: the archive may mean to write through
+        // the link, so `make_folder` refuses it.
         let (parent, name) = split(path);
         if let (Some(Child::Folder(parent)), Some(Child::Inode(replaced))) = (self.find(parent), self.find(path))
             && !matches!(self.inodes[replaced].entry.body, Body::Symlink(_))
@@ -61,12 +63,12 @@ impl Tree {
     pub fn add_inode(&mut self, path: &[u8], member: &Member, body: Body) -> Result<(), Failure> {
         let entry = Entry { name: Vec::new(), mode: member.mode, mtime: member.mtime, link_group: 0, body };
         self.inodes.push(Inode { entry, names: 0 });
-        self.name(path, self.inodes.len() - 1)
+        self.add_name(path, self.inodes.len() - 1)
     }
 
     pub fn add_hard_link(&mut self, path: &[u8], target: &[u8]) -> Result<(), Failure> {
         match self.find(target) {
-            Some(Child::Inode(inode)) => self.name(path, inode),
+            Some(Child::Inode(inode)) => self.add_name(path, inode),
             _ => Err(invalid(format!(
                 "{} is a hard link to {}, which is excluded or is no earlier file of the archive; \
                  exclude both, or archive with `tar --hard-dereference`",
@@ -114,8 +116,8 @@ impl Tree {
         })
     }
 
-    /// A later file replaces an earlier one or an empty folder, as when tar unpacks.
-    fn name(&mut self, path: &[u8], inode: usize) -> Result<(), Failure> {
+    /// Gives an inode the name `path`. It replaces an earlier file or an empty folder there, as when tar unpacks.
+    fn add_name(&mut self, path: &[u8], inode: usize) -> Result<(), Failure> {
         let (parent, name) = split(path);
         let parent = self.make_folder(parent)?;
         self.inodes[inode].names += 1;

@@ -17,7 +17,7 @@ use crate::files::content::{FileBytes, Leaves};
 use crate::support::compute::DIFFS;
 use crate::support::reply::ReplyWriter;
 
-/// A delta's offsets have 32 bits.
+/// The largest file that can be patched, since a delta's offsets have 32 bits.
 pub const MAX_BYTES: u64 = u32::MAX as u64;
 const DIGITS: &[u8; 85] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
 const LINE_BYTES: usize = 52;
@@ -25,9 +25,9 @@ const INSERT_BYTES: usize = 127;
 const COPY_BYTES: u32 = 0xff_ffff;
 
 enum Step {
-    /// From the old content.
+    /// Copies this range of the old content.
     Copy(Range<u64>),
-    /// From the new.
+    /// Inserts this range of the new content.
     Insert(Range<u64>),
 }
 
@@ -73,7 +73,8 @@ pub async fn write<M>(
     }
 }
 
-/// Reads nodes only.
+/// Plans a delta by comparing the digests of the two files' chunks, without reading any chunk. A hole in the new file
+/// is copied from the old file's widest hole, if it fits.
 async fn plan(before: &Blob<'_>, after: &Blob<'_>) -> Result<Vec<Step>, Failure> {
     let (mut old, mut offsets, mut widest_hole) = (Leaves::new(before.reader, before.content), HashMap::new(), 0..0);
     while let Some((offset, leaf)) = old.next().await? {
@@ -106,7 +107,8 @@ impl Step {
     }
 }
 
-/// Each is a byte that announces all seven fields, then four bytes of offset and three of length.
+/// Encodes a copy as git's instructions. Each is the byte 0xff, which says that every operand byte is present, then
+/// four bytes of offset and three of length.
 fn copy_instructions(range: Range<u64>) -> Vec<u8> {
     let instruction = |start: u64| {
         let length = (range.end - start).min(COPY_BYTES.into());
@@ -117,7 +119,7 @@ fn copy_instructions(range: Range<u64>) -> Vec<u8> {
 
 struct Hunk<'a, M> {
     output: &'a mut ReplyWriter<M>,
-    /// Absent while another thread has it.
+    /// `None` before the first write, and while a compute thread is using it.
     deflater: Option<ZlibEncoder<Vec<u8>>>,
 }
 
@@ -127,7 +129,7 @@ impl<'a, M> Hunk<'a, M> {
         Ok(Self { output, deflater: None })
     }
 
-    /// Each instruction is a length and that many bytes.
+    /// Writes `range` of `blob` as insert instructions. Each is a length and that many bytes.
     async fn insert(&mut self, blob: &Blob<'_>, range: Range<u64>) -> Result<(), Failure> {
         let mut file = FileBytes::new(blob.reader, blob.content, range.start, range.end - range.start);
         let mut waiting = Vec::new();
@@ -173,14 +175,14 @@ impl<'a, M> Hunk<'a, M> {
     }
 }
 
-/// Each line begins with a letter for how many bytes it holds.
+/// Encodes bytes in git's base 85. Each line begins with a letter for how many bytes it encodes.
 fn base85_lines(bytes: &[u8]) -> Vec<u8> {
     let mut text = Vec::new();
     for line in bytes.chunks(LINE_BYTES) {
         text.push(DIGITS[9 + line.len()]);
         for group in line.chunks(4) {
             let number = (0..4).fold(0, |number, at| number << 8 | u32::from(group.get(at).copied().unwrap_or(0)));
-            text.extend((0..5).rev().map(|place| DIGITS[(number / 85u32.pow(place) % 85) as usize]));
+            text.extend((0..5).rev().map(|power| DIGITS[(number / 85u32.pow(power) % 85) as usize]));
         }
         text.push(b'\n');
     }

@@ -19,14 +19,15 @@ const TEXT_BYTES: u64 = 8 * MIB as u64;
 pub struct Blob<'a> {
     pub mode: u32,
     pub reader: &'a Reader,
-    /// A file's, unless it is empty.
+    /// The link to a file's content. `None` for an empty file or a symbolic link.
     pub content: Option<Link>,
-    /// All of it, once it has been read.
+    /// The whole content, once it has been read.
     pub bytes: Option<Bytes>,
 }
 
 impl<'a> Blob<'a> {
-    /// `None` for what git cannot hold. `fetched` must have the content if that is a single chunk.
+    /// The blob for an entry, or `None` for a folder or a named pipe. If the file is a single chunk, `fetched` must
+    /// have that chunk.
     pub fn of(entry: Option<Entry>, reader: &'a Reader, fetched: &Fetched) -> Result<Option<Self>, Failure> {
         let Some(Entry { mode, body, .. }) = entry else { return Ok(None) };
         let file_mode = if mode & 0o100 == 0 { 0o100_644 } else { 0o100_755 };
@@ -57,7 +58,7 @@ impl<'a> Blob<'a> {
         Ok(())
     }
 
-    /// git's name for the content, which it insists on for a binary patch.
+    /// git's object id for the content, without which git refuses a binary patch.
     pub async fn id(&self) -> Result<String, Failure> {
         let mut hasher = Sha1::new_with_prefix(format!("blob {}\0", self.length()));
         if let Some(bytes) = &self.bytes {

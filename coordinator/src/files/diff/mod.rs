@@ -20,12 +20,12 @@ const WINDOW_BYTES: u64 = 4 * MIB as u64;
 
 pub struct Side {
     pub reader: Reader,
-    /// `None` is an empty workspace.
+    /// The workspace's root. `None` stands for an empty workspace.
     pub workspace: Option<Entry>,
 }
 
 pub struct Diff {
-    /// The older and the newer.
+    /// Readers for the older side and the newer side.
     readers: [Reader; 2],
     top: Change,
     pub summary_only: bool,
@@ -33,7 +33,7 @@ pub struct Diff {
 }
 
 impl Diff {
-    /// Fails if neither side has `path`.
+    /// Prepares to compare what is at `path` on the two sides. Fails if neither has it.
     pub async fn new(before: Side, after: Side, path: Vec<u8>) -> Result<Self, Failure> {
         let top = Change { before: before.find(&path).await?, after: after.find(&path).await?, path };
         if top.before.is_none() && top.after.is_none() {

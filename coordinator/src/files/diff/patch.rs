@@ -14,10 +14,10 @@ use crate::support::reply::ReplyWriter;
 const CONTEXT_LINES: usize = 3;
 /// A file with more lines than this is patched as if it were binary.
 const TEXT_LINES: usize = 250_000;
-/// Past this, the patch is still right but may be longer than need be.
+/// How long to search for the shortest diff. After that the patch is still correct, but may be longer than need be.
 const COMPARE_TIME: Duration = Duration::from_secs(2);
 
-/// Writes nothing for a change that git cannot express, such as one to a pipe or to the group's permissions.
+/// Writes one file's patch, or nothing if git cannot express the change, as for a named pipe or a group's permissions.
 pub async fn write<M>(
     path: &[u8],
     before: Option<Blob<'_>>,
@@ -66,7 +66,7 @@ async fn write_section<M>(
         }
     }
     if ids[0] == ids[1] {
-        // The same bytes, with other holes.
+        // The bytes are the same, and only the holes differ.
         return if modes.is_empty() { Ok(()) } else { output.write(heading.as_bytes()).await };
     }
     let mode = after.as_ref().filter(|_| modes.is_empty()).map(|blob| format!(" {:o}", blob.mode)).unwrap_or_default();
@@ -84,7 +84,7 @@ async fn write_section<M>(
     output.write(&DIFFS.run(move |_| hunks(&old, &new)).await?).await
 }
 
-/// An absent side is empty text.
+/// The content, if it can be compared line by line: small enough, and with no NUL. An absent side is empty text.
 fn text(blob: Option<&Blob<'_>>) -> Option<Bytes> {
     let bytes = blob.map_or(Some(Bytes::new()), |blob| blob.bytes.clone())?;
     (!bytes.contains(&0) && lines(&bytes).nth(TEXT_LINES).is_none()).then_some(bytes)
@@ -95,6 +95,7 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(|byte| *byte == b'\n')
 }
 
+/// The hunks of a unified diff.
 fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
     let (old, new): (Vec<_>, Vec<_>) = (lines(old).collect(), lines(new).collect());
     let mut marked: Vec<(u8, &[u8])> = Vec::new();
@@ -105,6 +106,8 @@ fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
         marked.extend(new[in_new].iter().filter(|_| !is_equal).map(|line| (b'+', *line)));
     }
 
+    // Changed lines whose contexts touch share a hunk. `done` is where the last hunk ended in `marked`, and `passed`
+    // counts the old and the new file's lines up to there, for the line numbers in each `@@` header.
     let changed: Vec<usize> = (0..marked.len()).filter(|at| marked[*at].0 != b' ').collect();
     let (mut patch, mut done, mut passed) = (Vec::new(), 0, [0, 0]);
     for group in changed.chunk_by(|a, b| b - a <= 2 * CONTEXT_LINES + 1) {
@@ -129,7 +132,7 @@ fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
     patch
 }
 
-/// In C's quotes if git needs that, or if a terminal would.
+/// A path as a patch writes it: quoted and escaped as in C, if git needs that or it is unsafe to print on a terminal.
 fn quote(prefix: &str, path: &[u8]) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || c == ' ' || (c.is_ascii_graphic() && c != '"' && c != '\\');
     if let Some(text) = str::from_utf8(path).ok().filter(|text| text.chars().all(is_plain) && !text.ends_with(' ')) {

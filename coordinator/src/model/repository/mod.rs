@@ -12,10 +12,10 @@ pub type Revision = cairn_shared::format::RepositoryPin;
 /// The repositories that an agent may use. The default allows none.
 #[derive(Clone, Debug, Default)]
 pub struct RepositoryPolicy {
-    /// The one that its sessions start from, as it was written in the configuration and as it was parsed.
+    /// The agent's default repository, both as it was written in the configuration and as it was parsed.
     pub own: Option<(String, RepositoryUrl)>,
     pub branch: Option<String>,
-    /// Others that a submission may choose.
+    /// Other repositories that a submission may choose.
     pub allowed: Vec<UrlPattern>,
     pub token_env: Option<String>,
     /// How many commits to fetch. 0 fetches all, and the default is 1.
@@ -44,7 +44,7 @@ impl RepositoryPolicy {
         }
     }
 
-    /// Passes if the operator gave the agent this repository. Only such a repository is ever sent the token.
+    /// Fails unless the configuration allows the agent this repository. No other repository is ever sent the token.
     pub fn permit(&self, location: &RepositoryUrl) -> Result<(), Failure> {
         let is_own = self.own.as_ref().is_some_and(|(_, own)| own.is_same_repository(location));
         if is_own || self.allowed.iter().any(|pattern| pattern.admits(location)) {
@@ -73,8 +73,8 @@ impl Choice {
     }
 
     fn agree_with(&self, revision: &Revision) -> Result<(), Failure> {
-        let pinned = RepositoryUrl::parse(&revision.url)?;
-        if self.location.as_ref().is_none_or(|location| location.is_same_repository(&pinned))
+        let current = RepositoryUrl::parse(&revision.url)?;
+        if self.location.as_ref().is_none_or(|location| location.is_same_repository(&current))
             && self.branch.as_ref().is_none_or(|branch| *branch == revision.branch)
             && self.commit.as_ref().is_none_or(|commit| *commit == revision.commit)
         {
@@ -82,12 +82,12 @@ impl Choice {
         }
         let branch = if revision.branch.is_empty() { String::new() } else { format!(", branch {}", revision.branch) };
         Err(Reason::RepositoryPinned.because(format!(
-            "the session is pinned to {pinned}{branch}, commit {}; leave the repository out, or start a new session",
+            "the session already uses {current}{branch}, commit {}; leave the repository out, or start a new session",
             revision.commit
         )))
     }
 
-    /// Fills in the agent's settings.
+    /// Makes a revision for a session that has none, taking what the request left out from the agent's settings.
     fn complete(self, policy: &RepositoryPolicy) -> Result<Option<Revision>, Failure> {
         let own = policy.own.as_ref().map(|(_, url)| url);
         let Some(location) = self.location.or_else(|| own.cloned()) else {
@@ -109,14 +109,14 @@ impl Choice {
     }
 }
 
-/// By the rules of `git check-ref-format --branch`. Empty text is no branch.
+/// Checks a branch's name by the rules of `git check-ref-format --branch`. Empty text gives `None`.
 pub fn parse_branch(text: &str) -> Result<Option<String>, Failure> {
     let name = text.trim();
     if name.is_empty() {
         return Ok(None);
     }
     let name = name.strip_prefix("refs/heads/").unwrap_or(name);
-    let is_sound = name.len() <= 255
+    let is_valid = name.len() <= 255
         && !name.starts_with('-')
         && !name.ends_with('.')
         && !["@", "HEAD"].contains(&name)
@@ -124,7 +124,7 @@ pub fn parse_branch(text: &str) -> Result<Option<String>, Failure> {
         && !name.contains("@{")
         && !name.contains(|c: char| c.is_control() || " ~^:?*[\\".contains(c))
         && name.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock"));
-    if !is_sound {
+    if !is_valid {
         return Err(Reason::RepositoryInvalid.because(format!("git does not allow a branch named {name:.300?}")));
     }
     Ok(Some(name.to_owned()))

@@ -7,13 +7,13 @@ use globset::{GlobBuilder, GlobMatcher};
 use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
-const LONGEST: usize = 2048;
+const MAX_URL_BYTES: usize = 2048;
 
 #[derive(Clone, Debug)]
 pub struct RepositoryUrl {
     /// Scheme, host and port.
     origin: String,
-    /// Without a slash at either end, or `.git`. No server can read it as leading anywhere else.
+    /// The path, without a slash at either end or a `.git` suffix. It has passed `is_plain_segment`.
     path: String,
     has_suffix: bool,
     is_loopback: bool,
@@ -27,12 +27,12 @@ pub struct UrlPattern {
 }
 
 impl RepositoryUrl {
-    /// Errors never quote `text`, which may hold a password.
+    /// Parses and normalises a URL. Errors never quote `text`, which may contain a password.
     pub fn parse(text: &str) -> Result<Self, Failure> {
         let invalid = |fault: &str| Reason::RepositoryInvalid.because(format!("the repository's URL {fault}"));
         let text = text.trim();
         let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("https://{text}")) };
-        let url = url.ok().filter(|url| matches!(url.scheme(), "http" | "https") && text.len() <= LONGEST);
+        let url = url.ok().filter(|url| matches!(url.scheme(), "http" | "https") && text.len() <= MAX_URL_BYTES);
         let url = url.ok_or_else(|| invalid("must look like https://github.com/acme/app; SSH is not supported"))?;
         if !url.username().is_empty() || url.password().is_some() {
             return Err(invalid("holds credentials; remove them, and name the token's variable in token_env"));
@@ -61,7 +61,7 @@ impl RepositoryUrl {
         self.is_loopback
     }
 
-    /// With `.git` if this is without, and the reverse. Some servers know only one of the two.
+    /// The same URL with its `.git` suffix added or removed. Some servers accept only one of the two forms.
     pub fn with_other_suffix(&self) -> Self {
         Self { has_suffix: !self.has_suffix, ..self.clone() }
     }
@@ -74,7 +74,7 @@ impl fmt::Display for RepositoryUrl {
 }
 
 impl UrlPattern {
-    /// In the path, `*` stands for any part of one name and `**` for any number of names.
+    /// Parses a pattern. In its path, `*` matches within one segment and `**` matches any number of segments.
     pub fn parse(text: &str) -> Result<Self, Failure> {
         let RepositoryUrl { origin, path, .. } = RepositoryUrl::parse(text)?;
         if origin.contains('*') {
@@ -99,7 +99,8 @@ pub fn is_loopback(url: &Url) -> bool {
     }
 }
 
-/// Servers differ in what they decode, how often, and what they take for a separator.
+/// Whether every server will read this as one ordinary path segment. Servers differ in what they decode, how often, and
+/// what they take for a separator, so anything that could lead to another path is refused.
 fn is_plain_segment(segment: &str) -> bool {
     percent_decode_str(segment).decode_utf8().is_ok_and(|name| {
         !name.trim_matches(['.', ' ']).is_empty() && !name.contains(|c: char| c.is_control() || "/\\%;?#".contains(c))

@@ -1,6 +1,6 @@
-//! Whole objects of a remote store, kept on local disk. The least recently used goes first.
+//! Whole objects of a remote store, cached on local disk. The least recently used is evicted first.
 //!
-//! The cache is never flushed and never trusted: readers hash what they get, and have a wrong copy forgotten.
+//! The cache is never synced to disk and never trusted: readers hash what they get, and call `forget` on a wrong copy.
 //! When it cannot be read or written, the store is asked instead.
 
 use std::collections::HashMap;
@@ -25,9 +25,11 @@ use super::{Listed, Store, StoreError, local};
 use crate::storage::{StorageError, StorageErrorKind};
 use crate::support::error::ErrorKind;
 
-/// A read this long belongs to a restore or an export, which will want the rest of the pack too.
+/// A read of at least this size downloads the whole pack into the cache, which is called a fill. It probably belongs to
+/// a restore or an export, which will want the rest too.
 const FILLING_READ_BYTES: u64 = 1 << 20;
-/// A smaller cache would drop a pack before its reader had finished, and fetch it again and again.
+/// The smallest cache that reads may fill. A smaller one would evict a pack before its reader had finished, and fetch
+/// it again and again.
 const FILLING_CAPACITY: u64 = 64 << 20;
 const BLOCK_BYTES: u64 = 4096;
 
@@ -72,7 +74,7 @@ impl Cached {
         Ok(Self { store, store_name, folder: Arc::new(folder), fills: Mutex::default() })
     }
 
-    /// Does `work` with the name of `key`'s copy.
+    /// Calls `work` on a blocking thread, with the file name of `key`'s cached copy.
     async fn in_folder<T: Send + 'static>(
         &self,
         key: &str,
@@ -114,7 +116,7 @@ impl Store for Cached {
 
     async fn get(&self, key: &str, range: Range<u64>) -> Result<Bytes, StoreError> {
         let is_large = range.end.saturating_sub(range.start) >= FILLING_READ_BYTES;
-        // Joined before looking, or a fill that ended in between would be done twice.
+        // Join the fill before looking in the cache. Otherwise one that ended between the two steps would be repeated.
         let fill = (is_large && self.folder.capacity >= FILLING_CAPACITY).then(|| self.join_fill(key));
         let (wanted, buffer) = (range.clone(), local::buffer_for(&range));
         if let Some(bytes) = self.in_folder(key, move |folder, name| folder.read(name, wanted, buffer)).await.flatten()
@@ -170,7 +172,8 @@ impl CacheFolder {
         Ok(folder)
     }
 
-    /// A copy that is still being written, or that a crash cut short, is a miss for the bytes that it lacks.
+    /// Reads a range of a cached copy. If the copy is still being written or was cut short, a range past its end
+    /// misses.
     fn read(&self, name: &str, range: Range<u64>, buffer: Vec<u8>) -> Option<Bytes> {
         lock(&self.index).sizes.promote(name);
         local::read(&self.path.join(name), Some(range), buffer).ok()

@@ -19,7 +19,7 @@ use super::{Listed, OBJECT_BYTES, Store, StoreError};
 
 /// Where objects are written before they get their names.
 const UNFINISHED: &str = "unfinished";
-/// Every page reads all of the folder's names, so pages are long.
+/// The size of a page of a listing. It is large because each page has to read all of the folder's names.
 const PAGE_OBJECTS: usize = 10_000;
 const READ: &str = "read";
 
@@ -27,7 +27,7 @@ pub struct LocalStore(Arc<Root>);
 
 struct Root {
     path: PathBuf,
-    /// Folders whose own names this process has flushed, which spares later puts an fsync.
+    /// Folders whose entries in their parents this process has synced, which saves later puts an fsync.
     durable_folders: Mutex<HashSet<PathBuf>>,
 }
 
@@ -125,7 +125,8 @@ impl Root {
         flush_folder(folder)
     }
 
-    /// Never makes the root itself: if that is gone, its disk is probably not mounted.
+    /// Creates a folder and its parents durably. It never creates the store's root: if that is gone, its disk is
+    /// probably not mounted.
     fn ensure_folder(&self, folder: &Path) -> io::Result<()> {
         let known = || lock(&self.durable_folders);
         let is_known = known().contains(folder);
@@ -186,7 +187,8 @@ impl Root {
     }
 }
 
-/// Made before going to the blocking pool, where each of many threads would keep the memory that it once used.
+/// Allocates the buffer for a read. Call it outside the blocking pool, where the allocator would keep the freed memory
+/// for each of many threads.
 pub(super) fn buffer_for(range: &Range<u64>) -> Vec<u8> {
     Vec::with_capacity(range.end.saturating_sub(range.start).min(OBJECT_BYTES).try_into().unwrap_or(0))
 }

@@ -20,7 +20,7 @@ use crate::storage::{StorageError, StorageErrorKind};
 use crate::support::aws::Account;
 use crate::support::error::ErrorKind;
 
-/// More than any pack, so that a foreign object cannot exhaust memory.
+/// The largest object that is read. It is more than any pack, and keeps a foreign object from exhausting memory.
 const OBJECT_BYTES: u64 = 64 << 20;
 
 /// Opens the store that `store.url` names. A folder is made if it is missing. S3 is not contacted yet.
@@ -42,7 +42,7 @@ pub async fn open_as(config: &Config, account: &Account) -> Result<Arc<dyn Store
     Ok(match config.store.cache_size.0 {
         0 => Arc::new(store),
         capacity => {
-            let name = store.place().to_owned();
+            let name = store.description().to_owned();
             Arc::new(Cached::open(Box::new(store), name, config.data_dir.join("cache"), capacity).await?)
         }
     })
@@ -95,7 +95,7 @@ pub trait Store: Send + Sync {
     /// The next page of the objects in `folder` (such as `packs`), in order of key. An empty page is the end.
     async fn list(&self, folder: &str, after: Option<&str>) -> Result<Vec<Listed>, StoreError>;
 
-    /// Removes what writers that crashed before `before` left half done.
+    /// Removes the temporary files of writes that never finished, if they are older than `before`.
     async fn remove_unfinished(&self, _before: SystemTime) -> Result<(), StoreError> {
         Ok(())
     }

@@ -56,23 +56,23 @@ impl S3Store {
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
             .force_path_style(config.path_style.unwrap_or(config.endpoint.is_some()));
         let prefix: String = prefix.split('/').filter(|part| !part.is_empty()).flat_map(|part| [part, "/"]).collect();
-        let mut place = format!("s3://{bucket}/{prefix}");
+        let mut description = format!("s3://{bucket}/{prefix}");
         if let Some(endpoint) = &config.endpoint {
             client = client.endpoint_url(endpoint.trim_end_matches('/'));
-            place = format!("{place} at {endpoint}");
+            description = format!("{description} at {endpoint}");
         }
         Ok(Self {
             client: Client::from_conf(client.build()),
             bucket: bucket.to_owned(),
             prefix,
-            retry: Retry { place, retry_for: config.retry_for.0 },
+            retry: Retry { description, retry_for: config.retry_for.0 },
             behavior: ServerBehavior::default(),
         })
     }
 
-    /// Its bucket, prefix and server.
-    pub fn place(&self) -> &str {
-        &self.retry.place
+    /// The store's bucket, prefix and server, as text.
+    pub fn description(&self) -> &str {
+        &self.retry.description
     }
 
     fn full_key(&self, key: &str) -> String {

@@ -1,4 +1,4 @@
-//! Which of S3's failures may pass, and how long they are waited for.
+//! Which of S3's failures are transient, and how long they are retried.
 
 use std::error::Error;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::storage::store::StoreError;
 use crate::support::aws;
 use crate::support::aws::remedy_for_unsent;
 
-/// Below this speed a transfer counts as stalled, at first.
+/// A transfer that is slower than this times out. Each timeout lowers the speed that the next attempt needs.
 const SLOWEST_BYTES_PER_MILLISECOND: u64 = 256;
 
 /// Why one attempt failed.
@@ -69,7 +69,8 @@ impl<E: Error + ProvideErrorMetadata + 'static> From<SdkError<E>> for AttemptErr
 #[derive(Clone, Copy)]
 pub struct Timeouts {
     for_reply: Duration,
-    /// Rises with each timeout, so that a link that is merely slow gets through in the end.
+    /// Multiplies the time limit. It rises with each timeout, so that a connection that is merely slow succeeds in the
+    /// end.
     factor: u32,
 }
 
@@ -83,7 +84,7 @@ impl Timeouts {
 
 pub struct Retry {
     /// Names the store in messages.
-    pub place: String,
+    pub description: String,
     pub retry_for: Duration,
 }
 
@@ -93,7 +94,8 @@ impl Retry {
     where
         F: Future<Output = Result<T, AttemptError>>,
     {
-        let explain = |cause: &str, remedy: &str| format!("cannot {verb} {key} in {}: {cause}; {remedy}", self.place);
+        let explain =
+            |cause: &str, remedy: &str| format!("cannot {verb} {key} in {}: {cause}; {remedy}", self.description);
         let for_reply = (self.retry_for / 4).clamp(Duration::from_secs(2), Duration::from_secs(15));
         let mut timeouts = Timeouts { for_reply, factor: 1 };
         let mut backoff = aws::backoff();
@@ -120,7 +122,8 @@ impl Retry {
             };
             let retry_for = humantime::format_duration(self.retry_for);
             let since = *failing_since.get_or_insert_with(|| {
-                tracing::warn!(key, %cause, "cannot {verb} in {}; trying again for up to {retry_for}", self.place);
+                let store = &self.description;
+                tracing::warn!(key, %cause, "cannot {verb} in {store}; trying again for up to {retry_for}");
                 Instant::now()
             });
             let left = self.retry_for.saturating_sub(since.elapsed());

@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 use super::S3Store;
 use super::retry::{AttemptError, Timeouts};
 
-/// Where an object with a wrong checksum is offered. A sound server never stores it.
+/// The key of a test upload with a wrong checksum. A server that verifies checksums never stores it.
 const PROBE_KEY: &str = "checksum-probe";
 
 /// What this process has learnt about the server.
@@ -53,7 +53,8 @@ impl S3Store {
         }
     }
 
-    /// Servers word their refusal of the header in many ways, so any refusal is followed by a try without it.
+    /// Puts an object, with the checksum header unless the server is known to refuse it. Servers word that refusal in
+    /// many ways, so any refusal is followed by a try without the header.
     async fn send_as_server_allows(
         &self,
         key: &str,
@@ -74,7 +75,7 @@ impl S3Store {
         Ok(None)
     }
 
-    /// Returns the SHA-256 that the server reports.
+    /// Sends one put, and returns the SHA-256 that the server reports.
     async fn send(
         &self,
         key: &str,
@@ -89,6 +90,7 @@ impl S3Store {
         Ok(timeouts.wait(bytes.len() as u64, sent).await??.checksum_sha256)
     }
 
+    /// Whether the server verifies checksums. The first call finds out by sending a wrong one.
     async fn checks_checksums(&self, timeouts: Timeouts) -> Result<bool, AttemptError> {
         let probe = || async {
             let wrong = checksum(b"something else");

@@ -1,7 +1,7 @@
-//! A total over many rows, remembered for a time that grows with their number.
+//! A total over many rows, cached for a time that grows with their number.
 //!
-//! So a total over a few rows is always fresh, and adding up many takes the same small share of the database's time
-//! however many there are and however often it is asked for.
+//! A total over a few rows is therefore always fresh. Adding up many takes the same small share of the database's time,
+//! however many there are and however often the total is asked for.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -15,15 +15,15 @@ const REMEMBER_PER_ROW: Duration = Duration::from_micros(100);
 const REMEMBER_AT_MOST: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub(super) struct Tally(Mutex<Option<Remembered>>);
+pub(super) struct CachedTotal(Mutex<Option<Remembered>>);
 
 struct Remembered {
     total: u64,
     until: Instant,
 }
 
-impl Tally {
-    /// The total with `more` added to it. `None` if it has to be counted again.
+impl CachedTotal {
+    /// Adds `more` to the cached total and returns it. `None` if none is cached, and the rows must be counted again.
     pub fn add(&self, more: u64) -> Option<u64> {
         let mut remembered = lock(&self.0);
         let remembered = remembered.as_mut().filter(|remembered| Instant::now() < remembered.until)?;
@@ -31,6 +31,7 @@ impl Tally {
         Some(remembered.total)
     }
 
+    /// Caches a `total` that was computed from this many `rows`, and returns it.
     pub fn remember(&self, total: u64, rows: u64) -> u64 {
         let until = Instant::now() + (REMEMBER_PER_ROW * u32::try_from(rows).unwrap_or(u32::MAX)).min(REMEMBER_AT_MOST);
         *lock(&self.0) = (rows >= FEW_ROWS).then_some(Remembered { total, until });

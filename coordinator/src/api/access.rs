@@ -1,4 +1,4 @@
-//! Who may call what. It stands in front of every route, so an RPC that nobody thought about needs an administrator.
+//! Authentication and authorization. Every call is checked here, and an unlisted service needs an administrator.
 
 use cairn_shared::{Failure, Reason};
 use http::HeaderMap;
@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::db::Database;
 use crate::model::{Name, Role};
 
-/// The owner of all that the server's own token makes.
+/// The owner that the server's own admin token acts as.
 const ADMIN_OWNER: &str = "admin";
 const OWNER_HEADER: &str = "cairn-owner";
 
@@ -24,7 +24,7 @@ pub(super) fn digest(secret: &str) -> Vec<u8> {
     Sha256::digest(secret).to_vec()
 }
 
-/// `None` for what is open to all: health, and the API's own description.
+/// The lowest role that may call the RPC at `path`, or `None` if it needs no token (health and reflection).
 pub(super) fn role_needed(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
     let only_reads = ["Get", "List", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
@@ -46,6 +46,7 @@ impl Access {
         Self { db, admin_digest: digest(admin_token) }
     }
 
+    /// Checks that the request's token has the `needed` role, and returns the owner that the request acts for.
     pub async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<Owner, Failure> {
         let (owner, role) = self.authenticate(headers).await?;
         if role < Some(needed) {
@@ -62,6 +63,7 @@ impl Access {
         }
     }
 
+    /// The owner and role of the bearer token. The role is `None` if this release does not know it.
     async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Option<Role>), Failure> {
         let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let bearer =

@@ -1,4 +1,4 @@
-//! Holds the two bodies of every call to their deadlines and to the caller's quotas, whatever the RPC.
+//! Wraps the request and response bodies of every RPC, to enforce deadlines and the caller's memory quotas.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -12,27 +12,27 @@ use hyper::body::{Body, Frame, Incoming};
 use tokio::time::{Instant, Sleep, sleep};
 use tonic::Status;
 
-use super::REQUEST_BYTES;
+use super::MAX_REQUEST_BYTES;
 use super::connections::CallGuard;
 use super::quotas::Quotas;
 use crate::support::quota::Share;
 use crate::support::reply::SMALL_MESSAGE_BYTES;
 
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
-const GAP_TIMEOUT: Duration = Duration::from_secs(300);
-/// A message that has begun gets one more second for each so many of its bytes.
+const NEXT_MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The slowest upload allowed: a message's deadline is extended by the time that its length takes at this rate.
 const SLOWEST_BYTES_PER_SECOND: u32 = 16 << 10;
 /// gRPC puts a flag and a 32-bit length before each message.
 const PREFIX_BYTES: usize = 5;
 
-/// What one call holds. It is given back once both bodies and the handler have ended.
+/// The quota that one call uses. It is released once both bodies and the handler have ended.
 pub struct Call {
     /// The owner. All calls that need no token share the empty name.
     pub caller: String,
     pub quotas: Arc<Quotas>,
-    /// The call's place among its connection's, and among its owner's if it has one.
-    pub _places: (CallGuard, Option<Share>),
-    /// For the largest message so far, since the buffer that held it stays.
+    /// Counts the call against its connection, and against its owner's quota of calls if it has an owner.
+    pub _slots: (CallGuard, Option<Share>),
+    /// Quota for the largest request message so far, since the decoder keeps the buffer that it grew for it.
     pub request_bytes: Mutex<Option<Share>>,
 }
 
@@ -41,7 +41,7 @@ pub struct RequestBody {
     call: Arc<Call>,
     /// What has arrived of the next message's prefix.
     prefix: Vec<u8>,
-    /// What has yet to arrive of the current message.
+    /// How many bytes of the current message have yet to arrive.
     missing: usize,
     /// How much longer the client may keep the server waiting. Time in which the server is not reading is free.
     time_left: Duration,
@@ -55,7 +55,7 @@ pub struct ResponseBody {
     call: Arc<Call>,
 }
 
-/// Counts against a quota until the connection has sent it.
+/// Response bytes that count against the caller's quota until the connection has sent them.
 struct Unread {
     bytes: Bytes,
     _share: Share,
@@ -66,8 +66,8 @@ impl RequestBody {
         Self { inner, call, prefix: Vec::new(), missing: 0, time_left: FIRST_MESSAGE_TIMEOUT, timer: None }
     }
 
-    /// Finds where messages begin and end.
-    fn follow(&mut self, mut data: &[u8]) -> Result<(), Failure> {
+    /// Follows gRPC's framing through `data`, to give each message its deadline and charge it to the quota.
+    fn track_messages(&mut self, mut data: &[u8]) -> Result<(), Failure> {
         while let Some(first) = data.first() {
             let step = self.missing.clamp(1, data.len());
             if self.missing > 0 {
@@ -80,7 +80,7 @@ impl RequestBody {
                 self.begin_message(u32::from_be_bytes(length))?;
             }
             if self.missing == 0 && self.prefix.is_empty() {
-                self.time_left = GAP_TIMEOUT;
+                self.time_left = NEXT_MESSAGE_TIMEOUT;
             }
             data = &data[step..];
         }
@@ -92,7 +92,8 @@ impl RequestBody {
         self.time_left += Duration::from_secs((length / SLOWEST_BYTES_PER_SECOND).into());
         let mut share = lock(&self.call.request_bytes);
         // A larger message is refused by the service, before it is buffered.
-        if self.missing > share.as_ref().map_or(SMALL_MESSAGE_BYTES, Share::amount) && self.missing <= REQUEST_BYTES {
+        if self.missing > share.as_ref().map_or(SMALL_MESSAGE_BYTES, Share::amount) && self.missing <= MAX_REQUEST_BYTES
+        {
             *share = None;
             *share = Some(self.call.quotas.request_bytes.try_take(&self.call.caller, self.missing)?);
         }
@@ -117,7 +118,7 @@ impl Body for RequestBody {
         }
         Poll::Ready(frame.map(|frame| {
             let frame = frame.map_err(|error| Status::from_error(error.into()))?;
-            this.follow(frame.data_ref().map_or(&[], |data| data))?;
+            this.track_messages(frame.data_ref().map_or(&[], |data| data))?;
             Ok(frame)
         }))
     }
@@ -132,7 +133,8 @@ impl ResponseBody {
         Self { inner: Some(inner), call }
     }
 
-    fn count(&mut self, bytes: Bytes) -> Result<Frame<Bytes>, Status> {
+    /// Charges a large frame to the caller's quota of unread bytes. Over the quota, it ends the call with an error.
+    fn charge(&mut self, bytes: Bytes) -> Result<Frame<Bytes>, Status> {
         if bytes.len() <= SMALL_MESSAGE_BYTES {
             return Ok(Frame::data(bytes));
         }
@@ -154,7 +156,7 @@ impl Body for ResponseBody {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let Some(inner) = &mut self.inner else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(inner).poll_frame(context));
-        Poll::Ready(frame.map(|frame| frame?.into_data().map_or_else(Ok, |bytes| self.count(bytes))))
+        Poll::Ready(frame.map(|frame| frame?.into_data().map_or_else(Ok, |bytes| self.charge(bytes))))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -66,6 +66,7 @@ impl CheckpointService for Api {
             while let Some(bytes) = file.next().await? {
                 output.write(&bytes).await?;
             }
+            // An empty read still sends one message, which tells the client the file's size.
             if offset >= size || length == 0 { output.send(message(Vec::new())).await } else { output.flush().await }
         })
     }
@@ -129,10 +130,11 @@ impl Api {
         Ok(self.coordinator.storage.open_checkpoint(owner, &CheckpointRef::parse(name)?).await?)
     }
 
-    /// `reader` is the child's.
+    /// The older side of a diff that names no base: the checkpoint before `child`. `reader` is the child's.
     async fn parent_side(&self, child: &Checkpoint, reader: &Reader) -> Result<Side, Failure> {
         let Some(turn) = child.parent_turn else {
-            // A fork has its parent's files, whatever has become of that session.
+            // A first checkpoint. A fork starts with its source's files, so it is compared with itself, which works
+            // even if the source is gone. Any other is compared with an empty workspace.
             let workspace = child.manifest.parent.map(|_| child.manifest.roots.workspace.clone());
             return Ok(Side { reader: reader.clone(), workspace });
         };

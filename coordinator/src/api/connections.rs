@@ -18,15 +18,16 @@ use tokio_util::sync::CancellationToken;
 use crate::model::Name;
 use crate::support::quota::{Quota, Share};
 
-/// For the TLS and HTTP/2 handshakes and the first call together.
+/// How long a new connection has to finish its TLS and HTTP/2 handshakes and begin a call.
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
-/// Calls that need no token, such as health checks, on one connection at once.
-const OPEN_CALLS: usize = 64;
+/// The most calls that need no token, such as health checks, that one connection may have at once.
+const MAX_CALLS_WITHOUT_TOKEN: usize = 64;
 
 pub struct Connections {
     limit: usize,
-    /// Owners get less than the limit, so that there is always room to be told so.
+    /// The quota of authenticated connections. It is below `limit`, so that a client over it can still connect and be
+    /// told why it is refused.
     owned: Arc<Quota>,
     table: Mutex<Table>,
     gauge: Gauge,
@@ -36,7 +37,7 @@ pub struct Connections {
 struct Table {
     open: usize,
     last_id: u64,
-    /// Oldest first.
+    /// The eviction token of each anonymous connection, by id and so oldest first.
     anonymous: BTreeMap<u64, CancellationToken>,
 }
 
@@ -69,6 +70,7 @@ impl Connections {
         Arc::new(Self { limit, owned, table: Mutex::default(), gauge })
     }
 
+    /// Registers a new connection. At the limit, it evicts the oldest anonymous one.
     pub fn admit(self: &Arc<Self>, peer: IpAddr) -> Arc<Connection> {
         let (mut table, evicted) = (lock(&self.table), CancellationToken::new());
         if table.open >= self.limit
@@ -99,9 +101,10 @@ impl Connection {
             calls.without_token += usize::from(!needs_token);
         });
         let guard = CallGuard { connection: self.clone(), needs_token };
-        if !needs_token && self.calls.borrow().without_token > OPEN_CALLS {
-            return Err(Reason::ServerBusy
-                .because(format!("a connection may have {OPEN_CALLS} health and reflection calls at once; end some")));
+        if !needs_token && self.calls.borrow().without_token > MAX_CALLS_WITHOUT_TOKEN {
+            return Err(Reason::ServerBusy.because(format!(
+                "a connection may have {MAX_CALLS_WITHOUT_TOKEN} health and reflection calls at once; end some"
+            )));
         }
         Ok(guard)
     }

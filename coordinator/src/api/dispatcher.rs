@@ -38,9 +38,9 @@ impl Dispatcher {
                 .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
         };
         let (coordinator, quotas) = (coordinator.for_clients(), Arc::new(Quotas::new(&coordinator.config.limits)));
-        // Strangers can send bad tokens, so looking tokens up has a database connection of its own.
+        // Token lookups get a database connection of their own, so that a flood of bad tokens starves nothing else.
         let access = Access::new(coordinator.db.with_one_connection(), admin_token);
-        // These need no token, so their requests must be too small to count.
+        // Health and reflection need no token, so their requests are capped below the size that counts against a quota.
         let routes = routes(Api { coordinator, quotas: quotas.clone() })
             .add_service(
                 HealthServer::new(HealthService::from_health_reporter(health))
@@ -66,6 +66,7 @@ impl Dispatcher {
         response.map(|body| Body::new(ResponseBody::new(body, call)))
     }
 
+    /// Authenticates a call, charges it to its quotas, and attaches its owner to the request for the handler.
     async fn admit(&self, connection: &Arc<Connection>, request: &mut Request<Incoming>) -> Result<Call, Failure> {
         let role = role_needed(request.uri().path());
         let guard = connection.begin_call(role.is_some())?;
@@ -78,6 +79,6 @@ impl Dispatcher {
             share = Some(self.quotas.calls.try_take(&caller, 1)?);
             request.extensions_mut().insert(owner);
         }
-        Ok(Call { caller, quotas: self.quotas.clone(), _places: (guard, share), request_bytes: Mutex::default() })
+        Ok(Call { caller, quotas: self.quotas.clone(), _slots: (guard, share), request_bytes: Mutex::default() })
     }
 }

@@ -40,7 +40,7 @@ impl Api {
         exclusion::check_size(&header.exclude)?;
         db.require_new_session(owner, &session).await?;
 
-        // Nothing is set aside for a client that has sent no data.
+        // Slots are taken only once data arrives, so that an idle client cannot keep other imports waiting.
         let first = next_data(&mut parts).await?;
         let _open = self.quotas.open_imports.try_take(owner.as_str(), 1)?;
         let slot = Arc::new(self.quotas.imports.take(owner.as_str(), SLOT_TIMEOUT).await?);

@@ -1,5 +1,5 @@
-//! Makes the API's messages from the server's own types. Those of runs, checkpoints and schedules are also stored, so
-//! `db/stored/messages.rs` makes them.
+//! Converts the server's own types to API messages. The messages of runs, checkpoints and schedules are also stored in
+//! the database, so their conversions are in `db/stored/messages.rs`.
 
 use cairn_shared::Failure;
 use cairn_shared::format::{Body, Entry};

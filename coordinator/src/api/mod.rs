@@ -40,8 +40,9 @@ use crate::engine::Coordinator;
 use crate::model::Name;
 use crate::support::reply::ReplySender;
 
-/// Well above any limit, so that a request that is too large is told which limit it broke.
-const REQUEST_BYTES: usize = 16 * MIB;
+/// The largest request that is decoded. It is well above the limits on prompts and attachments, so that a request that
+/// breaks one of those gets an error that names it.
+const MAX_REQUEST_BYTES: usize = 16 * MIB;
 
 type Reply<T> = Result<Response<T>, Status>;
 type ReplyStream<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
@@ -56,16 +57,21 @@ struct Api {
 fn routes(api: Api) -> Routes {
     Routes::new(AgentServiceServer::new(api.clone()))
         .add_service(SessionServiceServer::new(api.clone()))
-        .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(REQUEST_BYTES))
+        .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(CheckpointServiceServer::new(api.clone()))
-        .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(REQUEST_BYTES))
+        .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(TokenServiceServer::new(api.clone()))
         .add_service(StoreServiceServer::new(api))
 }
 
 /// The owner that a request acts for, and its message.
 fn open<T>(request: Request<T>) -> Result<(Name, T), Failure> {
-    let owner = request.extensions().get::<access::Owner>().ok_or_else(|| Failure::internal("no caller"))?.0.clone();
+    let owner = request
+        .extensions()
+        .get::<access::Owner>()
+        .ok_or_else(|| Failure::internal("the request reached its handler without an owner"))?
+        .0
+        .clone();
     Ok((owner, request.into_inner()))
 }
 
@@ -74,7 +80,7 @@ fn reply<T>(message: T) -> Reply<T> {
 }
 
 impl Api {
-    /// Streams what `produce` sends. It is stopped when the client goes away or the replica stops.
+    /// Runs `produce` in a task and streams what it sends. The task ends if the client leaves or the replica stops.
     fn stream<T, F>(&self, owner: Name, produce: impl FnOnce(ReplySender<T>) -> F) -> Reply<ReplyStream<T>>
     where
         T: prost::Message + 'static,
@@ -94,7 +100,9 @@ impl Api {
             let ended = tokio::select! {
                 ended = work => ended,
                 () = sender.closed() => Ok(()),
-                () = stopping.cancelled() => Err(Reason::ServerUnreachable.because("the server is stopping; reconnect")),
+                () = stopping.cancelled() => {
+                    Err(Reason::ServerUnreachable.because("the server is stopping; reconnect"))
+                }
             };
             if let Err(failure) = ended {
                 let _ = sender.send(Err(failure)).await;

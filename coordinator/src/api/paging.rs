@@ -8,7 +8,8 @@ use prost::Message;
 
 use crate::model::Number;
 
-/// A page ends once it is this large. With one more item it still suits a default client.
+/// The bytes of rows that a listing asks the database for. [`Page::fill`] ends a page once it reaches half of this, so
+/// a read that this limit cut short still fills a page, and is not mistaken for the end of the listing.
 pub const PAGE_BYTES: usize = MIB / 2;
 
 pub struct Page {
@@ -32,19 +33,20 @@ impl Page {
         self.size + 1
     }
 
-    /// For a listing by name.
+    /// The name to continue after, in a listing that is sorted by name.
     pub fn after_name(&self) -> Result<&str, Failure> {
         std::str::from_utf8(&self.after).ok().filter(|name| !name.contains('\0')).ok_or_else(bad_token)
     }
 
-    /// For a listing by number, highest first.
+    /// The number to continue below, in a listing that is sorted by number, highest first.
     pub fn before_number<N: Number>(&self) -> Result<N, Failure> {
         let number =
             if self.after.is_empty() { i64::MAX } else { self.after_name()?.parse().map_err(|_| bad_token())? };
         Ok(N::new(number))
     }
 
-    /// Cuts keyed items to a page, and returns them with the next page's token.
+    /// Takes one page from `(key, item)` pairs. Also returns the next page's token, which is empty if the items ran
+    /// out.
     pub fn fill<K: AsRef<[u8]>, M: Message>(&self, items: impl IntoIterator<Item = (K, M)>) -> (Vec<M>, String) {
         let (mut page, mut bytes, mut token) = (Vec::new(), 0, String::new());
         for (key, item) in items {

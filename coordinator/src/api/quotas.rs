@@ -1,4 +1,4 @@
-//! What clients may hold of a replica at once. docs/limits.md lists the figures.
+//! How much of a replica's resources clients may use at once. docs/limits.md lists the figures.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use cairn_shared::limits::MIB;
 use crate::config::Limits;
 use crate::support::quota::Quota;
 
-/// A caller is an owner, or an address while its token is being looked up. Each may have half of every figure.
+/// Each caller may use half of each quota. A caller is an owner or, for `token_lookups`, an IP address.
 pub struct Quotas {
     pub token_lookups: Arc<Quota>,
     pub calls: Arc<Quota>,
@@ -16,7 +16,7 @@ pub struct Quotas {
     pub downloads: Arc<Quota>,
     /// Imports that are being unpacked.
     pub imports: Arc<Quota>,
-    /// Those, and the imports that have sent data and wait for their turn.
+    /// Imports that are being unpacked, or that have sent data and are waiting for a slot in `imports`.
     pub open_imports: Arc<Quota>,
 }
 

@@ -27,7 +27,7 @@ impl RunService for Api {
         let db = self.coordinator.db.clone();
         self.stream(owner, |replies| async move {
             replies.send(StreamRunResponse { item: Some(Item::Run((&run).into())) }).await?;
-            follow(&db, &run, after, replies, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
+            stream_events(&db, &run, after, replies, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
         })
     }
 
@@ -43,7 +43,7 @@ impl RunService for Api {
         let (after, db) = (cursor(request.after_sequence)?, self.coordinator.db.clone());
         let run = db.run(&owner, &Name::parse("runs", &request.name)?).await?;
         self.stream(owner, |replies| async move {
-            follow(&db, &run, after, replies, |event| WatchRunResponse { event: Some(event) }).await
+            stream_events(&db, &run, after, replies, |event| WatchRunResponse { event: Some(event) }).await
         })
     }
 
@@ -70,8 +70,8 @@ impl RunService for Api {
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
         let (owner, request) = open(request)?;
         let db = &self.coordinator.db;
-        let (run, was_ended) = db.cancel(&db.run(&owner, &Name::parse("runs", &request.name)?).await?).await?;
-        if was_ended {
+        let (run, was_cancelled_now) = db.cancel(&db.run(&owner, &Name::parse("runs", &request.name)?).await?).await?;
+        if was_cancelled_now {
             tracing::info!(run = %run.name, "cancelled");
             self.coordinator
                 .metrics
@@ -86,8 +86,9 @@ fn cursor(after_sequence: i64) -> Result<EventNumber, Failure> {
     Some(after_sequence).filter(|after| *after >= 0).map(EventNumber).ok_or_else(negative)
 }
 
-/// Sends a run's events from the database, which is why any replica can, and why the turn never waits for a client.
-async fn follow<T>(
+/// Streams a run's events, from the cursor `after` to the run's end. They are read from the database, so any replica
+/// can serve the stream, and a slow client never holds up the turn.
+async fn stream_events<T>(
     db: &Database,
     run: &Run,
     mut after: EventNumber,
@@ -97,6 +98,7 @@ async fn follow<T>(
     let mut appended = db.subscribe(Signal::Run(run.id));
     loop {
         let events = retry_while_down(|| db.events(run.id, after)).await?;
+        // Holding a large batch needs a download slot. If none is free, drop the batch, wait for one and read again.
         if events.iter().map(Message::encoded_len).sum::<usize>() > SMALL_MESSAGE_BYTES && !replies.try_take_slot() {
             drop(events);
             replies.take_slot().await?;
@@ -104,9 +106,9 @@ async fn follow<T>(
         }
         if events.is_empty() {
             replies.slot = None;
-            let now = retry_while_down(|| db.refresh(run)).await?;
-            if now.last_event <= after {
-                if now.state.is_finished() {
+            let current = retry_while_down(|| db.refresh(run)).await?;
+            if current.last_event <= after {
+                if current.state.is_finished() {
                     return Ok(());
                 }
                 appended.wait_for_events(after).await;

@@ -15,7 +15,7 @@ use crate::model::{Name, Schedule, ScheduleDefinition};
 use crate::support::compute::CALENDARS;
 use crate::support::time;
 
-const TIMES_SHOWN: usize = 5;
+const NEXT_TIMES_SHOWN: usize = 5;
 
 #[tonic::async_trait]
 impl ScheduleService for Api {
@@ -28,21 +28,21 @@ impl ScheduleService for Api {
         self.require_readable_everywhere(&definition).await?;
         let next_at = schedule::next_time(&definition, db.now().await?)?;
         reply(CreateScheduleResponse {
-            schedule: Some(show(db.create_schedule(&owner, &name, definition, next_at).await?)),
+            schedule: Some(schedule_message(db.create_schedule(&owner, &name, definition, next_at).await?)),
         })
     }
 
     async fn get_schedule(&self, request: Request<GetScheduleRequest>) -> Reply<GetScheduleResponse> {
         let (owner, request) = open(request)?;
         let stored = self.coordinator.db.schedule(&owner, &Name::parse("schedules", &request.name)?).await?;
-        reply(GetScheduleResponse { schedule: Some(show(stored)) })
+        reply(GetScheduleResponse { schedule: Some(schedule_message(stored)) })
     }
 
     async fn list_schedules(&self, request: Request<ListSchedulesRequest>) -> Reply<ListSchedulesResponse> {
         let (owner, request) = open(request)?;
         let page = Page::new(request.page_size, &request.page_token)?;
         let found = self.coordinator.db.schedules(&owner, page.after_name()?, page.limit(), PAGE_BYTES).await?;
-        let fill = move |_: &_| page.fill(found.into_iter().map(|it| (it.name.to_string(), show(it))));
+        let fill = move |_: &_| page.fill(found.into_iter().map(|it| (it.name.to_string(), schedule_message(it))));
         let (schedules, next_page_token) = CALENDARS.run(fill).await?;
         reply(ListSchedulesResponse { schedules, next_page_token })
     }
@@ -62,6 +62,7 @@ impl ScheduleService for Api {
         if submission != seen.submission(&name) {
             submission::resolve(&self.coordinator, &owner, submission).await?;
         }
+        // The checks above ran without the lock, so the edit is applied again to what the row holds now.
         let mut locked = self.coordinator.db.lock_schedule(&owner, &name).await?;
         let stored = &mut locked.schedule;
         let edited = edit(&stored.definition, &given, &mask)?;
@@ -70,7 +71,7 @@ impl ScheduleService for Api {
             stored.next_at = schedule::next_time(&edited, stored.read_at)?;
         }
         stored.definition = edited;
-        reply(UpdateScheduleResponse { schedule: Some(show(locked.save().await?)) })
+        reply(UpdateScheduleResponse { schedule: Some(schedule_message(locked.save().await?)) })
     }
 
     async fn delete_schedule(&self, request: Request<DeleteScheduleRequest>) -> Reply<DeleteScheduleResponse> {
@@ -97,6 +98,7 @@ impl ScheduleService for Api {
 }
 
 impl Api {
+    /// Refuses a cron spelling that an older replica, still running during an upgrade, could not parse.
     async fn require_readable_everywhere(&self, schedule: &ScheduleDefinition) -> Result<(), Failure> {
         if !Timetable::of(schedule)?.is_respelled {
             return Ok(());
@@ -132,8 +134,11 @@ fn edit(
 }
 
 /// The schedule's message, with the next few times that it is due.
-fn show(stored: Schedule) -> v1::Schedule {
+fn schedule_message(stored: Schedule) -> v1::Schedule {
     let timetable = Timetable::of(&stored.definition).ok();
     let times = std::iter::successors(stored.next_at, |time| timetable.as_ref()?.after(stored.read_at.max(*time)));
-    v1::Schedule { next_times: times.take(TIMES_SHOWN).map(|due| time::at(due).into()).collect(), ..(&stored).into() }
+    v1::Schedule {
+        next_times: times.take(NEXT_TIMES_SHOWN).map(|due| time::at(due).into()).collect(),
+        ..(&stored).into()
+    }
 }

@@ -84,7 +84,7 @@ impl SessionService for Api {
     }
 }
 
-/// Waits a little for a session's retired sandbox to be gone, so that whoever asked for that finds it so.
+/// Waits briefly for the reconciler to destroy a session's sandbox, so that it is usually gone when the call returns.
 async fn await_destruction(db: &Database, session_id: SessionId) {
     let give_up = Instant::now() + DESTRUCTION_TIMEOUT;
     while Instant::now() < give_up && db.has_retired_sandbox(session_id).await.unwrap_or(false) {

@@ -37,7 +37,7 @@ impl StoreService for Api {
         let (storage, delay) = (&self.coordinator.storage, self.coordinator.config.gc_delay.0);
         let (dry_run, mut report) = (request.get_ref().dry_run, CollectionReport::default());
         let collected = storage.collect(delay, dry_run, &mut report).await;
-        // Also after a failure, since deleting is what mends a full store.
+        // Orphans are deleted even if the collection failed, since a full store may be why it failed.
         collected.and(storage.delete_orphans(delay, dry_run, &mut report).await)?;
         reply(report.into())
     }

@@ -11,7 +11,7 @@ use super::{Api, Reply, access, reply};
 use crate::model::{Name, Role};
 use crate::support::secret::new_token;
 
-const DESCRIPTION_BYTES: usize = 256;
+const MAX_DESCRIPTION_BYTES: usize = 256;
 
 #[tonic::async_trait]
 impl TokenService for Api {
@@ -24,7 +24,7 @@ impl TokenService for Api {
             Ok(v1::Role::Admin) => Role::Admin,
             Err(_) => return Err(Reason::InvalidArgument.because("the role must be admin, user or read-only").into()),
         };
-        if description.len() > DESCRIPTION_BYTES || description.contains(char::is_control) {
+        if description.len() > MAX_DESCRIPTION_BYTES || description.contains(char::is_control) {
             return Err(Reason::InvalidArgument.because("a description is one line of at most 256 bytes").into());
         }
         let secret = new_token();

@@ -27,8 +27,8 @@ use crate::support::secret::Secrets;
 use crate::support::units::Span;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
-/// Somebody is waiting, so an outage is reported instead of waited out.
-const STORE_RETRIES: Span = Span::seconds(2);
+/// How long store calls are retried. A person is waiting, so an outage is reported instead of waited out.
+const STORE_RETRY_TIME: Span = Span::seconds(2);
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,15 +48,15 @@ struct Finding {
 
 struct Report {
     output: Output,
-    is_well: bool,
+    all_passed: bool,
 }
 
 pub async fn run(file: Option<&Path>, output: Output) -> Result {
-    let mut report = Report { output, is_well: true };
+    let mut report = Report { output, all_passed: true };
     match Config::load(file) {
         Err(failure) => report.add("configuration", Err(failure))?,
         Ok(mut config) => {
-            config.store.retry_for = STORE_RETRIES;
+            config.store.retry_for = STORE_RETRY_TIME;
             let source = file.map_or("the defaults".to_owned(), |file| file.display().to_string());
             let agents = config.agents.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
             let listening = super::serve::check_listener(&config).await;
@@ -66,7 +66,7 @@ pub async fn run(file: Option<&Path>, output: Output) -> Result {
             check_keys(&config, &mut report)?;
         }
     }
-    if report.is_well { Ok(()) } else { Err(Error::Reported) }
+    if report.all_passed { Ok(()) } else { Err(Error::Reported) }
 }
 
 async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
@@ -83,9 +83,9 @@ async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
     if images.is_empty() {
         return Ok(());
     }
-    // A deployment of its own, which no running server's reconciler will touch.
+    // A deployment id of its own, so that no running replica's reconciler destroys the test container.
     let docker = Docker::new(&config.docker, &format!("doctor-{}", Name::random()));
-    let daemon = in_time(Reason::ProviderUnavailable, docker.place()).await;
+    let daemon = with_timeout(Reason::ProviderUnavailable, docker.place()).await;
     let is_up = daemon.is_ok();
     report.add("docker", daemon.map(|_| "the daemon answers".to_owned()))?;
     for (image, settings) in images.into_iter().filter(|_| is_up) {
@@ -111,13 +111,13 @@ async fn try_sandbox(docker: &Docker, image: &str, settings: &ProviderSettings) 
 }
 
 async fn check_data(config: &Config, report: &mut Report) -> Result {
-    let database = in_time(Reason::DatabaseUnavailable, Database::open(config)).await;
+    let database = with_timeout(Reason::DatabaseUnavailable, Database::open(config)).await;
     let kind = match config.database {
         Some(_) => "Postgres".to_owned(),
         None => format!("SQLite in {}", config.data_dir.display()),
     };
     report.add("database", database.clone().map(|_| format!("{kind} has the current schema")))?;
-    report.add("store", in_time(Reason::StoreUnavailable, try_store(config, database.ok())).await)
+    report.add("store", with_timeout(Reason::StoreUnavailable, try_store(config, database.ok())).await)
 }
 
 async fn try_store(config: &Config, database: Option<Database>) -> Result<String, Failure> {
@@ -126,7 +126,7 @@ async fn try_store(config: &Config, database: Option<Database>) -> Result<String
     store.put(&key, Bytes::from_static(b"written by cairn doctor\n")).await.map_err(StorageError::from)?;
     store.delete(&key).await.map_err(StorageError::from)?;
     if let Some(database) = database {
-        // Opening would tie a new database to a new store, and that choice is the first start's.
+        // `Storage::open` binds a new database to a new store for good. Leave that to the first `cairn serve`.
         let (_, has_store) = database.deployment().await?;
         if has_store || !matches!(store.fetch(MARKER).await, Err(StoreError::Missing(_))) {
             Storage::open(database, store, &config.limits).await?;
@@ -135,7 +135,7 @@ async fn try_store(config: &Config, database: Option<Database>) -> Result<String
     Ok(format!("{} takes a verified write", config.store.url))
 }
 
-/// Only that they are set: trying a key would cost money.
+/// Checks that the model keys and the variables that agents name are set. Trying a key would cost money.
 fn check_keys(config: &Config, report: &mut Report) -> Result {
     let gateway = match Gateway::new(config) {
         Ok(gateway) => gateway,
@@ -147,7 +147,7 @@ fn check_keys(config: &Config, report: &mut Report) -> Result {
         .filter_map(needs_key)
         .map(|agent| (agent.harness.kind, gateway.route(&agent.access, None, mpsc::channel(1).0).map(drop)))
         .collect();
-    // Most people use one of the two.
+    // Most people use only one harness, so a missing key is just a warning if the other harness has its key.
     let if_missing = if routes.iter().any(|(_, route)| route.is_ok()) { Status::Warning } else { Status::Failed };
     for (harness, route) in routes {
         match route {
@@ -172,7 +172,10 @@ fn check_keys(config: &Config, report: &mut Report) -> Result {
     Ok(())
 }
 
-async fn in_time<T>(reason: Reason, check: impl Future<Output = Result<T, impl Into<Failure>>>) -> Result<T, Failure> {
+async fn with_timeout<T>(
+    reason: Reason,
+    check: impl Future<Output = Result<T, impl Into<Failure>>>,
+) -> Result<T, Failure> {
     let silent = |_| Err(reason.because("there was no answer in a minute; check its address, and that it is running"));
     timeout(CHECK_TIMEOUT, check).await.map_or_else(silent, |checked| checked.map_err(Into::into))
 }
@@ -188,7 +191,7 @@ impl Report {
     }
 
     fn print(&mut self, finding: Finding) -> Result {
-        self.is_well &= finding.status != Status::Failed;
+        self.all_passed &= finding.status != Status::Failed;
         let mark = match finding.status {
             Status::Ok => style("ok     ").green(),
             Status::Warning => style("warning").yellow(),
@@ -200,7 +203,7 @@ impl Report {
         } else {
             self.output.line(format_args!("{mark} {:13} {}{reason}", finding.check, text::one_line(&finding.message)))
         };
-        // The exit code is the verdict, whether or not anybody reads on.
+        // If the reader has closed the pipe, the checks go on, so that the exit code still covers all of them.
         if matches!(printed, Err(Error::PipeClosed)) { Ok(()) } else { printed }
     }
 }

@@ -88,7 +88,7 @@ pub fn main() -> ExitCode {
 
 /// Commands run on the main thread, outside the runtime's workers, so they may block on the terminal and on files.
 fn block_on(command: impl Future<Output = Result>) -> Result {
-    // This fails only if a provider is installed already.
+    // This fails only if rustls already has a crypto provider.
     let _ = cairn_shared::identity::crypto().install_default();
     let runtime = tokio::runtime::Runtime::new().map_err(Failure::internal)?;
     let result = runtime.block_on(command);

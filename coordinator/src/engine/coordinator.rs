@@ -23,7 +23,7 @@ pub struct Coordinator {
     pub gateway: Arc<Gateway>,
     pub metrics: Arc<Metrics>,
     pub schemas: Arc<Schemas>,
-    /// Held by the one run that is on trial for crashing replicas.
+    /// Lets one run at a time be on trial for crashing replicas. See `turn/trial.rs`.
     pub trial_slot: Arc<Semaphore>,
     /// Cancelled when the replica is asked to stop.
     pub stopping: CancellationToken,
@@ -47,7 +47,7 @@ impl Coordinator {
         }))
     }
 
-    /// The same replica, for work that clients ask for. It cannot use up the database connections that turns need.
+    /// A handle for API handlers. It gets only part of the database's connections, so that clients cannot starve turns.
     pub fn for_clients(&self) -> Arc<Self> {
         let db = self.db.for_clients();
         Arc::new(Self { storage: self.storage.through(db.clone()), db, ..self.clone() })

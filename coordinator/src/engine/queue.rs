@@ -1,4 +1,5 @@
-//! Takes due sessions from the database, one for each free worker slot.
+//! The worker loop: while a worker slot is free, it acquires the lease of a session that has a run due, and starts that
+//! run's turn in a task. Every replica runs this loop, and `db/leases.rs` decides which one gets a session.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,20 +12,22 @@ use crate::db::{Applicant, DbErrorKind, Signal};
 use crate::engine::{Coordinator, turn};
 use crate::model::ProviderKind;
 
-/// The safety net under wake-ups. It also notices leases that have run out and backoffs that are over.
-const POLL: Duration = Duration::from_millis(200);
+/// How often the queue is read without a wake-up. That covers lost wake-ups, expired leases and retries that fall due.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Returns when the replica is stopping and all its turns have ended or been handed over.
+/// Runs turns until the replica is stopping, and returns once all of them have ended or been handed over.
 pub async fn work(coordinator: Arc<Coordinator>) {
     let slots = Arc::new(Semaphore::new(coordinator.config.workers));
     let (mut due, turns) = (coordinator.db.subscribe(Signal::Queue), TaskTracker::new());
-    let (lease, mut in_touch_since, mut last_answer) = (coordinator.config.lease.0, Instant::now(), Instant::now());
+    let (lease, mut connected_since, mut last_answer) = (coordinator.config.lease.0, Instant::now(), Instant::now());
     let (mut task, mut last_outage) = (coordinator.metrics.task("queue"), None::<Instant>);
     while let Some(Ok(slot)) = coordinator.stopping.run_until_cancelled(slots.clone().acquire_owned()).await {
+        // After a database outage every replica's heartbeat looks stale. So this replica judges others by their
+        // heartbeats only once it has itself been connected, without a gap, for a whole lease.
         let applicant = Applicant {
             here: coordinator.sandboxes.place(ProviderKind::Docker).await,
             everywhere: coordinator.sandboxes.place(ProviderKind::AgentCore).await,
-            trusts_heartbeats: in_touch_since.elapsed() > lease && last_answer.elapsed() < lease / 2,
+            trusts_heartbeats: connected_since.elapsed() > lease && last_answer.elapsed() < lease / 2,
             saw_outage: last_outage.is_some_and(|time| time.elapsed() < 2 * lease),
         };
         let leased = coordinator.db.acquire_lease(&applicant).await;
@@ -33,14 +36,14 @@ pub async fn work(coordinator: Arc<Coordinator>) {
             last_outage = Some(Instant::now());
         }
         if is_down || last_answer.elapsed() > lease / 2 {
-            in_touch_since = Instant::now();
+            connected_since = Instant::now();
         }
         last_answer = Instant::now();
-        // A run that this replica cannot read says nothing about those behind it.
+        // If a newer release wrote the run, this replica cannot read it, but it may be able to read the next in line.
         let may_have_more = leased.as_ref().is_err_and(|error| error.kind == DbErrorKind::UpgradeUnfinished);
         let Some(leased) = task.report(leased).flatten() else {
             if !may_have_more {
-                coordinator.stopping.run_until_cancelled(due.wait(POLL)).await;
+                coordinator.stopping.run_until_cancelled(due.wait(POLL_INTERVAL)).await;
             }
             continue;
         };

@@ -11,13 +11,14 @@ use crate::model::repository::{RepositoryRequest, Revision};
 use crate::model::{Agent, Name, Run, Session, SessionSandbox, Submission};
 
 pub const DEFAULT_AGENT: &str = "claude";
-const METADATA_PAIRS: usize = 64;
-const METADATA_BYTES: usize = 16 * KIB;
+const MAX_METADATA_PAIRS: usize = 64;
+const MAX_METADATA_BYTES: usize = 16 * KIB;
 
-/// Queues a run durably, or finds the one that this same submission made before.
+/// Queues a run durably, or returns the run that an earlier copy of this submission made. The insert makes the session
+/// due, and `queue.rs` takes it from there.
 pub async fn submit(coordinator: &Coordinator, owner: &Name, mut submission: Submission) -> Result<Run, Failure> {
     submission.output_schema = submission.output_schema.map(schema::normalize);
-    // Looked for first: a repeat must attach even if the session or the configuration has changed since.
+    // This comes before the checks: a repeat must find its run even if the session or configuration has changed since.
     if let Some(name) = &submission.run
         && let Some(run) = coordinator.db.resubmitted(owner, name, &submission).await?
     {
@@ -25,7 +26,7 @@ pub async fn submit(coordinator: &Coordinator, owner: &Name, mut submission: Sub
     }
     let new = resolve(coordinator, owner, submission).await?;
     if let Some(id) = &new.warm_sandbox {
-        coordinator.sandboxes.expect_turn(id);
+        coordinator.sandboxes.resume_early(id);
     }
     failpoint::hit("before_submit").await?;
     let run = coordinator.db.submit(&new, &coordinator.config.limits).await?;
@@ -79,7 +80,8 @@ pub fn require_same_harness(session: &Session, agent: &Agent) -> Result<(), Fail
     }
 }
 
-/// The session's revision, or the one that its first turn will check out. A workspace that began without a repository stays without.
+/// The session's revision, or the one that its first turn will check out. A session that began without a repository
+/// cannot gain one.
 pub fn repository_for(
     agent: &Agent,
     asked: Option<&RepositoryRequest>,
@@ -111,7 +113,7 @@ fn check_content(submission: &Submission, limits: &Limits) -> Result<(), Failure
     check_prompt(&submission.prompt, limits)?;
     attachment::validate(&submission.attachments, limits.for_attachments())?;
     let metadata_bytes: usize = submission.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
-    if submission.metadata.len() > METADATA_PAIRS || metadata_bytes > METADATA_BYTES {
+    if submission.metadata.len() > MAX_METADATA_PAIRS || metadata_bytes > MAX_METADATA_BYTES {
         return Err(Reason::InvalidArgument.because("metadata can have at most 64 pairs and 16 KiB; send less"));
     }
     Ok(())

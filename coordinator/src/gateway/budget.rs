@@ -13,33 +13,33 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::message::Rejection;
 use crate::support::units::Size;
 
-/// For one run, and so also for one request. The model APIs take less than this.
+/// The most bytes of request bodies that one run may hold, and so the largest request. Model APIs accept less.
 pub const RUN_BYTES: usize = 64 * MIB;
-const COORDINATOR_BYTES: usize = 8 * RUN_BYTES;
-/// What each run may hold without the shared pool, so that others which fill the pool cannot stop its usual requests.
+const SHARED_POOL_BYTES: usize = 8 * RUN_BYTES;
+/// What each run may hold outside the shared pool, so that its ordinary requests go through when others fill the pool.
 const GUARANTEED_BYTES: usize = 8 * MIB;
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(300);
-const WAIT_FOR_BODY: Duration = Duration::from_secs(120);
+const RESERVE_TIMEOUT: Duration = Duration::from_secs(300);
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The memory that all runs share.
 pub struct Pool(Arc<Semaphore>);
 
-/// One run's share of it.
+/// One run's allowance. A body takes permits, one for each byte, from `own` and from either `guaranteed` or `shared`.
 pub struct Budget {
     own: Arc<Semaphore>,
     guaranteed: Arc<Semaphore>,
     shared: Arc<Semaphore>,
 }
 
-/// Counts against the budget for as long as any clone of its bytes lives.
-struct Held {
+/// A body that counts against the budget for as long as any clone of its bytes lives.
+struct BudgetedBody {
     bytes: Vec<u8>,
     _permits: [Option<OwnedSemaphorePermit>; 2],
 }
 
 impl Pool {
     pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(COORDINATOR_BYTES)))
+        Self(Arc::new(Semaphore::new(SHARED_POOL_BYTES)))
     }
 }
 
@@ -49,16 +49,17 @@ impl Budget {
         Self { own, guaranteed, shared: pool.0.clone() }
     }
 
-    /// Room for all of the body is taken first, so that half-read bodies never wait for each other.
+    /// Reads a whole body of at most `limit` bytes. Its memory is reserved before any is read, so that half-read bodies
+    /// cannot deadlock waiting for each other's.
     pub async fn read(&self, body: Incoming, limit: usize) -> Result<Bytes, Rejection> {
         let declared = body.size_hint().exact().map(|length| usize::try_from(length).unwrap_or(usize::MAX));
-        let room = declared.unwrap_or(limit);
-        let permits = u32::try_from(room).ok().filter(|_| room <= limit).ok_or_else(|| too_large(limit))?;
-        let reserved = tokio::time::timeout(WAIT_FOR_ROOM, async {
+        let needed = declared.unwrap_or(limit);
+        let permits = u32::try_from(needed).ok().filter(|_| needed <= limit).ok_or_else(|| too_large(limit))?;
+        let reserved = tokio::time::timeout(RESERVE_TIMEOUT, async {
             let own = self.own.clone().acquire_many_owned(permits).await.ok()?;
             let memory = tokio::select! {
                 biased;
-                memory = self.guaranteed.clone().acquire_many_owned(permits), if room <= GUARANTEED_BYTES => memory,
+                memory = self.guaranteed.clone().acquire_many_owned(permits), if needed <= GUARANTEED_BYTES => memory,
                 memory = self.shared.clone().acquire_many_owned(permits) => memory,
             };
             Some([own, memory.ok()?])
@@ -66,13 +67,13 @@ impl Budget {
         let busy = || Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "too many large requests are under way");
         let reserved = reserved.await.ok().flatten().ok_or_else(busy)?;
         let slow = |_| Rejection::new(StatusCode::REQUEST_TIMEOUT, "the request's body came too slowly");
-        let bytes = tokio::time::timeout(WAIT_FOR_BODY, collect(body, declared, room)).await.map_err(slow)??;
+        let bytes = tokio::time::timeout(BODY_TIMEOUT, collect(body, declared, needed)).await.map_err(slow)??;
         let used = reserved.map(|mut permit| permit.split(bytes.len()));
-        Ok(Bytes::from_owner(Held { bytes, _permits: used }))
+        Ok(Bytes::from_owner(BudgetedBody { bytes, _permits: used }))
     }
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for BudgetedBody {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }

@@ -1,4 +1,4 @@
-//! The HTTP messages that every route deals in.
+//! HTTP types and helpers that all parts of the gateway share.
 
 use bytes::Bytes;
 use http::header::{CONNECTION, CONTENT_TYPE};
@@ -25,7 +25,7 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 
-/// The gateway's own "no". It is plain text, which git, curl and both harnesses show to their user.
+/// An error response from the gateway itself. It is plain text, which git, curl and both harnesses show to their user.
 #[derive(Debug)]
 pub struct Rejection {
     pub status: StatusCode,
@@ -51,7 +51,7 @@ pub fn empty(status: StatusCode) -> Response {
     streamed(status, HeaderMap::new(), Full::default())
 }
 
-/// If `body` fails, the connection closes short of the response's proper end, so what was cut looks cut.
+/// A response that streams `body`. If that fails, the connection closes early, so the client sees that it is truncated.
 pub fn streamed<B>(status: StatusCode, headers: HeaderMap, body: B) -> Response
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
@@ -62,12 +62,12 @@ where
     response
 }
 
-/// The headers that `keep` admits by name and value, less those that belong to the connection.
+/// The headers to forward: those that `keep` accepts, without the hop-by-hop ones.
 pub fn pass_on(headers: &HeaderMap, keep: impl Fn(&str, &HeaderValue) -> bool) -> HeaderMap {
     let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
-    let private: Vec<_> = listed.flat_map(|list| list.split(',')).map(str::trim).chain(HOP_BY_HOP).collect();
+    let hop_by_hop: Vec<_> = listed.flat_map(|list| list.split(',')).map(str::trim).chain(HOP_BY_HOP).collect();
     let passed = headers.iter().filter(|(name, value)| {
-        !private.iter().any(|hop| hop.eq_ignore_ascii_case(name.as_str())) && keep(name.as_str(), value)
+        !hop_by_hop.iter().any(|hop| hop.eq_ignore_ascii_case(name.as_str())) && keep(name.as_str(), value)
     });
     passed.map(|(name, value)| (name.clone(), value.clone())).collect()
 }

@@ -1,6 +1,6 @@
-//! The sandbox's only way out: to its model, its repository and its allowed hosts.
+//! The proxy that carries a sandbox's requests to its model, its repository and its allowed hosts.
 //!
-//! Credentials are added here, so that none is ever inside. All that a sandbox sends is untrusted.
+//! Credentials are added here, so that the sandbox never has them. All that a sandbox sends is untrusted.
 
 mod budget;
 mod clients;
@@ -47,12 +47,12 @@ impl Gateway {
         Self::with(config, Secrets::from_environment(), Arc::new(SystemNetwork))
     }
 
-    /// `network` carries all that goes to hosts of the sandbox's own choosing.
+    /// Like `new`, with given secrets and network. `network` is used only for hosts that the sandbox chooses.
     pub fn with(config: &Config, secrets: Secrets, network: Arc<dyn Network>) -> Result<Self, Failure> {
         Ok(Self { models: config.models.clone(), secrets, clients: Clients::new()?, network, memory: Pool::new() })
     }
 
-    /// What one run's sandbox can reach.
+    /// Builds the route that serves one run's connections. It fails if the agent's model has no key.
     pub fn route(
         &self,
         access: &AccessPolicy,
@@ -70,7 +70,7 @@ impl Gateway {
         }))
     }
 
-    /// Asks the remote, and fills in the branch and the commit.
+    /// Asks the git host for the branch and commit that `wanted` leaves open, and checks those that it names.
     pub async fn resolve(&self, access: &AccessPolicy, wanted: &Revision) -> Result<Revision, RemoteError> {
         self.remote(access, wanted)?.resolve(wanted).await
     }

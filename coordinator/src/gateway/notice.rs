@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use cairn_shared::Failure;
 use tokio::sync::{Mutex, mpsc};
 
-const MOST_STATUSES: usize = 200;
-const MOST_REFUSALS: usize = 100;
+const MAX_STATUSES: usize = 200;
+const MAX_REFUSALS: usize = 100;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
@@ -39,7 +39,7 @@ impl Notices {
     }
 
     pub async fn status(&self, text: String) {
-        if self.statuses.fetch_add(1, Ordering::Relaxed) < MOST_STATUSES {
+        if self.statuses.fetch_add(1, Ordering::Relaxed) < MAX_STATUSES {
             self.send(Notice::Status(text)).await;
         }
     }
@@ -47,12 +47,12 @@ impl Notices {
     /// Reports each host and port once.
     pub async fn refusal(&self, refusal: HostRefusal) {
         let mut refused = self.refused.lock().await;
-        if refused.len() == MOST_REFUSALS || !refused.insert((refusal.host.clone(), refusal.port)) {
+        if refused.len() == MAX_REFUSALS || !refused.insert((refusal.host.clone(), refusal.port)) {
             return;
         }
         self.send(Notice::HostRefused(refusal)).await;
-        if refused.len() == MOST_REFUSALS {
-            self.send(Notice::Status(format!("{MOST_REFUSALS} hosts were refused; no more will be listed"))).await;
+        if refused.len() == MAX_REFUSALS {
+            self.send(Notice::Status(format!("{MAX_REFUSALS} hosts were refused; no more will be listed"))).await;
         }
     }
 

@@ -24,7 +24,7 @@ impl Tunnel {
     pub async fn carry(mut self) {
         let Ok(sandbox) = self.sandbox.await else { return };
         let mut sandbox = TokioIo::new(sandbox);
-        // Either end sees a broken connection for itself.
+        // An error needs no handling, since both ends see their connection close.
         let _ =
             tokio::io::copy_bidirectional_with_sizes(&mut sandbox, &mut self.host, BUFFER_BYTES, BUFFER_BYTES).await;
     }
@@ -44,7 +44,7 @@ pub async fn forward(egress: &Egress, mut request: Request) -> Result<Response, 
     let destination = destination(&uri, 80)?;
     let host = egress.open(&destination).await?;
 
-    // The host that was checked is the one that is named, whatever the sandbox's own header says.
+    // The `Host` header is rewritten to the host that was checked, whatever the sandbox put there.
     let mut headers = message::pass_on(request.headers(), |name, _| name != "host");
     headers.extend(HeaderValue::try_from(destination.authority(80)).map(|authority| (HOST, authority)));
     *request.headers_mut() = headers;
@@ -54,6 +54,6 @@ pub async fn forward(egress: &Egress, mut request: Request) -> Result<Response, 
     Ok(message::streamed(head.status, message::pass_on(&head.headers, |_, _| true), body))
 }
 
-fn destination(uri: &Uri, usual_port: u16) -> Result<Destination, Rejection> {
-    Destination::parse(uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(usual_port))
+fn destination(uri: &Uri, default_port: u16) -> Result<Destination, Rejection> {
+    Destination::parse(uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(default_port))
 }

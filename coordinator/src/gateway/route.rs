@@ -24,8 +24,8 @@ use super::{git, message, proxy};
 use crate::gateway::RemoteError;
 use crate::support::Pipe;
 
-const HEAD_BYTES: usize = 64 * KIB;
-const WAIT_FOR_HEAD: Duration = Duration::from_secs(15);
+const MAX_HEADER_BYTES: usize = 64 * KIB;
+const HEADER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// All that one run's sandbox can reach.
 pub struct Route {
@@ -44,8 +44,8 @@ impl Route {
         let service = service_fn(|request| async { Ok::<_, Infallible>(self.answer(request, &tunnel).await) });
         let served = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(WAIT_FOR_HEAD)
-            .max_buf_size(HEAD_BYTES)
+            .header_read_timeout(HEADER_TIMEOUT)
+            .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(TokioIo::new(connection), service)
             .with_upgrades()
             .await;
@@ -69,7 +69,7 @@ impl Route {
             self.dispatch(request).await
         };
         let mut response = answer.unwrap_or_else(Rejection::into_response);
-        // An open connection then always means work under way, which a coordinator that is stopping can wait for.
+        // Without keep-alive, an open connection always means a request in flight, which a draining replica waits for.
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         response
     }

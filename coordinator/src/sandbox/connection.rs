@@ -28,22 +28,24 @@ use crate::support::error::ErrorKind;
 
 pub type Client = SupervisorServiceClient<Channel>;
 
-/// Enough for any call that does not wait for work: those that poll return within 5 seconds.
+/// The timeout of an ordinary call. Even those that long-poll return within 5 seconds.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a checkout, or for writing out the last of a restore. It is less than a supervisor waits to be wanted.
+/// The timeout of a call that checks out a repository or restores files. It is shorter than the time after which an
+/// idle supervisor exits.
 pub const LONG_CALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 /// How long a sandbox may be out of reach before it is given up.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a call that is waiting asks the provider whether the sandbox is paused or gone.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Too short for another replica to have taken a turn and paused the sandbox.
+/// A resume is skipped if the last was this recent: no other replica can have run a turn and paused the sandbox since.
 const RECENT_RESUME: Duration = Duration::from_millis(50);
 
 pub struct SupervisorConnection {
     pub address: Address,
     pub provider: Arc<dyn Provider>,
-    /// When this replica last resumed it, unless it has paused it since. Held while doing either.
+    /// When this replica last resumed the sandbox, or `None` if it has paused it since. The lock is held during a pause
+    /// or a resume, so that they never overlap.
     pub resumed_at: tokio::sync::Mutex<Option<Instant>>,
     identity: Identity,
     server_certificate: Vec<u8>,
@@ -64,7 +66,7 @@ impl SupervisorConnection {
         }
     }
 
-    /// The supervisor is asked once.
+    /// Whether the supervisor announces `capability`. Its answer is cached.
     pub async fn has(&self, capability: Capability, Epoch(epoch): Epoch) -> Result<bool, SandboxError> {
         let ask = async || {
             let announced =
@@ -107,6 +109,7 @@ impl SupervisorConnection {
         }
     }
 
+    /// Makes one attempt at a call. If no answer comes, the pipe is dropped, so that the next call opens a new one.
     pub async fn call_once<T, F>(&self, limit: Duration, call: impl FnOnce(Client) -> F) -> Result<T, SandboxError>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -115,7 +118,7 @@ impl SupervisorConnection {
         let error = match timeout(limit, call(Client::clone(&client))).await {
             Ok(Ok(response)) => return Ok(response.into_inner()),
             Ok(Err(status)) => match Failure::from_status(&status) {
-                Some(refusal) => return Err(SandboxError::reported(refusal.reason, refusal.message)),
+                Some(failure) => return Err(SandboxError::reported(failure.reason, failure.message)),
                 None => SandboxErrorKind::Unreachable
                     .because(format!("the pipe to the sandbox was cut: {}", status.message())),
             },
@@ -125,7 +128,8 @@ impl SupervisorConnection {
         Err(error)
     }
 
-    /// If this fails, the next call looks again, and can tell why a sandbox is gone.
+    /// Resumes the sandbox. An error is only logged: the next call checks the sandbox's condition, and reports the
+    /// cause.
     pub async fn resume(&self) {
         let mut resumed_at = self.resumed_at.lock().await;
         if resumed_at.is_none_or(|time| time.elapsed() > RECENT_RESUME) {
@@ -164,6 +168,7 @@ impl SupervisorConnection {
         Ok(current.insert(client).clone())
     }
 
+    /// Sets up mutual TLS on a pipe, and a gRPC client on top.
     async fn secure(&self, pipe: Box<dyn Pipe>) -> Result<Arc<Client>, SandboxError> {
         let unreachable = |cause: Box<dyn Error + Send + Sync>| {
             SandboxErrorKind::Unreachable.because("cannot reach the sandbox").caused_by(cause)
@@ -172,12 +177,12 @@ impl SupervisorConnection {
         let stream = handshake.map_err(|elapsed| unreachable(elapsed.into()))?.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => {
-                    SandboxError::lost("something else now answers in its place")
+                    SandboxError::lost("its certificate is not the one that it gave when it was claimed")
                 }
                 _ => unreachable(error.into()),
             }
         })?;
-        // The channel gets this one pipe. Reconnecting is done here, where its failures can be told apart.
+        // The channel gets only this pipe, so tonic cannot reconnect. `call` does that, and can tell why it failed.
         let stream = Arc::new(Mutex::new(Some(TokioIo::new(stream))));
         let connector = tower::service_fn(move |_| {
             let stream = lock(&stream).take();
@@ -202,7 +207,8 @@ impl SupervisorConnection {
         }
     }
 
-    /// Fails if the sandbox is gone. An earlier lease holder may have paused it, which no fence can prevent, so this resumes it.
+    /// Fails if the sandbox is gone, and resumes it if it is paused. Providers are not fenced, so an earlier lease
+    /// holder can pause a sandbox in the middle of this one's turn.
     async fn check_condition(&self) -> Result<(), SandboxError> {
         match self.provider.condition(&self.address).await {
             Ok(Condition::Gone { out_of_memory: true }) => Err(SandboxError::out_of_memory()),

@@ -6,7 +6,7 @@ use cairn_shared::limits::truncate;
 use crate::db::{DbError, DbErrorKind};
 use crate::support::error::{ErrorKind, LayerError};
 
-const REPORTED_MESSAGE_BYTES: usize = 4096;
+const MAX_REPORTED_MESSAGE_BYTES: usize = 4096;
 
 pub type SandboxError = LayerError<SandboxErrorKind>;
 
@@ -79,7 +79,7 @@ impl SandboxError {
     /// `database_unavailable`, becomes `harness_failed`.
     pub fn reported(reason: Reason, mut message: String) -> Self {
         use Reason::*;
-        truncate(&mut message, REPORTED_MESSAGE_BYTES);
+        truncate(&mut message, MAX_REPORTED_MESSAGE_BYTES);
         let reason = match reason {
             AttachmentInvalid | AttachmentsTooLarge | CheckoutFailed | CheckpointInvalid | CheckpointTooLarge
             | CommitNotFound | HarnessCrashed | ModelError | ModelKeyRejected | ModelUnavailable

@@ -28,8 +28,8 @@ use crate::support::error::ErrorKind;
 use crate::support::units::Size;
 
 /// How long a supervisor waits for a coordinator, beyond its warm window, before it exits.
-const ABANDONED_AFTER: Duration = Duration::from_secs(30 * 60);
-/// A turn that follows within this never pays for a pause.
+const ABANDONED_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// How long after a commit the sandbox is paused. A turn that follows sooner avoids the pause and the resume.
 const PAUSE_DELAY: Duration = Duration::from_millis(50);
 
 pub struct Sandboxes {
@@ -38,7 +38,7 @@ pub struct Sandboxes {
     agentcore: Arc<dyn Provider>,
     warm_memory: Option<Size>,
     connections: Mutex<HashMap<String, Arc<SupervisorConnection>>>,
-    spare_taken: Notify,
+    check_spares: Notify,
 }
 
 /// A sandbox that serves a session.
@@ -48,7 +48,7 @@ pub struct Sandbox {
     pub generation: Generation,
 }
 
-/// What a sandbox for one agent would be, here and now.
+/// The sandbox that this replica would create for an agent now. Existing ones are compared with it before reuse.
 pub struct Plan<'a> {
     agent_name: &'a Name,
     agent: &'a Agent,
@@ -72,11 +72,11 @@ impl Sandboxes {
             agentcore: Arc::new(AgentCore::new(&config.agentcore)),
             warm_memory: config.limits.warm_memory,
             connections: Mutex::default(),
-            spare_taken: Notify::new(),
+            check_spares: Notify::new(),
         }
     }
 
-    /// Where this replica reaches a provider's sandboxes, or nothing if it cannot.
+    /// The place of the sandboxes that this replica reaches through a provider. Empty if the provider is unavailable.
     pub async fn place(&self, kind: ProviderKind) -> String {
         self.provider(kind).place().await.unwrap_or_default()
     }
@@ -106,8 +106,8 @@ impl Sandboxes {
         };
         let connection = self.connections().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
         if connection.has_pipe() {
-            // Do not wait for Docker's reply to the unpause, which comes well after the container is running again. A call
-            // that is sent too early just waits in the open pipe.
+            // Do not wait for Docker's reply to the unpause, which comes well after the container is running again. A
+            // call that is sent too early just waits in the open pipe.
             connection.resume_soon();
         } else {
             connection.resume().await;
@@ -117,27 +117,27 @@ impl Sandboxes {
 
     /// Begins to resume a warm sandbox while its next run is still being queued. That needs no lease, since the agent's
     /// processes stay frozen until a turn thaws them.
-    pub fn expect_turn(&self, sandbox_id: &str) {
+    pub fn resume_early(&self, sandbox_id: &str) {
         if let Some(connection) = self.connections().get(sandbox_id) {
             connection.resume_soon();
         }
     }
 
-    /// One of this replica's spares, if it has a good one. The session's last sandbox is then retired.
+    /// Gives the session one of this replica's spares, and retires its last sandbox. `None` if no spare is usable.
     pub async fn take_spare(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Option<Sandbox>, SandboxError> {
         if plan.agent.spare == 0 {
             return Ok(None);
         }
         let taken =
             retry_while_down(|| self.db.take_spare(lease, plan.agent_name, &plan.blueprint.fingerprint)).await?;
-        let Some(spare) = taken.filter(|spare| plan.suits(spare)) else { return Ok(None) };
+        let Some(spare) = taken.filter(|spare| plan.can_reuse(spare)) else { return Ok(None) };
         let sandbox = self.resume(&spare).await?;
         let ping =
             |mut client: connection::Client| async move { client.ping(PingRequest { epoch: lease.epoch.0 }).await };
         Ok(sandbox.connection.call(CALL_TIMEOUT, ping).await.is_ok().then_some(sandbox))
     }
 
-    /// The session's next generation. Its last sandbox is retired.
+    /// Records, starts and claims a new sandbox as the session's next generation, and retires its last one.
     pub async fn create(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Sandbox, SandboxError> {
         let registration = Registration::new(plan)?;
         let record = registration.record(plan);
@@ -147,6 +147,7 @@ impl Sandboxes {
         Ok(Sandbox { connection: self.start(registration, plan).await?, generation })
     }
 
+    /// Starts and claims a sandbox that is already recorded, and stores its supervisor's certificate.
     async fn start(
         &self,
         registration: Registration,
@@ -157,7 +158,7 @@ impl Sandboxes {
             version: handshake::VERSION.into(),
             nonce: nonce.to_vec(),
             client_certificate: identity.certificate.clone(),
-            idle_seconds: u32::try_from((plan.agent.warm.0 + ABANDONED_AFTER).as_secs()).unwrap_or(u32::MAX),
+            idle_seconds: u32::try_from((plan.agent.warm.0 + ABANDONED_TIMEOUT).as_secs()).unwrap_or(u32::MAX),
         };
         let (reply, pipe) = plan.provider.create(&address, &plan.agent.provider, &claim).await?;
         failpoint::hit("after_create_sandbox").await?;
@@ -176,7 +177,8 @@ impl Sandboxes {
         Ok(connection)
     }
 
-    /// After a commit: pauses the sandbox, unless the next turn already has it, and keeps warm ones within memory.
+    /// Pauses a sandbox after a commit, unless the next turn already has it. Then, if the host's warm sandboxes are
+    /// over `limits.warm_memory`, retires the least recently used.
     pub async fn pause_after_turn(
         &self,
         connection: &SupervisorConnection,
@@ -188,7 +190,7 @@ impl Sandboxes {
         let host_memory = connection.provider.host_memory().await?;
         {
             let mut resumed_at = connection.resumed_at.lock().await;
-            // The figure is the sandbox's own word, so it is kept from overflowing a sum.
+            // The sandbox reports this figure and is untrusted, so it is capped to keep sums from overflowing.
             if !self.db.record_memory(&connection.address.id, usage.memory_bytes.min(1 << 44)).await? {
                 return Ok(());
             }
@@ -222,7 +224,7 @@ async fn pause(connection: &SupervisorConnection) -> Result<(), SandboxError> {
 
 impl Plan<'_> {
     /// Whether an existing sandbox is what a new one would be, and will live through a whole turn and its capture.
-    pub fn suits(&self, sandbox: &StoredSandbox) -> bool {
+    pub fn can_reuse(&self, sandbox: &StoredSandbox) -> bool {
         let timeout = self.agent.timeout.0;
         let needed = timeout + (timeout / 4).min(Duration::from_secs(900));
         sandbox.place == self.place

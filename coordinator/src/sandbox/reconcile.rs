@@ -1,4 +1,5 @@
-//! Makes the providers agree with the database. Every sandbox that has served a session is destroyed here.
+//! The reconciler: destroys sandboxes that are retired, or that the database has no record of. A sandbox that has
+//! served a session is destroyed nowhere else.
 
 use std::collections::HashSet;
 use std::sync::Mutex;
@@ -16,10 +17,11 @@ use crate::sandbox::SandboxError;
 use crate::support::metrics::BackgroundTask;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-const PARALLEL_DESTROYS: usize = 32;
+const MAX_PARALLEL_DESTROYS: usize = 32;
 
 impl Sandboxes {
-    /// Runs for ever. Leaks are looked for every `list_every`, since listing is slow.
+    /// The reconciler's loop, which never returns. Listing a provider's sandboxes is slow, so unrecorded ones are
+    /// looked for only every `list_every`.
     pub async fn reconcile(&self, list_every: Duration, task: BackgroundTask) {
         let task = Mutex::new(task);
         let mut retired = self.db.subscribe(Signal::Retired);
@@ -34,7 +36,7 @@ impl Sandboxes {
                 lock(&task).report(unwanted)
             };
             for address in while_destroying(look, &mut destroys, &mut begun).await.unwrap_or_default() {
-                if begun.len() < PARALLEL_DESTROYS && begun.insert(address.id.clone()) {
+                if begun.len() < MAX_PARALLEL_DESTROYS && begun.insert(address.id.clone()) {
                     destroys.push(self.destroy_or_wait(address, &task));
                 }
             }
@@ -47,12 +49,13 @@ impl Sandboxes {
         let unwanted = self.unwanted(false).await?;
         futures::stream::iter(unwanted)
             .map(async |address| self.destroy(&address).await)
-            .buffer_unordered(PARALLEL_DESTROYS)
+            .buffer_unordered(MAX_PARALLEL_DESTROYS)
             .count()
             .await;
         Ok(())
     }
 
+    /// The sandboxes to destroy: the retired ones that this replica reaches and, if `is_listing`, unrecorded ones.
     async fn unwanted(&self, is_listing: bool) -> Result<Vec<Address>, SandboxError> {
         self.db.retire_expired().await?;
         let mut unwanted = Vec::new();
@@ -62,7 +65,8 @@ impl Sandboxes {
             }
         }
         if is_listing {
-            // Rows come before sandboxes, so one that is listed first and has no row afterwards will never have one.
+            // A sandbox is recorded before it is created. So the providers are listed first and the rows read second: a
+            // listed sandbox that has no row by then is a leak, and not one that is still being created.
             let mut seen: Vec<_> = self.connections().values().map(|connection| connection.address.clone()).collect();
             for provider in [&self.docker, &self.agentcore] {
                 seen.extend(provider.list().await.unwrap_or_default());
@@ -73,7 +77,7 @@ impl Sandboxes {
         Ok(unwanted)
     }
 
-    /// Returns the sandbox's id. If it fails, the next look finds the sandbox again.
+    /// Destroys a sandbox and returns its id. After a failure it waits first, which delays the loop's next attempt.
     async fn destroy_or_wait(&self, address: Address, task: &Mutex<BackgroundTask>) -> String {
         let destroyed = self.destroy(&address).await;
         if lock(task).report(destroyed).is_none() {
@@ -85,7 +89,8 @@ impl Sandboxes {
     async fn destroy(&self, address: &Address) -> Result<(), SandboxError> {
         let connection = self.connections().remove(&address.id);
         if let Some(connection) = connection {
-            // Docker can deadlock on a pause that lands during a removal. No pause begins once it is retired.
+            // Wait for any pause in progress, since Docker can deadlock on a pause during a removal. No new pause
+            // begins once a sandbox is retired.
             drop(connection.resumed_at.lock().await);
         }
         failpoint::hit("before_destroy").await?;

@@ -14,7 +14,7 @@ const SPARE_LIFETIME: Duration = Duration::from_secs(10 * 60);
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Sandboxes {
-    /// Runs for ever.
+    /// The background loop that keeps each agent's `spare` sandboxes ready. It never returns.
     pub async fn keep_spares(&self, config: &Config, mut task: BackgroundTask) {
         loop {
             for (name, agent) in config.agents.iter().filter(|(_, agent)| agent.spare > 0) {
@@ -23,13 +23,13 @@ impl Sandboxes {
                     error.kind.because(format!("cannot start a spare sandbox for {name}: {}", error.explain()))
                 }));
             }
-            let _ = tokio::time::timeout(POLL_INTERVAL, self.spare_taken.notified()).await;
+            let _ = tokio::time::timeout(POLL_INTERVAL, self.check_spares.notified()).await;
         }
     }
 
-    /// Called once a turn that took a spare is under way, so that replacing it does not slow the turn's start.
-    pub fn replace_spare(&self) {
-        self.spare_taken.notify_one();
+    /// Wakes `keep_spares`, in case a spare was taken. It is called after a commit, so that it does not slow the turn.
+    pub fn replenish_spares_soon(&self) {
+        self.check_spares.notify_one();
     }
 
     async fn replenish(&self, name: &Name, agent: &Agent) -> Result<(), SandboxError> {
@@ -37,7 +37,8 @@ impl Sandboxes {
         for _ in self.db.tidy_spares(name, &plan.blueprint.fingerprint).await?..agent.spare.into() {
             let registration = Registration::new(&plan)?;
             self.db.record_spare(&registration.record(&plan), SPARE_LIFETIME).await?;
-            // Not paused: it runs nothing of an agent's, and the first turn need not resume it.
+            // A spare runs none of the agent's processes, so it is left running and its first turn need not resume it.
+            // Only a provider that cannot keep pipes open has it paused, which closes the pipe.
             let connection = self.start(registration, &plan).await?;
             if !connection.provider.keeps_pipes() {
                 pause(&connection).await?;

@@ -8,7 +8,7 @@ use cairn_shared::Failure;
 
 use super::{cannot, failed};
 
-/// How much of a failed program's output is shown.
+/// How many of a failed program's last lines of output are shown.
 const LAST_LINES: usize = 12;
 
 pub fn docker<const N: usize>(arguments: [&str; N]) -> Command {

@@ -46,7 +46,7 @@ pub struct Built {
 }
 
 impl Build<'_> {
-    /// Blocks. The tag moves only to an image that passed its check.
+    /// Builds the image, blocking the thread. The tag is moved only once the new image has passed its check.
     pub fn run(&self) -> Result<Built, Failure> {
         let supervisor = self.find_supervisor()?;
         docker(["version"]).output_text().map_err(|failure| {
@@ -54,7 +54,7 @@ impl Build<'_> {
             Reason::ProviderUnavailable.because(format!("{}; {remedy}", failure.message))
         })?;
         let base = match self.base {
-            Some(base) => self.pulled(base)?,
+            Some(base) => self.pull_if_missing(base)?,
             None => self.debian(self.platform)?,
         };
         let clis = self.with_clis(&base)?;
@@ -86,7 +86,7 @@ impl Build<'_> {
         Ok(path)
     }
 
-    fn pulled(&self, base: &str) -> Result<String, Failure> {
+    fn pull_if_missing(&self, base: &str) -> Result<String, Failure> {
         if image_id(base).is_err() {
             (self.announce)(&format!("pulling {base}"));
             docker(["pull", "--quiet"]).args(self.platform.flag()).args(["--", base]).output_text().map_err(
@@ -96,6 +96,7 @@ impl Build<'_> {
         Ok(base.to_owned())
     }
 
+    /// Builds the default base image unless it is cached, and returns its tag.
     fn debian(&self, platform: Platform) -> Result<String, Failure> {
         let files = [recipe::BASE_DOCKERFILE, recipe::BOOTSTRAP, recipe::BOOTSTRAP_DOCKERFILE, recipe::PACKAGES];
         let tag = hashed_tag("cairn-base", platform, DEBIAN_SUITE, &files);
@@ -112,27 +113,29 @@ impl Build<'_> {
                 .arg(context.path(recipe::BOOTSTRAP.name))
                 .args([DEBIAN_SUITE, platform.architecture()])
                 .output_to(&context.path("base.tar"))
-                .map_err(|bootstrap| failed(format!("{}\nand then {}", pull.message, bootstrap.message)))?;
+                .map_err(|failure| failed(format!("{}\nand then {}", pull.message, failure.message)))?;
             context.build(recipe::BOOTSTRAP_DOCKERFILE, None, platform, &tag)
         })?;
         Ok(tag)
     }
 
+    /// Adds Claude Code and Codex to `base` unless that image is cached, and returns its tag.
     fn with_clis(&self, base: &str) -> Result<String, Failure> {
         let files = [recipe::CLIS_DOCKERFILE, recipe::CLIS, recipe::FETCH_CLIS, recipe::LAYOUT];
         let tag = hashed_tag("cairn-clis", self.platform, &image_id(base)?, &files);
         self.unless_cached(&tag, || {
             (self.announce)("adding Claude Code and Codex, a download of 330 MB the first time");
             let context = Context::new(&files)?;
-            let pins = context.path(recipe::CLIS.name);
-            let pins = File::open(&pins).map_err(cannot("read", &pins))?;
-            self.fetch_clis(&context)?.stdin(pins).output_to(&context.path("clis.tar"))?;
+            let versions_file = context.path(recipe::CLIS.name);
+            let versions_file = File::open(&versions_file).map_err(cannot("read", &versions_file))?;
+            self.fetch_clis(&context)?.stdin(versions_file).output_to(&context.path("clis.tar"))?;
             context.build(recipe::CLIS_DOCKERFILE, Some(base), self.platform, &tag)
         })?;
         Ok(tag)
     }
 
-    /// The host's pip knows its mirrors and keeps the wheels. A host without one borrows the Debian base's.
+    /// The command that downloads the CLIs' wheels. It prefers the host's pip, which knows the host's mirrors and can
+    /// keep the wheels. Without one, it uses the pip of the Debian base image.
     fn fetch_clis(&self, context: &Context) -> Result<process::Command, Failure> {
         let machine = self.platform.machine();
         if process::Command::new("python3").args(["-m", "pip", "--version"]).output_text().is_ok() {

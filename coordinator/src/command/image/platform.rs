@@ -14,7 +14,7 @@ pub enum Platform {
 impl Platform {
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::Amd64 };
 
-    /// As Docker and Debian name it.
+    /// The architecture's name in Docker and Debian.
     pub(super) fn architecture(self) -> &'static str {
         match self {
             Self::Amd64 => "amd64",
@@ -22,7 +22,7 @@ impl Platform {
         }
     }
 
-    /// As wheels name it.
+    /// The architecture's name in Python wheels.
     pub(super) fn machine(self) -> &'static str {
         match self {
             Self::Amd64 => "x86_64",
@@ -30,12 +30,13 @@ impl Platform {
         }
     }
 
-    /// What Docker needs to be told, if anything.
+    /// Docker's `--platform` flag, unless this is the host's platform.
     pub(super) fn flag(self) -> Option<String> {
         (self != Self::HOST).then(|| format!("--platform={self}"))
     }
 
-    /// Says what keeps the file from running in any image of this platform, whatever its libraries.
+    /// Checks that the file is a static executable for this platform, and so runs in any image. An error completes a
+    /// sentence that begins with the file's path.
     pub(super) fn check_static_program(self, path: &Path) -> Result<(), String> {
         let bytes = fs::read(path).map_err(|error| format!("cannot be read: {error}"))?;
         let elf = Elf::parse(&bytes).ok_or("is not a 64-bit Linux program")?;

@@ -53,7 +53,7 @@ impl Context {
         self.0.path().join(name)
     }
 
-    /// For every user, since the agent and the relay own nothing in the image.
+    /// Lets every user run the file, since the agent's and the relay's users own nothing in the image.
     pub fn make_executable(&self, name: &str) -> Result<(), Failure> {
         let path = self.path(name);
         fs::set_permissions(&path, Permissions::from_mode(0o755)).map_err(cannot("change", &path))

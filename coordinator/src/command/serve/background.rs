@@ -14,9 +14,9 @@ use crate::model::ProviderKind;
 use crate::storage::CollectionReport;
 
 /// The longest that a client waits for an event whose wake-up was lost.
-const POLL_WATCHED_RUNS: Duration = Duration::from_secs(2);
+const WATCHED_RUNS_POLL_INTERVAL: Duration = Duration::from_secs(2);
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
-/// Only a listing of the whole store finds orphans, so it is done once in this many collections.
+/// Finding orphaned packs takes a listing of the whole store, so it is done only once in this many collections.
 const COLLECTIONS_PER_LISTING: u32 = 12;
 
 pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
@@ -24,7 +24,7 @@ pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     tasks.spawn(reconcile(coordinator.clone()));
     tasks.spawn(keep_spares(coordinator.clone()));
     tasks.spawn(fire_schedules(coordinator.clone()));
-    tasks.spawn(stay_alive(coordinator.clone()));
+    tasks.spawn(send_heartbeats(coordinator.clone()));
     tasks.spawn(relay_signals(coordinator.clone()));
     tasks.spawn(poll_watched_runs(coordinator.clone()));
     tasks.spawn(finish_removals(coordinator.clone()));
@@ -48,7 +48,7 @@ async fn fire_schedules(coordinator: Arc<Coordinator>) {
     schedule::fire_when_due(&coordinator).await;
 }
 
-async fn stay_alive(coordinator: Arc<Coordinator>) {
+async fn send_heartbeats(coordinator: Arc<Coordinator>) {
     let mut task = coordinator.metrics.task("heartbeat");
     loop {
         sleep(coordinator.config.lease.0 / 4).await;
@@ -67,7 +67,7 @@ async fn relay_signals(coordinator: Arc<Coordinator>) {
 async fn poll_watched_runs(coordinator: Arc<Coordinator>) {
     let mut task = coordinator.metrics.task("watchers");
     loop {
-        sleep(POLL_WATCHED_RUNS).await;
+        sleep(WATCHED_RUNS_POLL_INTERVAL).await;
         task.report(coordinator.db.poll_watched_runs().await);
     }
 }
@@ -84,7 +84,7 @@ async fn collect_garbage(coordinator: Arc<Coordinator>) {
     let Config { gc_interval, gc_delay, .. } = *coordinator.config;
     let (mut task, mut next_listing) = (coordinator.metrics.task("collection"), Instant::now());
     loop {
-        // Jitter keeps replicas that started together from always meeting.
+        // Jitter keeps replicas that started together from always collecting at the same time.
         sleep(gc_interval.0.mul_f64(rand::random_range(0.8..1.2))).await;
         let mut report = CollectionReport::default();
         task.report(coordinator.db.forget_dead_replicas().await);

@@ -2,7 +2,7 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Of every so many descriptors, clients may have one.
+/// Clients' connections may use one in this many of the process's file descriptors.
 const DESCRIPTORS_PER_CONNECTION: u64 = 4;
 
 /// Raises the soft limit to the hard one. Returns how many of the `wanted` connections that leaves room for.

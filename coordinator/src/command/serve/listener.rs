@@ -26,15 +26,16 @@ use crate::api::{Connection, Connections, Dispatcher};
 use crate::config::{Config, Tls};
 use crate::engine::Coordinator;
 
-const PING_EVERY: Duration = Duration::from_secs(30);
+const PING_INTERVAL: Duration = Duration::from_secs(30);
 const PING_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a client has to acknowledge that its connection is being closed.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
-/// Wider than the windows of all the imports that an owner may have waiting, so that they hold up no other call.
+/// Larger than the stream windows of all the imports that one owner may have waiting, so that their unread data cannot
+/// block the connection's other calls.
 const CONNECTION_WINDOW_BYTES: u32 = 80 * STREAM_WINDOW_BYTES;
-/// What a call that its client does not read may leave in the connection's buffer.
+/// The most that is buffered for a call whose client is not reading.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Listener {
@@ -53,7 +54,7 @@ struct Server {
 
 impl Listener {
     pub async fn bind(config: &Config) -> Result<Self, Failure> {
-        let tls = if let Some(tls) = &config.tls { Some(load(tls).await?) } else { None };
+        let tls = if let Some(tls) = &config.tls { Some(load_tls(tls).await?) } else { None };
         let (socket, address) = bind("listen", &config.listen).await?;
         if !address.ip().is_loopback() && config.tls.is_none() && !config.allow_plaintext {
             return Err(invalid(format!(
@@ -65,19 +66,19 @@ impl Listener {
         Ok(Self { address, socket, tls })
     }
 
-    /// Returns once the replica is stopping and its calls have ended.
-    pub async fn serve(self, coordinator: Arc<Coordinator>, dispatcher: Dispatcher, most_connections: usize) {
+    /// Accepts and serves connections. Returns once the replica is stopping and its calls have ended.
+    pub async fn serve(self, coordinator: Arc<Coordinator>, dispatcher: Dispatcher, max_connections: usize) {
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.timer(TokioTimer::new())
-            .keep_alive_interval(PING_EVERY)
+            .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_send_buf_size(SEND_BUFFER_BYTES)
-            // Above an owner's share, so that one call too many is refused by name and does not wait in the client.
+            // Above an owner's quota, so that one call too many gets an error instead of queueing in the client.
             .max_concurrent_streams(u32::try_from(coordinator.config.limits.calls).ok());
         let server = Arc::new(Server { tls: self.tls, http, dispatcher, stopping: coordinator.stopping.clone() });
-        let connections = Connections::new(most_connections, coordinator.metrics.connections.clone());
+        let connections = Connections::new(max_connections, coordinator.metrics.connections.clone());
         let (serving, mut task) = (TaskTracker::new(), coordinator.metrics.task("accept"));
         while let Some(accepted) = server.stopping.run_until_cancelled(self.socket.accept()).await {
             let cannot = |error| Reason::ServerBusy.because(format!("cannot accept a connection: {error}"));
@@ -98,7 +99,8 @@ impl Listener {
 }
 
 impl Server {
-    /// How a connection ends is of interest only to its client.
+    /// Serves one connection until it closes or idles, or the replica stops. Its errors concern only its client, so
+    /// they are not logged.
     async fn serve(self: Arc<Self>, socket: TcpStream, connection: &Arc<Connection>) {
         let _ = socket.set_nodelay(true);
         let mut idle = std::pin::pin!(connection.idle());
@@ -120,18 +122,19 @@ impl Server {
             () = self.stopping.cancelled() => {}
         }
         served.as_mut().graceful_shutdown();
-        // A call that crossed the notice on its way is still answered.
+        // A call that the client sent before it saw the GOAWAY frame is still answered.
         while timeout(CLOSE_TIMEOUT, &mut served).await.is_err() && connection.has_calls() {}
     }
 }
 
+/// Listens on `address`. `key` is the setting that it came from, which an error names.
 pub async fn bind(key: &str, address: &str) -> Result<(TcpListener, SocketAddr), Failure> {
     let bound = TcpListener::bind(address).await.and_then(|socket| socket.local_addr().map(|local| (socket, local)));
     bound
         .map_err(|error| invalid(format!("cannot listen on {address}: {error}; stop what is there, or change `{key}`")))
 }
 
-async fn load(tls: &Tls) -> Result<TlsAcceptor, Failure> {
+async fn load_tls(tls: &Tls) -> Result<TlsAcceptor, Failure> {
     let (certificates, key) = (read("certificate", &tls.certificate).await?, read("key", &tls.key).await?);
     let client_ca = if let Some(path) = &tls.client_ca { Some(read("client_ca", path).await?) } else { None };
     let configure = || -> Result<_, Box<dyn std::error::Error>> {

@@ -14,7 +14,7 @@ use crate::support::secret::new_token;
 
 const LOCK_FILE: &str = "lock";
 
-/// `CAIRN_TOKEN`, or else the token file, which a first start makes.
+/// The administrator's token: `CAIRN_TOKEN`, or else the token file, which the first start creates.
 pub async fn admin_token(config: &Config) -> Result<String, Failure> {
     if let Some(token) = std::env::var("CAIRN_TOKEN").ok().filter(|token| !token.trim().is_empty()) {
         return Ok(token.trim().to_owned());
@@ -33,7 +33,7 @@ fn read_or_make_token(folder: &Path) -> io::Result<String> {
         writeln!(file, "{}", new_token())?;
         file.as_file().sync_all()?;
         match file.persist_noclobber(&path) {
-            Err(lost) if lost.error.kind() != io::ErrorKind::AlreadyExists => return Err(lost.error),
+            Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => return Err(failed.error),
             _ => {}
         }
     }
@@ -41,8 +41,8 @@ fn read_or_make_token(folder: &Path) -> io::Result<String> {
     if token.is_empty() { Err(io::Error::other("it is empty, so remove it to get a new token")) } else { Ok(token) }
 }
 
-/// On SQLite, makes this the only replica for as long as the file is open.
-pub async fn take_sqlite(config: &Config) -> Result<Option<File>, Failure> {
+/// On SQLite, locks `data_dir`, so that this is the only replica while the returned file is open. `None` on Postgres.
+pub async fn lock_sqlite(config: &Config) -> Result<Option<File>, Failure> {
     if config.database.is_some() {
         return Ok(None);
     }

@@ -19,7 +19,7 @@ use crate::api::Dispatcher;
 use crate::config::Config;
 use crate::engine::{Coordinator, queue};
 
-/// After the drain: for handing sessions over, and for each step of tidying up.
+/// The time allowed for each step of shutdown after the drain: handing sessions over, and then cleaning up.
 const SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn run(config: Config) -> Result<(), Failure> {
@@ -28,15 +28,15 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::internal)?;
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
-    let most_connections = descriptors::raise_limit(config.limits.connections);
+    let max_connections = descriptors::raise_limit(config.limits.connections);
     let listener = listener::Listener::bind(&config).await?;
-    let sole_use = local::take_sqlite(&config).await?;
+    let sqlite_lock = local::lock_sqlite(&config).await?;
     let admin_token = local::admin_token(&config).await?;
     let coordinator = tokio::select! {
         opened = Coordinator::open(config) => opened?,
         () = asked_to_stop() => return Ok(()),
     };
-    if sole_use.is_some() {
+    if sqlite_lock.is_some() {
         coordinator.db.succeed_all_replicas().await?;
     }
     background::heartbeat(&coordinator).await?;
@@ -46,11 +46,11 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     let health = monitor::start(&coordinator, &mut tasks).await?;
     let ready = format!("listening on {}", listener.address);
     let dispatcher = Dispatcher::new(&coordinator, &admin_token, health)?;
-    let api = tokio::spawn(listener.serve(coordinator.clone(), dispatcher, most_connections));
+    let api = tokio::spawn(listener.serve(coordinator.clone(), dispatcher, max_connections));
     let turns = tokio::spawn(queue::work(coordinator.clone()));
     let _ = writeln!(std::io::stdout(), "{ready}");
 
-    let broken = tokio::select! {
+    let task_failure = tokio::select! {
         () = asked_to_stop() => None,
         Some(Err(panic)) = tasks.join_next() => Some(Failure::from(panic)),
     };
@@ -64,7 +64,7 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     };
     // A second signal stops it at once, which is as safe as any crash.
     tokio::select! { () = stop => {}, () = asked_to_stop() => {} }
-    broken.map_or(Ok(()), Err)
+    task_failure.map_or(Ok(()), Err)
 }
 
 /// Tries the listener's settings on a free port, since a running server may have the real one.

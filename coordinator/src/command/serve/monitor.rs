@@ -24,9 +24,9 @@ use crate::db::{Database, signed};
 use crate::engine::Coordinator;
 use crate::support::metrics::Metrics;
 
-const PROBE_EVERY: Duration = Duration::from_secs(2);
-const PROBE_TIME: Duration = Duration::from_secs(5);
-const SCRAPERS: usize = 16;
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_SCRAPERS: usize = 16;
 
 pub async fn start(coordinator: &Arc<Coordinator>, tasks: &mut JoinSet<()>) -> Result<HealthReporter, Failure> {
     if let Some(address) = &coordinator.config.metrics_listen {
@@ -42,11 +42,11 @@ pub async fn start(coordinator: &Arc<Coordinator>, tasks: &mut JoinSet<()>) -> R
 async fn report_health(coordinator: Arc<Coordinator>, reporter: HealthReporter) {
     let mut was_healthy = true;
     loop {
-        sleep(PROBE_EVERY).await;
+        sleep(PROBE_INTERVAL).await;
         let silent = |reason: Reason| move |_| Err(reason.because("it does not answer"));
         let (database, store) = tokio::join!(
-            timeout(PROBE_TIME, coordinator.db.now().map_ok(drop).err_into::<Failure>()),
-            timeout(PROBE_TIME, coordinator.storage.verify_store().err_into::<Failure>()),
+            timeout(PROBE_TIMEOUT, coordinator.db.now().map_ok(drop).err_into::<Failure>()),
+            timeout(PROBE_TIMEOUT, coordinator.storage.verify_store().err_into::<Failure>()),
         );
         let probed = database
             .unwrap_or_else(silent(Reason::DatabaseUnavailable))
@@ -63,7 +63,7 @@ async fn report_health(coordinator: Arc<Coordinator>, reporter: HealthReporter) 
     }
 }
 
-/// `axum::serve` has no limit on connections and no deadline, so this accepts them itself.
+/// Serves `/metrics`. It accepts connections itself, because `axum::serve` has no connection limit or deadline.
 async fn serve_metrics(coordinator: Arc<Coordinator>, socket: TcpListener) {
     let routes = Router::new()
         .route("/metrics", get(scrape))
@@ -72,26 +72,26 @@ async fn serve_metrics(coordinator: Arc<Coordinator>, socket: TcpListener) {
     let mut scrapers = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let Ok((stream, _)) = socket.accept().await else {
-            sleep(PROBE_EVERY).await;
+            sleep(PROBE_INTERVAL).await;
             continue;
         };
-        // The oldest gives way, so that silent connections cannot keep a real scraper out.
+        // At the limit the oldest connection is closed, so that silent ones cannot keep a real scraper out.
         scrapers.retain(|scraper| !scraper.is_finished());
-        if scrapers.len() >= SCRAPERS {
+        if scrapers.len() >= MAX_SCRAPERS {
             scrapers.pop_front();
         }
         let service = TowerToHyperService::new(routes.clone());
         let connection = hyper::server::conn::http1::Builder::new()
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
-        scrapers.push_back(AbortOnDropHandle::new(tokio::spawn(timeout(3 * PROBE_TIME, connection))));
+        scrapers.push_back(AbortOnDropHandle::new(tokio::spawn(timeout(3 * PROBE_TIMEOUT, connection))));
     }
 }
 
 async fn scrape(State((metrics, db)): State<(Arc<Metrics>, Database)>) -> impl IntoResponse {
     // While the database is down these keep their last values, and the rest are still served.
     if let Ok(Ok(((depth, age), bytes))) =
-        timeout(PROBE_TIME, async { tokio::try_join!(db.queue_depth(), db.held_bytes()) }).await
+        timeout(PROBE_TIMEOUT, async { tokio::try_join!(db.queue_depth(), db.held_bytes()) }).await
     {
         metrics.queue_depth.set(signed(depth));
         metrics.queue_age.set(age.as_secs_f64());

@@ -15,16 +15,16 @@ use crate::engine::{Coordinator, submission};
 use crate::model::{Firing, Name, RunFailure, Schedule, ScheduleDefinition, ScheduleId};
 use crate::support::time::Millis;
 
-const POLL: Duration = Duration::from_secs(1);
-/// How long a schedule that could not be fired is left alone, so that those behind it have their turn.
-const RETRY_AFTER: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a schedule that failed to fire is passed over, so that it does not block those that are due after it.
+const RETRY_DELAY: Duration = Duration::from_secs(30);
 
-/// Runs for ever.
+/// The background loop that fires each schedule when it is due. It never returns.
 pub async fn fire_when_due(coordinator: &Coordinator) {
     let (mut changed, mut task) = (coordinator.db.subscribe(Signal::Schedules), coordinator.metrics.task("schedules"));
     let mut failed_at = HashMap::<ScheduleId, Instant>::new();
     loop {
-        failed_at.retain(|_, time| time.elapsed() < RETRY_AFTER);
+        failed_at.retain(|_, time| time.elapsed() < RETRY_DELAY);
         let next = task.report(coordinator.db.next_schedule(&failed_at.keys().copied().collect()).await).flatten();
         let wait = match next {
             Some(due) if due.wait.is_zero() => match fire(coordinator, &due).await {
@@ -32,7 +32,7 @@ pub async fn fire_when_due(coordinator: &Coordinator) {
                     let Due { id, owner, name, .. } = due;
                     task.report::<()>(Err(reason.because(format!("cannot fire {owner}'s schedule {name}: {message}"))));
                     if reason == Reason::DatabaseUnavailable {
-                        POLL
+                        POLL_INTERVAL
                     } else {
                         failed_at.insert(id, Instant::now());
                         Duration::ZERO
@@ -40,43 +40,46 @@ pub async fn fire_when_due(coordinator: &Coordinator) {
                 }
                 _ => Duration::ZERO,
             },
-            Some(due) => due.wait.min(POLL),
-            None => POLL,
+            Some(due) => due.wait.min(POLL_INTERVAL),
+            None => POLL_INTERVAL,
         };
         changed.wait(wait).await;
     }
 }
 
-/// Does nothing if another replica has fired it first.
+/// Fires a due schedule and sets its next time, unless another replica has done so first.
 async fn fire(coordinator: &Coordinator, due: &Due) -> Result<(), Failure> {
     let (mut locked, run) = lock_with_run(coordinator, coordinator.db.schedule(&due.owner, &due.name).await?).await?;
     let Some(due_at) = locked.schedule.next_at.filter(|due_at| *due_at <= locked.schedule.read_at) else {
         return Ok(());
     };
-    // From now and not from when it was due, so that any amount of downtime is caught up once.
+    // The next time counts from now, not from `due_at`, so that occurrences missed in downtime fire only once.
     locked.schedule.next_at = next_time(&locked.schedule.definition, locked.schedule.read_at)?;
     locked.fire(due_at, false, run, &coordinator.config.limits).await?;
     Ok(())
 }
 
+/// Fires a schedule now, on request, without changing when it is next due.
 pub async fn trigger(coordinator: &Coordinator, owner: &Name, name: &Name) -> Result<Firing, Failure> {
     let (locked, run) = lock_with_run(coordinator, coordinator.db.schedule(owner, name).await?).await?;
     let due_at = locked.schedule.read_at;
     Ok(locked.fire(due_at, true, run, &coordinator.config.limits).await?)
 }
 
-/// `None` if the schedule is disabled or on demand.
+/// When the schedule is next due after `now`, or `None` if it is disabled or has no cron expression.
 pub fn next_time(definition: &ScheduleDefinition, now: Millis) -> Result<Option<Millis>, Failure> {
     Ok(Timetable::of(definition)?.after(now).filter(|_| !definition.is_disabled))
 }
 
-/// Locks a schedule, with the run that it would start or the reason why it cannot.
+/// Locks a schedule, and returns with it the run that it would start or the reason why it cannot. It starts over if the
+/// schedule was edited between preparing the run and taking the lock.
 async fn lock_with_run(
     coordinator: &Coordinator,
     mut seen: Schedule,
 ) -> Result<(LockedSchedule, Result<NewRun, RunFailure>), Failure> {
     loop {
-        // Before the lock, because it needs a connection of its own and those that wait for the lock hold theirs.
+        // This comes before the lock because it needs a database connection. Callers that wait for the lock each hold
+        // one, so the pool could be empty and the two would deadlock.
         let run = match submission::resolve(coordinator, &seen.owner, seen.definition.submission(&seen.name)).await {
             // These say nothing about the schedule, so the firing is tried again and not recorded as skipped.
             Err(failure) if matches!(failure.reason, Reason::DatabaseUnavailable | Reason::Internal) => {

@@ -1,4 +1,4 @@
-//! Rewrites the spellings that other schedulers accept into the classic syntax, where they can mean only one thing.
+//! Rewrites other schedulers' cron spellings into classic cron syntax, as long as their meaning is unambiguous.
 
 /// The lowest and highest value of a field, and the names of its values.
 struct Field(u32, u32, &'static [&'static str]);
@@ -18,7 +18,7 @@ const MONTHS: [&str; 12] = [
     "DECEMBER",
 ];
 const DAYS: [&str; 7] = ["SUNDAY", "MONDAY", "TUESDAY", "WEDNESDAY", "THURSDAY", "FRIDAY", "SATURDAY"];
-/// From the seconds to the day of the week.
+/// An expression's fields: second, minute, hour, day of the month, month and day of the week.
 const FIELDS: [Field; 6] = [
     Field(0, 59, &[]),
     Field(0, 59, &[]),
@@ -28,7 +28,7 @@ const FIELDS: [Field; 6] = [
     Field(0, 6, &DAYS),
 ];
 
-/// What it does not recognise it leaves as it is, for the parser to refuse.
+/// Rewrites `expression` in classic syntax. Anything unrecognised is left for the parser to refuse.
 pub fn to_classic(expression: &str) -> String {
     let expression = expression.to_uppercase();
     let mut fields: Vec<&str> = expression.split_whitespace().collect();
@@ -44,7 +44,8 @@ pub fn to_classic(expression: &str) -> String {
     fields.iter().zip(&FIELDS[FIELDS.len() - fields.len()..]).map(rewrite).collect::<Vec<_>>().join(" ")
 }
 
-/// Quartz and EventBridge end with a year. They count weekdays from Sunday as 1, so a numbered one is ambiguous.
+/// Whether the last field is a year of `*`, as in Quartz and EventBridge, and can be dropped. Those count weekdays from
+/// Sunday as 1 where cron has 0, so an expression with a numbered weekday is ambiguous and does not qualify.
 fn ends_with_any_year(fields: &[&str]) -> bool {
     let is_named = |weekdays: &str| {
         !weekdays
@@ -60,7 +61,7 @@ fn ends_with_any_year(fields: &[&str]) -> bool {
 }
 
 impl Field {
-    /// One item of a list.
+    /// Rewrites one item of a comma-separated list. `None` if it is not recognised.
     fn rewrite(&self, item: &str) -> Option<String> {
         let Self(lowest, highest, _) = *self;
         if let Some((day, nth)) = item.split_once('#') {
@@ -87,7 +88,7 @@ impl Field {
         Some(values.map(|value| value.to_string()).collect::<Vec<_>>().join(","))
     }
 
-    /// A number, or at least the first three letters of a name.
+    /// Parses a value of this field: a number, or at least the first three letters of a name.
     fn value(&self, text: &str) -> Option<u32> {
         let Self(lowest, highest, names) = *self;
         let named = (lowest..).zip(names).find(|(_, name)| text.len() >= 3 && name.starts_with(text));

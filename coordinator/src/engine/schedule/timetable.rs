@@ -10,14 +10,15 @@ use super::spelling;
 use crate::model::ScheduleDefinition;
 use crate::support::time::Millis;
 
-/// 1 January 4950. A search ends with the year 5000, so one that starts here is short, and still meets every kind of year.
-const FIFTY_YEARS_BEFORE_THE_END: Millis = 94_039_747_200_000;
+/// 1 January 4950, from which an expression is tested for ever matching. The cron library searches up to the year 5000,
+/// so a search from here is short, and still covers every combination of leap year and weekday.
+const VALIDATION_SEARCH_START: Millis = 94_039_747_200_000;
 
 pub struct Timetable {
     /// `None` for a schedule that is on demand.
     cron: Option<Cron>,
     zone: TimeZone,
-    /// Whether the expression had to be rewritten, which the first release cannot do.
+    /// Whether the expression needed `spelling::to_classic`. Replicas of the first release cannot parse such a one.
     pub is_respelled: bool,
 }
 
@@ -30,7 +31,7 @@ impl Timetable {
         }
         let zone = TimeZone::get(if zone.is_empty() { "UTC" } else { zone })
             .map_err(|_| invalid(format!("there is no time zone {zone:?}; use an IANA name such as Europe/Paris")))?;
-        // As in Vixie cron, a time of day happens once on the days that clocks change, while `*/5` follows elapsed time.
+        // As in Vixie cron, a time of day fires once on the days that clocks change, while `*/5` follows elapsed time.
         let parser = CronParser::builder().seconds(Seconds::Optional).year(Year::Disallowed);
         let parser = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let mut is_respelled = false;
@@ -46,12 +47,13 @@ impl Timetable {
             invalid(format!("{expression:?} is not a cron expression: {cause}; write one like \"30 9 * * MON-FRI\""))
         })?;
         let timetable = Self { cron, zone, is_respelled };
-        if timetable.cron.is_some() && timetable.after(FIFTY_YEARS_BEFORE_THE_END).is_none() {
+        if timetable.cron.is_some() && timetable.after(VALIDATION_SEARCH_START).is_none() {
             return Err(invalid(format!("{expression:?} names a date that never comes; check its day and month")));
         }
         Ok(timetable)
     }
 
+    /// The first occurrence that is later than `time`.
     pub fn after(&self, time: Millis) -> Option<Millis> {
         let start = Timestamp::from_second(time.div_euclid(1000)).ok()?.to_zoned_datetime(self.zone.clone());
         Some(self.cron.as_ref()?.find_next_occurrence(&start, false).ok()?.timestamp().as_millisecond())
@@ -120,7 +122,10 @@ mod properties {
     proptest! {
         #[test]
         fn any_line_is_refused_or_moves_forward(
-            fields in prop::collection::vec("\\*|\\?|[0-7]|[0-9]{0,2}([-/,#][0-9]{1,2}){0,2}|L[0-9]?|MON(DAY)?|FEB|\\PC{1,2}", 4..8),
+            fields in prop::collection::vec(
+                "\\*|\\?|[0-7]|[0-9]{0,2}([-/,#][0-9]{1,2}){0,2}|L[0-9]?|MON(DAY)?|FEB|\\PC{1,2}",
+                4..8,
+            ),
             now in 0..4_000_000_000_000_i64,
         ) {
             match timetable(&fields.join(" ")) {
@@ -130,12 +135,18 @@ mod properties {
         }
 
         #[test]
-        fn a_range_of_hours_has_the_hours_from_its_first_to_its_last(first in 0..24_i64, last in 0..24_i64, step in 1..9_usize) {
+        fn a_range_of_hours_has_the_hours_from_its_first_to_its_last(
+            first in 0..24_i64,
+            last in 0..24_i64,
+            step in 1..9_usize,
+        ) {
             let timetable = timetable(&format!("0 {first}-{last}/{step} * * *")).unwrap();
-            let mut wanted: Vec<_> = (first..=first + (last - first).rem_euclid(24)).step_by(step).map(|hour| hour % 24).collect();
+            let mut wanted: Vec<_> =
+                (first..=first + (last - first).rem_euclid(24)).step_by(step).map(|hour| hour % 24).collect();
             wanted.sort_unstable();
             let times = std::iter::successors(timetable.after(-1), |time| timetable.after(*time));
-            prop_assert_eq!(times.map(|time| time / 3_600_000).take_while(|hour| *hour < 24).collect::<Vec<_>>(), wanted);
+            let hours: Vec<_> = times.map(|time| time / 3_600_000).take_while(|hour| *hour < 24).collect();
+            prop_assert_eq!(hours, wanted);
         }
     }
 }

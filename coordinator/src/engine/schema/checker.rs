@@ -12,13 +12,13 @@ use serde_json::Value;
 
 pub const PROGRAM_NAME: &str = "cairn-schema-checker";
 pub const CPU_SECONDS: u64 = 5;
-/// This includes the stack.
+/// The checker's memory limit, which includes its stack.
 pub const MEMORY_MIB: u64 = 160;
 const STACK_BYTES: usize = 32 * MIB;
-const CAUSE_BYTES: usize = 2 * KIB;
-const LOCATION: &str = "urn:cairn:output_schema";
+const MAX_CAUSE_BYTES: usize = 2 * KIB;
+const SCHEMA_URI: &str = "urn:cairn:output_schema";
 
-/// Arrives as JSON on standard input.
+/// What to check. The checker reads it as JSON from standard input.
 #[derive(Serialize, Deserialize)]
 pub struct Question {
     pub schema: String,
@@ -26,10 +26,10 @@ pub struct Question {
     pub answer: Option<String>,
 }
 
-/// Leaves as JSON on standard output. An error says what is wrong.
+/// The result, which the checker writes as JSON to standard output. An error says what is wrong.
 pub type Verdict = Result<(), String>;
 
-/// `None` if this process was not started as a checker.
+/// If this process was started as a checker, does the check and returns its exit code. Otherwise returns `None`.
 pub fn main_if_checker() -> Option<ExitCode> {
     let is_checker = std::env::args_os().next().is_some_and(|name| name == PROGRAM_NAME);
     is_checker.then(|| if answer_question().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -41,7 +41,7 @@ fn answer_question() -> io::Result<()> {
     let judging = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || judge(&question))?;
     let mut verdict = judging.join().unwrap_or_else(|_| Err("the validator cannot handle this schema".to_owned()));
     if let Err(cause) = &mut verdict {
-        truncate(cause, CAUSE_BYTES);
+        truncate(cause, MAX_CAUSE_BYTES);
     }
     io::Write::write_all(&mut io::stdout(), format!("{}\n", serde_json::to_string(&verdict)?).as_bytes())
 }
@@ -62,8 +62,8 @@ fn judge(Question { schema, answer }: &Question) -> Verdict {
     let (mut compiler, mut schemas) = (Compiler::new(), Schemas::new());
     // The default loader would let a `$ref` read the coordinator's files.
     compiler.use_loader(Box::new(SchemeUrlLoader::new()));
-    compiler.add_resource(LOCATION, schema).map_err(|error| chain(&error))?;
-    let index = compiler.compile(LOCATION, &mut schemas).map_err(|error| chain(&error))?;
+    compiler.add_resource(SCHEMA_URI, schema).map_err(|error| chain(&error))?;
+    let index = compiler.compile(SCHEMA_URI, &mut schemas).map_err(|error| chain(&error))?;
 
     let Some(answer) = answer else { return Ok(()) };
     let answer: Value = serde_json::from_str(answer).map_err(|error| format!("the answer is not JSON: {error}"))?;

@@ -19,17 +19,17 @@ use tokio::process::Command;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-const SCHEMA_BYTES: usize = 64 * KIB;
-/// Checkers that run at once for submissions, and as many again for turns.
-const CHECKERS: usize = 4;
+const MAX_SCHEMA_BYTES: usize = 64 * KIB;
+/// The most checker processes that run at once for submissions. Turns have as many again.
+const MAX_CHECKERS: usize = 4;
 /// How long a submission waits for one of them.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(60);
-/// For a checker that gets too little of the processor to reach its own limit.
+/// A wall-clock limit, for a checker that gets too little processor time to reach its CPU limit.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
 /// An answer that came just before the turn's `timeout` still gets this long to be checked.
-const LEAST_CHECK_TIME: Duration = Duration::from_secs(3);
+const MIN_CHECK_TIME: Duration = Duration::from_secs(3);
 
-/// Submissions and turns have separate slots, so that no client can keep a turn from finishing.
+/// Runs checkers. Submissions and turns have separate slots, so that no client can keep a turn from finishing.
 pub struct Schemas {
     for_submissions: Semaphore,
     for_turns: Semaphore,
@@ -37,7 +37,7 @@ pub struct Schemas {
 
 impl Default for Schemas {
     fn default() -> Self {
-        Self { for_submissions: Semaphore::new(CHECKERS), for_turns: Semaphore::new(CHECKERS) }
+        Self { for_submissions: Semaphore::new(MAX_CHECKERS), for_turns: Semaphore::new(MAX_CHECKERS) }
     }
 }
 
@@ -51,17 +51,18 @@ pub fn normalize(schema: String) -> String {
 }
 
 impl Schemas {
+    /// Checks that a submitted schema is usable.
     pub async fn check(&self, schema: &str) -> Result<(), Failure> {
         let invalid = |cause: &str| Reason::SchemaInvalid.because(format!("the output schema is not usable: {cause}"));
-        if schema.len() > SCHEMA_BYTES {
+        if schema.len() > MAX_SCHEMA_BYTES {
             return Err(invalid("it is larger than 64 KiB"));
         }
         let busy = |_| Reason::ServerBusy.because("too many schemas are waiting to be checked; try again later");
         let _slot = timeout(SLOT_TIMEOUT, self.for_submissions.acquire()).await.map_err(busy)?;
-        ask(&Question { schema: schema.to_owned(), answer: None }).await?.map_err(|cause| invalid(&cause))
+        run_checker(&Question { schema: schema.to_owned(), answer: None }).await?.map_err(|cause| invalid(&cause))
     }
 
-    /// Returns the output, trimmed. `time_left` is what remains of the turn's `timeout`.
+    /// Checks an answer against `schema`, and returns it trimmed. `time_left` is what remains of the turn's `timeout`.
     pub async fn validate(&self, schema: &str, output: &str, time_left: Duration) -> Result<String, Failure> {
         let invalid = |cause: &str| {
             Reason::OutputInvalid.because(format!("{cause}; the turn was not kept, so ask again or loosen the schema"))
@@ -75,15 +76,17 @@ impl Schemas {
         let _slot = self.for_turns.acquire().await;
         let question = Question { schema: schema.to_owned(), answer: Some(output.to_owned()) };
         let too_long = |_| {
-            Reason::TurnTimeout
-                .because("the turn's time ran out while its answer was being checked; simplify the schema, or raise the agent's `timeout`")
+            Reason::TurnTimeout.because(
+                "the turn's time ran out while its answer was being checked; simplify the schema, or raise the agent's \
+                 `timeout`",
+            )
         };
-        let verdict = timeout(time_left.max(LEAST_CHECK_TIME), ask(&question)).await.map_err(too_long)??;
+        let verdict = timeout(time_left.max(MIN_CHECK_TIME), run_checker(&question)).await.map_err(too_long)??;
         verdict.map(|()| output.trim().to_owned()).map_err(|cause| invalid(&cause))
     }
 }
 
-async fn ask(question: &Question) -> Result<Verdict, Failure> {
+async fn run_checker(question: &Question) -> Result<Verdict, Failure> {
     // This path is the running program even after an upgrade has replaced its file.
     let mut child = Command::new("/proc/self/exe")
         .arg0(checker::PROGRAM_NAME)
@@ -93,7 +96,7 @@ async fn ask(question: &Question) -> Result<Verdict, Failure> {
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
-        // A Ctrl-C that is meant for the server must not pass for a verdict.
+        // Its own process group: a Ctrl-C for the server would otherwise kill it, which reads as exceeding a limit.
         .process_group(0)
         .kill_on_drop(true)
         .spawn()

@@ -1,4 +1,4 @@
-//! Takes a finished turn's files from its sandbox, and proves them whole before they can be committed.
+//! Reads a finished turn's files from its sandbox, then verifies and stores them, ready for the commit in `finish.rs`.
 
 use std::time::Duration;
 
@@ -19,11 +19,11 @@ use crate::sandbox::{CALL_TIMEOUT, Sandbox, SupervisorConnection};
 use crate::storage::{Reader, StorageError, Upload, Walk, require_restorable, verify_transcript};
 
 /// Enough for the largest checkpoint over the slowest tunnel.
-const CAPTURE_TIME: Duration = Duration::from_secs(4 * 3600);
+const CAPTURE_TIMEOUT: Duration = Duration::from_secs(4 * 3600);
 
 /// A checkpoint that is verified and durable, and not yet committed.
 pub struct Captured {
-    /// Its pin keeps all that the checkpoint relies on.
+    /// Holds the pin that keeps the checkpoint's objects from the garbage collector until the commit.
     pub reader: Reader,
     pub manifest: Manifest,
     pub stored_bytes: u64,
@@ -31,6 +31,8 @@ pub struct Captured {
 }
 
 impl Turn {
+    /// Captures the sandbox's files. Normally only new objects are sent, and the rest are expected to be in the store.
+    /// If that turns out to be wrong, it tries once more with every object.
     pub(super) async fn capture(
         &mut self,
         sandbox: &Sandbox,
@@ -39,19 +41,21 @@ impl Turn {
     ) -> Result<Captured, TurnError> {
         failpoint::hit("before_capture").await?;
         let capture = async {
-            // Sending everything stores a sound copy of whatever was found damaged.
+            // If damage was found in the lineage, a full capture replaces the damaged objects with sound copies.
             match self.capture_once(sandbox, executed, scope, self.leased.has_new_damage).await {
-                // What it relied on may be damaged, or may have been collected meanwhile.
-                Err(error) if error.blames_objects() => {
+                // An object that the sandbox left out as already stored may be damaged, or collected meanwhile.
+                Err(error) if error.is_object_fault() => {
                     self.capture_once(sandbox, executed, PinScope::Lineage, true).await
                 }
                 captured => captured,
             }
         };
         let too_long = |_| Reason::TurnTimeout.because("the sandbox took more than four hours to send its files");
-        tokio::time::timeout(CAPTURE_TIME, capture).await.map_err(too_long)?
+        tokio::time::timeout(CAPTURE_TIMEOUT, capture).await.map_err(too_long)?
     }
 
+    /// Receives and stores the objects, and checks that the checkpoint can be restored and continues its parent's
+    /// transcript. With `full`, the sandbox sends every object and not only the new ones.
     async fn capture_once(
         &mut self,
         sandbox: &Sandbox,
@@ -105,6 +109,7 @@ impl Turn {
         Ok(Captured { reader, manifest, stored_bytes, changed_files })
     }
 
+    /// Reads objects from the supervisor into `batches`, and returns the summary that ends the capture.
     async fn receive(
         &self,
         connection: &SupervisorConnection,
@@ -119,12 +124,12 @@ impl Turn {
             full,
         };
         loop {
-            let (asked, asked_at) = (&request, Instant::now());
+            let (asked, requested_at) = (&request, Instant::now());
             let read = connection
                 .call(CALL_TIMEOUT, |mut client| async move { client.read_capture(asked.clone()).await })
                 .await?;
             if read.objects.is_empty() && read.captured.is_none() {
-                sleep_until(asked_at + EMPTY_READ_INTERVAL).await;
+                sleep_until(requested_at + EMPTY_READ_INTERVAL).await;
             }
             request.after += read.objects.len() as u64;
             let objects =

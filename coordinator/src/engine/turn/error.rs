@@ -35,7 +35,7 @@ impl TurnError {
     }
 
     /// Whether the store or the sandbox found an object missing, damaged or malformed.
-    pub fn blames_objects(&self) -> bool {
+    pub fn is_object_fault(&self) -> bool {
         matches!(self.reason(), Reason::ObjectMissing | Reason::ObjectDamaged | Reason::CheckpointInvalid)
     }
 

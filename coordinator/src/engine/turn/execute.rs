@@ -1,4 +1,4 @@
-//! Starts the harness and stores what it does. All that the sandbox says is checked before it is believed.
+//! Gives the harness its prompt and stores its events. The sandbox is untrusted, so all that it reports is checked.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use cairn_shared::turn::StopReason;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::log::HarnessEvents;
-use super::tunnel::Serving;
+use super::tunnel::TunnelGuard;
 use super::{EMPTY_READ_INTERVAL, Turn};
 use crate::db::failpoint;
 use crate::engine::turn::error::TurnError;
@@ -18,8 +18,9 @@ use crate::model::repository::Revision;
 use crate::model::{Excerpt, Name, Phase};
 use crate::sandbox::{CALL_TIMEOUT, Sandbox, SandboxError, SupervisorConnection};
 
-/// The supervisor keeps the deadline. This is for one that does not, and for reading what it has journalled.
-const GRACE: Duration = Duration::from_secs(120);
+/// How long the coordinator waits past the turn's deadline. The supervisor enforces the deadline itself, so this gives
+/// time to read the rest of its journal, and bounds a supervisor that fails to stop.
+const DEADLINE_GRACE: Duration = Duration::from_secs(120);
 
 /// What the capture and the commit need to know of a harness that has finished.
 pub struct Executed {
@@ -29,19 +30,20 @@ pub struct Executed {
 }
 
 impl Turn {
+    /// Runs the harness to its end, closes the sandbox's access to the gateway, and checks the outcome.
     pub(super) async fn execute(
         &mut self,
         sandbox: &Sandbox,
-        serving: Serving,
+        tunnel_guard: TunnelGuard,
         repository: Option<Revision>,
     ) -> Result<Executed, TurnError> {
         let timeout = self.leased.agent.timeout;
         let deadline = Instant::now() + self.leased.time_left.unwrap_or(timeout.0);
         let followed = tokio::select! {
-            followed = timeout_at(deadline + GRACE, self.follow(&sandbox.connection)) => followed,
-            never = self.end_trial_in_time() => match never {},
+            followed = timeout_at(deadline + DEADLINE_GRACE, self.start_and_follow(&sandbox.connection)) => followed,
+            never = self.end_trial_after_delay() => match never {},
         };
-        drop(serving);
+        drop(tunnel_guard);
         let too_long =
             |_| Reason::TurnTimeout.because(format!("the turn took more than {timeout}; raise the agent's `timeout`"));
         let outcome = followed.map_err(too_long)??;
@@ -49,12 +51,14 @@ impl Turn {
             StopReason::Unknown(_) => StopReason::EndTurn,
             reason => reason,
         };
-        let conversation = self.accept(outcome, stop_reason, deadline).await?;
+        let conversation = self.record_outcome(outcome, stop_reason, deadline).await?;
         self.start_phase(Phase::Capturing);
         Ok(Executed { stop_reason, conversation, repository })
     }
 
-    async fn follow(&self, connection: &SupervisorConnection) -> Result<Outcome, TurnError> {
+    /// Sends `Start`, and copies the supervisor's journal to the database until it reports an outcome. Repeating
+    /// `Start` does not run the prompt again, so after a takeover this just continues from the stored journal offset.
+    async fn start_and_follow(&self, connection: &SupervisorConnection) -> Result<Outcome, TurnError> {
         let (epoch, run) = (self.leased.lease.epoch.0, self.leased.run.name.as_str());
         connection
             .call(
@@ -66,7 +70,7 @@ impl Turn {
         failpoint::hit(&format!("after_start_of_{run}")).await?;
         let mut after = self.leased.progress.journal_offset;
         loop {
-            let (request, asked_at) = (&ReadEventsRequest { epoch, run: run.to_owned(), after }, Instant::now());
+            let (request, requested_at) = (&ReadEventsRequest { epoch, run: run.to_owned(), after }, Instant::now());
             let read = connection
                 .call(CALL_TIMEOUT, |mut client| async move { client.read_events(request.clone()).await })
                 .await?;
@@ -75,22 +79,23 @@ impl Turn {
                 if outcome.error.is_none() {
                     events.push_phase(Phase::Capturing);
                 }
-                // The supervisor discards events only when a later read acknowledges them, and no read follows this one. So
-                // these are safe from a crash already, and the capture need not wait until they are stored.
+                // The supervisor discards events only when a later read acknowledges them, and no read follows this
+                // one. So these would survive a crash of this replica, and the capture need not wait until they are
+                // stored.
                 self.log.append_last(events).await;
                 return Ok(outcome);
             }
-            // Stored events count against `output_size`, which ends a flood of them. Nothing counts an empty read.
+            // `output_size` ends a flood of events, but nothing limits empty reads, so those are slowed down.
             if events.is_empty() {
-                sleep_until(asked_at + EMPTY_READ_INTERVAL).await;
+                sleep_until(requested_at + EMPTY_READ_INTERVAL).await;
             }
             after += events.consumed;
             self.log.append(events).await?;
         }
     }
 
-    /// Checks what the supervisor says of the finished harness, and adds it to the run.
-    async fn accept(
+    /// Checks the harness's outcome, and records it in the run. Returns the conversation that the checkpoint will name.
+    async fn record_outcome(
         &mut self,
         mut outcome: Outcome,
         stop_reason: StopReason,
@@ -120,13 +125,13 @@ impl Turn {
         }
 
         let harness = self.leased.agent.harness.kind;
-        let is_sound = |it: &Conversation| {
+        let is_valid = |it: &Conversation| {
             it.harness == harness.name()
                 && Name::parse("", &it.native_id).is_ok_and(|id| id.as_str() == it.native_id)
                 && it.harness_version.len() + it.transcript.len() <= 1024
         };
         let missing =
             || Reason::NativeStateMissing.because("the harness named no conversation, so the turn was not kept");
-        Ok(outcome.conversation.filter(is_sound).ok_or_else(missing)?)
+        Ok(outcome.conversation.filter(is_valid).ok_or_else(missing)?)
     }
 }

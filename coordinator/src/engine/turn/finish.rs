@@ -14,12 +14,14 @@ use crate::db::{Commit, Completion, DbError, LeasedRun, NewCheckpoint, failpoint
 use crate::engine::turn::error::TurnError;
 use crate::model::{Phase, RunFailure, RunStatus, Work};
 
-/// How many times a run is begun before even a transient fault fails it.
+/// The most attempts that a run gets. After the last, even a transient error fails it.
 const MAX_ATTEMPTS: u32 = 4;
 /// The wait before the second attempt. It doubles for each later one.
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 impl Turn {
+    /// Commits the turn: one transaction inserts the checkpoint, completes the run, moves the head and ends the lease.
+    /// Any result but `Commit::Done` means that nothing was written and the capture must be repeated.
     pub(super) async fn commit(&mut self, captured: &Captured, stop_reason: StopReason) -> Result<Commit, TurnError> {
         self.end_phase();
         let LeasedRun { lease, run, session, agent, damage, .. } = &self.leased;
@@ -43,11 +45,12 @@ impl Turn {
             info!(stored_bytes, changed_files, "completed");
             self.coordinator.metrics.stored_bytes.inc_by(stored_bytes);
             self.coordinator.metrics.count_run(RunStatus::Completed.name(), run.state.phase_times());
-            self.coordinator.sandboxes.replace_spare();
+            self.coordinator.sandboxes.replenish_spares_soon();
         }
         Ok(commit)
     }
 
+    /// Queues the run again if that is safe and may help, and otherwise fails it.
     pub(super) async fn retry_or_fail(&mut self, error: TurnError) -> Result<(), DbError> {
         let Work { attempts, is_prompted, .. } = self.leased.run.state;
         if !is_prompted && error.is_worth_retrying() && attempts < MAX_ATTEMPTS {
@@ -57,7 +60,7 @@ impl Turn {
         }
     }
 
-    /// Lets another replica go on with the run at once.
+    /// Gives up the lease, so that another replica can continue the run without waiting for the lease to expire.
     pub(super) async fn hand_over(&self) -> Result<(), DbError> {
         info!("handing the run over");
         let _ = self.log.flush().await;

@@ -1,4 +1,7 @@
-//! Stores a run's events in order. One task does all the writing, so that numbers have no gaps.
+//! Stores a run's events in order. One task does all the writing, so that sequence numbers have no gaps.
+//!
+//! Events come from the supervisor's journal, or are *notes* from the coordinator itself, such as a change of phase.
+//! Each batch is stored with the journal offset that it reaches, so another replica can continue from there.
 
 use std::time::Duration;
 
@@ -15,10 +18,10 @@ use crate::gateway::HostRefusal;
 use crate::model::Phase;
 use crate::support::units::Size;
 
-/// How long the coordinator's own events wait for others to share a transaction with.
-const GATHER: Duration = Duration::from_millis(50);
-/// What a row costs beside its event, so that empty events count against the limit too.
-const ROW_BYTES: u64 = 64;
+/// How long a note waits for other events to share a transaction with.
+const NOTE_BATCH_DELAY: Duration = Duration::from_millis(50);
+/// The overhead that is charged for each event, so that empty events count against `output_size` too.
+const ROW_OVERHEAD_BYTES: u64 = 64;
 
 #[derive(Clone)]
 pub struct Log(mpsc::Sender<Entry>);
@@ -33,7 +36,7 @@ pub struct HarnessEvents {
 
 enum Entry {
     Note(Box<event::Kind>),
-    /// `stored` is told when they are in the database.
+    /// Events from the supervisor. `stored` receives the result of writing them.
     Journal {
         events: HarnessEvents,
         stored: Option<oneshot::Sender<Result<(), TurnError>>>,
@@ -58,7 +61,7 @@ impl HarnessEvents {
             kind => Some(kind),
         };
         let events: Vec<_> = events.into_iter().filter_map(admit).collect();
-        if events.iter().any(|event| event.encoded_len() as u64 + ROW_BYTES > EVENT_BYTES as u64) {
+        if events.iter().any(|event| event.encoded_len() as u64 + ROW_OVERHEAD_BYTES > EVENT_BYTES as u64) {
             return Err(Reason::HarnessFailed.because("the sandbox sent an event of more than 1 MiB"));
         }
         Ok(Self { events, consumed })
@@ -84,7 +87,7 @@ impl Log {
         Self(sender)
     }
 
-    /// Stored soon, without waiting for it.
+    /// Queues a note for the next batch, and does not wait for it to be stored.
     async fn note(&self, event: event::Kind) {
         let _ = self.0.send(Entry::Note(event.into())).await;
     }
@@ -97,14 +100,14 @@ impl Log {
         self.note(event::Kind::HostRefused(HostRefused { host, port: port.into(), message, remedy })).await;
     }
 
-    /// Returns once these, and all notes before them, are stored.
+    /// Stores these events and all notes queued before them, and waits for the result.
     pub async fn append(&self, events: HarnessEvents) -> Result<(), TurnError> {
         let (stored, result) = oneshot::channel();
         let _ = self.0.send(Entry::Journal { events, stored: Some(stored) }).await;
         result.await.map_err(Failure::internal)?
     }
 
-    /// Stored at once, without waiting for it. The next flush says how that went.
+    /// Starts storing the journal's last events, and does not wait. The next `flush` returns any error.
     pub async fn append_last(&self, events: HarnessEvents) {
         let _ = self.0.send(Entry::Journal { events, stored: None }).await;
     }
@@ -115,8 +118,9 @@ impl Log {
 }
 
 impl Writer {
+    /// Writes batches until every `Log` is dropped. Journal entries are written at once, and notes when `due` passes.
     async fn run(mut self, mut entries: mpsc::Receiver<Entry>) {
-        let (mut due, mut state) = (None, Ok(()));
+        let (mut due, mut last_write) = (None, Ok(()));
         loop {
             let entry = match due {
                 Some(due) => timeout_at(due, entries.recv()).await.ok(),
@@ -126,7 +130,7 @@ impl Writer {
                 Some(None) => return,
                 Some(Some(Entry::Note(event))) => {
                     self.waiting.push(*event);
-                    if Instant::now() < *due.get_or_insert(Instant::now() + GATHER) {
+                    if Instant::now() < *due.get_or_insert(Instant::now() + NOTE_BATCH_DELAY) {
                         continue;
                     }
                     (0, None)
@@ -135,16 +139,17 @@ impl Writer {
                     self.waiting.extend(events);
                     (consumed, stored)
                 }
+                // No entry came before the waiting notes fell due.
                 None => (0, None),
             };
             let events = std::mem::take(&mut self.waiting);
             due = None;
-            // After a failure the numbering is unknown, so nothing more is written.
-            if state.is_ok() {
-                state = self.write(&events, consumed).await;
+            // After a failed write the next sequence number is unknown, so nothing more is written.
+            if last_write.is_ok() {
+                last_write = self.write(&events, consumed).await;
             }
             if let Some(stored) = stored {
-                let _ = stored.send(state.clone());
+                let _ = stored.send(last_write.clone());
             }
         }
     }
@@ -155,7 +160,8 @@ impl Writer {
             return Ok(());
         }
         self.progress.last_event.0 += events.len() as i64;
-        self.progress.event_bytes += events.iter().map(|event| event.encoded_len() as u64 + ROW_BYTES).sum::<u64>();
+        self.progress.event_bytes +=
+            events.iter().map(|event| event.encoded_len() as u64 + ROW_OVERHEAD_BYTES).sum::<u64>();
         if self.progress.event_bytes > self.limit.0 {
             return Err(Reason::OutputTooLarge
                 .because(format!(

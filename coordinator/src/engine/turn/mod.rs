@@ -1,7 +1,7 @@
 //! One turn, from its lease to its commit. Each step has a file, in this order:
 //!
 //! 1. `prepare` gets a sandbox that holds the session's head (`restore`), and records that the prompt is being sent.
-//! 2. `execute` starts the harness and stores its events (`log`), while `tunnel` carries its traffic to the gateway.
+//! 2. `execute` sends the prompt and stores the harness's events (`log`). `tunnel` carries its traffic to the gateway.
 //! 3. `capture` reads the changed files from the sandbox, verifies them and stores them.
 //! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, fails it or hands it over.
 //!
@@ -41,10 +41,11 @@ use crate::support::error::ErrorKind;
 
 /// How often the lease is renewed. It is also how soon a cancellation is noticed if its signal is lost.
 const RENEW_INTERVAL: Duration = Duration::from_millis(750);
-/// The least time between two reads from a supervisor that returned nothing. An honest supervisor holds such a read
-/// for seconds, so this only slows one that would make the coordinator spin.
+/// The least time between two reads from a supervisor that returned nothing. A working supervisor holds such a read
+/// open for seconds, so this only slows a faulty or hostile one that would make the coordinator spin.
 const EMPTY_READ_INTERVAL: Duration = Duration::from_millis(100);
 
+/// One replica's work on a run, for as long as it holds the session's lease.
 struct Turn {
     coordinator: Arc<Coordinator>,
     leased: LeasedRun,
@@ -91,11 +92,15 @@ pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun) -> Option<San
 }
 
 impl Turn {
+    /// Runs the harness, then captures and commits, while renewing the lease. Losing the lease or shutting down
+    /// interrupts any step but the commit.
     async fn run_to_commit(&mut self) -> Result<Sandbox, Halt> {
         let (coordinator, lease, tunnels) = (self.coordinator.clone(), self.leased.lease, self.tunnels.clone());
         let interrupted = async || {
             tokio::select! {
-                () = renew_until_lost(&coordinator, &lease) => Halt::Failed(DbErrorKind::LeaseLost.because("the lease is lost").into()),
+                () = renew_until_lost(&coordinator, &lease) => {
+                    Halt::Failed(DbErrorKind::LeaseLost.because("the lease is lost").into())
+                }
                 () = tunnels.drained(&coordinator.stopping, coordinator.config.drain.0) => Halt::Stopping,
             }
         };
@@ -124,6 +129,7 @@ impl Turn {
                 Commit::Done => return Ok(sandbox),
                 // Capture again with the whole lineage pinned, so that the collector cannot win the same race twice.
                 Commit::Collected => scope = PinScope::Lineage,
+                // Stored objects were found damaged meanwhile, so capture again in full to replace them.
                 Commit::NewDamage(damage) => (self.leased.damage, self.leased.has_new_damage) = (damage, true),
             }
         }
@@ -135,6 +141,7 @@ impl Turn {
         failpoint::hit("after_claim").await?;
         let LeasedRun { agent, submission, session, run, .. } = &self.leased;
         let (head, is_prompted) = (session.head.as_ref().map(|head| &head.manifest), run.state.is_prompted);
+        // A run whose prompt is already recorded is being taken over from an earlier lease holder.
         let repository = if is_prompted {
             self.leased.repository.clone()
         } else {
@@ -144,14 +151,14 @@ impl Turn {
         let route = self.coordinator.gateway.route(&agent.access, repository.as_ref(), notice_sender)?;
         let log = self.log.clone();
         let work = async {
-            let (sandbox, serving, repository) = if is_prompted {
+            let (sandbox, tunnel_guard, repository) = if is_prompted {
                 let sandbox = self.reattach().await?;
-                let serving = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, &route);
-                (sandbox, serving, repository)
+                let tunnel_guard = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, &route);
+                (sandbox, tunnel_guard, repository)
             } else {
                 self.prepare(&route, repository).await?
             };
-            let executed = self.execute(&sandbox, serving, repository).await?;
+            let executed = self.execute(&sandbox, tunnel_guard, repository).await?;
             Ok((sandbox, executed))
         };
         tokio::select! {
@@ -174,7 +181,7 @@ impl Turn {
     }
 
     /// Starts a phase, and tells the run's watchers.
-    async fn enter(&mut self, phase: Phase) {
+    async fn announce_phase(&mut self, phase: Phase) {
         self.start_phase(phase);
         self.log.status(phase, "").await;
     }
@@ -192,6 +199,8 @@ impl Turn {
     }
 }
 
+/// Renews the lease, and returns once the database says that it has ended, as after a cancel or a takeover. A renewal
+/// that fails is just tried again: every write is fenced, so working on without the lease does no harm.
 async fn renew_until_lost(coordinator: &Coordinator, lease: &Lease) {
     let mut fenced = coordinator.db.subscribe(Signal::Fenced(lease.session_id));
     loop {

@@ -1,4 +1,4 @@
-//! All that comes before the prompt: a sandbox that holds the head, with its harness ready.
+//! The steps before the prompt is sent: getting a sandbox that holds the session's head, and readying its harness.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest};
 use super::Turn;
 use super::restore::Restoring;
 use super::settings::settings;
-use super::tunnel::Serving;
+use super::tunnel::TunnelGuard;
 use crate::db::{LeasedRun, failpoint, retry_while_down};
 use crate::engine::submission;
 use crate::engine::turn::error::TurnError;
@@ -20,19 +20,20 @@ use crate::sandbox::{LONG_CALL_TIMEOUT, Sandbox};
 use crate::support::time;
 
 impl Turn {
-    /// Ends by recording the prompt. Returns the sandbox, its open gateway, and the repository with its commit.
+    /// Readies a sandbox, and then records in the database that it is getting the prompt, after which the run is never
+    /// retried. Returns the sandbox, the guard of its tunnels, and the revision with its commit filled in.
     pub(super) async fn prepare(
         &mut self,
         route: &Arc<Route>,
         repository: Option<Revision>,
-    ) -> Result<(Sandbox, Serving, Option<Revision>), TurnError> {
-        self.enter(Phase::Starting).await;
+    ) -> Result<(Sandbox, TunnelGuard, Option<Revision>), TurnError> {
+        self.announce_phase(Phase::Starting).await;
         self.warn_of_crlf().await;
-        let request = self.request(repository.as_ref()).await?;
+        let request = self.prepare_request(repository.as_ref()).await?;
         let repository = request.checkout.clone().and_then(|checkout| checkout.pin).or(repository);
-        let (sandbox, serving, was_warm) = self.ready_sandbox(route, &request).await?;
+        let (sandbox, tunnel_guard, was_warm) = self.ready_sandbox(route, &request).await?;
 
-        self.enter(Phase::Executing).await;
+        self.announce_phase(Phase::Executing).await;
         let LeasedRun { lease, run, agent, .. } = &mut self.leased;
         run.state.sandbox = Some(SandboxUse { generation: sandbox.generation, was_warm });
         retry_while_down(|| async {
@@ -42,10 +43,10 @@ impl Turn {
         })
         .await?;
         run.state.is_prompted = true;
-        Ok((sandbox, serving, repository))
+        Ok((sandbox, tunnel_guard, repository))
     }
 
-    /// The script still runs as it was sent: a carriage return may be meant, as in a here-document.
+    /// Warns of a shell script with CRLF line ends. It still runs as sent, since a carriage return may be intended.
     async fn warn_of_crlf(&self) {
         let LeasedRun { agent, submission, run, .. } = &self.leased;
         if agent.harness.kind == HarnessKind::Shell && submission.prompt.contains("\r\n") && run.state.attempts <= 1 {
@@ -55,12 +56,12 @@ impl Turn {
         }
     }
 
-    /// Tries the warm sandbox, then a spare, then a new one. The flag says whether it was the warm one.
+    /// Gets a prepared sandbox: the warm one, else a spare, else a new one. The flag says whether it was the warm one.
     async fn ready_sandbox(
         &mut self,
         route: &Arc<Route>,
         request: &PrepareRequest,
-    ) -> Result<(Sandbox, Serving, bool), TurnError> {
+    ) -> Result<(Sandbox, TunnelGuard, bool), TurnError> {
         let (coordinator, lease, agent) = (self.coordinator.clone(), self.leased.lease, self.leased.agent.clone());
         let agent_name = self.leased.run.agent.clone();
         let (sandboxes, metrics) = (&coordinator.sandboxes, &coordinator.metrics);
@@ -69,18 +70,18 @@ impl Turn {
         let resume = async { sandboxes.resume(warm.as_ref()?).await.ok() };
         let (plan, resumed) = tokio::join!(sandboxes.plan(&agent_name, &agent), resume);
         let plan = plan?;
-        if let Some(sandbox) = resumed.filter(|_| warm.is_some_and(|warm| plan.suits(&warm))) {
+        if let Some(sandbox) = resumed.filter(|_| warm.is_some_and(|warm| plan.can_reuse(&warm))) {
             match self.prepare_in(&sandbox, route, request).await {
-                Ok(serving) => {
+                Ok(tunnel_guard) => {
                     metrics.count_sandbox("warm");
-                    return Ok((sandbox, serving, true));
+                    return Ok((sandbox, tunnel_guard, true));
                 }
                 Err(error) => tracing::info!(reason = %error.reason(), "the warm sandbox is of no use"),
             }
-            self.enter(Phase::Starting).await;
+            self.announce_phase(Phase::Starting).await;
         }
 
-        // Reading begins while the sandbox is still starting.
+        // Start reading the head from the store now, so that it overlaps with the sandbox's start.
         let restore = self.leased.session.head.clone().map(|head| Restoring::begin(&coordinator.storage, head));
         let (sandbox, source) = match sandboxes.take_spare(&lease, &plan).await? {
             Some(spare) => (spare, "spare"),
@@ -93,32 +94,34 @@ impl Turn {
             self.log.status(Phase::Starting, notice).await;
         }
         if let Some(restore) = restore {
-            self.enter(Phase::Restoring).await;
+            self.announce_phase(Phase::Restoring).await;
             restore.finish(&sandbox.connection, lease.epoch, agent.harness.kind).await?;
             failpoint::hit("after_restore").await?;
         }
-        let serving = self.prepare_in(&sandbox, route, request).await?;
-        Ok((sandbox, serving, false))
+        let tunnel_guard = self.prepare_in(&sandbox, route, request).await?;
+        Ok((sandbox, tunnel_guard, false))
     }
 
+    /// Opens the sandbox's tunnels, and has its supervisor check that it holds the head and ready the harness.
     async fn prepare_in(
         &mut self,
         sandbox: &Sandbox,
         route: &Arc<Route>,
         request: &PrepareRequest,
-    ) -> Result<Serving, TurnError> {
-        self.enter(Phase::Preparing).await;
+    ) -> Result<TunnelGuard, TurnError> {
+        self.announce_phase(Phase::Preparing).await;
         // The checkout needs the gateway, and so do MCP servers, whose connections last into the turn.
-        let serving = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route);
+        let tunnel_guard = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route);
         sandbox
             .connection
             .call(LONG_CALL_TIMEOUT, |mut client| async move { client.prepare(request.clone()).await })
             .await?;
         tracing::Span::current().record("generation", sandbox.generation.0);
-        Ok(serving)
+        Ok(tunnel_guard)
     }
 
-    async fn request(&self, repository: Option<&Revision>) -> Result<PrepareRequest, TurnError> {
+    /// Builds the supervisor's `Prepare` request. For a session's first turn, it asks the git host which commit to use.
+    async fn prepare_request(&self, repository: Option<&Revision>) -> Result<PrepareRequest, TurnError> {
         let LeasedRun { lease, session, run, agent, submission, .. } = &self.leased;
         let head = session.head.as_ref().map(|head| &head.manifest);
         // Checked at submission too, but the head has moved since if the run had to wait.

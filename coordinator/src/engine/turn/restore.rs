@@ -31,6 +31,8 @@ impl Restoring {
         Self { head, batches, reading: AbortOnDropHandle::new(reading) }
     }
 
+    /// Sends the batches to the supervisor as numbered requests. The first also carries the roots, and a final empty
+    /// one completes the restore.
     pub async fn finish(
         self,
         connection: &SupervisorConnection,
@@ -67,7 +69,7 @@ impl Restoring {
         }
         match sent.map_err(TurnError::from) {
             // A sandbox is untrusted, so its complaint counts as damage only if the store's own copy is damaged too.
-            Err(error) if error.blames_objects() => {
+            Err(error) if error.is_object_fault() => {
                 restore.find_damage().await?;
                 Err(SandboxError::lost(&format!("it could not restore the head ({error})")).into())
             }

@@ -18,9 +18,9 @@ use crate::sandbox::SandboxError;
 
 const CRASHES_TO_SUSPECT: u64 = 2;
 const TRIAL_CRASHES_TO_FAIL: u64 = 2;
-/// For a run that does its harm only after its trial.
+/// The limit on all crashes, on trial or not. It stops a run that crashes replicas only after its trial has ended.
 const CRASHES_TO_FAIL: u64 = 8;
-/// How long a suspect's harness must be followed for it to pass.
+/// How long the replica must survive a suspect's running harness for the trial to end.
 const TRIAL_TIME: Duration = Duration::from_secs(3);
 /// After waiting this long for its trial, a suspect goes on without one.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -52,8 +52,9 @@ impl Turn {
         Ok(())
     }
 
-    /// Runs beside the harness. If that ends first, the trial lasts through the capture.
-    pub(super) async fn end_trial_in_time(&self) -> Infallible {
+    /// Ends the run's trial, if it has one, after `TRIAL_TIME`. It never returns, so that it can be raced against the
+    /// harness. If the harness ends first, the trial lasts through the capture.
+    pub(super) async fn end_trial_after_delay(&self) -> Infallible {
         if lock(&self.trial).is_some() {
             sleep(TRIAL_TIME).await;
             // If the lease is lost, the turn learns that for itself.

@@ -1,4 +1,7 @@
 //! Carries the agent's connections from the supervisor to the gateway.
+//!
+//! A sandbox cannot call the coordinator. So the coordinator keeps one `Tunnel` call waiting, and the supervisor
+//! answers it with the agent's next connection. That call then carries the connection's bytes in both directions.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,15 +24,16 @@ use crate::sandbox::SupervisorConnection;
 use crate::support::backoff::Backoff;
 
 /// The most gateway connections that one sandbox may have open. Further ones queue in the supervisor.
-const CONNECTIONS: usize = 64;
+const MAX_CONNECTIONS: usize = 64;
 const BUFFER_BYTES: usize = 64 * 1024;
-/// Far more than a supervisor sends at once.
-const MESSAGE_BYTES: usize = 1024 * 1024;
-/// How long the agent has to read the rest of a finished response and hang up.
-const LINGER: Duration = Duration::from_secs(60);
+/// The largest tunnel message that is accepted. A supervisor's are far smaller.
+const MAX_MESSAGE_BYTES: usize = 1024 * 1024;
+/// Once one direction of a connection has ended, how long the other has to finish.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(500);
-const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+/// In effect no timeout: a `Tunnel` call waits until the agent next connects.
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// The connections of one turn.
 #[derive(Clone, Default)]
@@ -38,11 +42,11 @@ pub struct Tunnels {
     open: TaskTracker,
 }
 
-/// Dropping it cuts every connection.
-pub type Serving = AbortOnDropHandle<()>;
+/// Keeps a turn's tunnels open. Dropping it cuts every connection.
+pub type TunnelGuard = AbortOnDropHandle<()>;
 
 impl Tunnels {
-    pub fn serve(&self, connection: &Arc<SupervisorConnection>, epoch: Epoch, route: &Arc<Route>) -> Serving {
+    pub fn serve(&self, connection: &Arc<SupervisorConnection>, epoch: Epoch, route: &Arc<Route>) -> TunnelGuard {
         let (tunnels, connection, route) = (self.clone(), connection.clone(), route.clone());
         let serve = async move {
             let mut connections = JoinSet::new();
@@ -52,7 +56,7 @@ impl Tunnels {
         AbortOnDropHandle::new(tokio::spawn(serve.in_current_span()))
     }
 
-    /// Once the replica is `stopping`, takes no new connection and lets responses in flight end, for at most `limit`.
+    /// Waits for `stopping`, then stops accepting connections and waits up to `limit` for the open ones to end.
     pub async fn drained(&self, stopping: &CancellationToken, limit: Duration) {
         stopping.cancelled().await;
         self.closing.cancel();
@@ -71,15 +75,16 @@ impl Tunnels {
         let mut backoff = new_backoff();
         loop {
             while connections.try_join_next().is_some() {}
-            if connections.len() >= CONNECTIONS {
+            if connections.len() >= MAX_CONNECTIONS {
                 connections.join_next().await;
             }
             let (to_agent, requests) = mpsc::channel(2);
             let _ = to_agent.try_send(TunnelRequest { epoch, ..TunnelRequest::default() });
-            let call = connection.call_once(FOR_EVER, |client| async move {
-                client.max_decoding_message_size(MESSAGE_BYTES).tunnel(ReceiverStream::new(requests)).await
+            let call = connection.call_once(ACCEPT_TIMEOUT, |client| async move {
+                client.max_decoding_message_size(MAX_MESSAGE_BYTES).tunnel(ReceiverStream::new(requests)).await
             });
-            // Whether the sandbox is lost is for the turn's own calls to say.
+            // The first message says that the agent has connected. Errors are only retried here, since the turn's other
+            // calls find out whether the sandbox is lost.
             if let Ok(mut from_agent) = call.await
                 && let Ok(Some(_)) = from_agent.message().await
             {
@@ -92,10 +97,11 @@ impl Tunnels {
     }
 }
 
+/// Copies one connection's bytes between its `Tunnel` call and the gateway.
 async fn carry(route: Arc<Route>, to_agent: mpsc::Sender<TunnelRequest>, mut from_agent: Streaming<TunnelResponse>) {
     let (gateway_end, tunnel_end) = tokio::io::duplex(BUFFER_BYTES);
     let (mut responses, mut requests) = tokio::io::split(tunnel_end);
-    let outward = async move {
+    let copy_responses = async move {
         let mut buffer = BytesMut::with_capacity(BUFFER_BYTES);
         while responses.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
             if to_agent.send(TunnelRequest { epoch: 0, data: buffer.split().freeze() }).await.is_err() {
@@ -104,17 +110,17 @@ async fn carry(route: Arc<Route>, to_agent: mpsc::Sender<TunnelRequest>, mut fro
             buffer.reserve(BUFFER_BYTES / 4);
         }
     };
-    let inward = async move {
+    let copy_requests = async move {
         // Read to the end even if the gateway has closed: resetting the stream could lose the end of its response.
         while let Ok(Some(message)) = from_agent.message().await {
             let _ = requests.write_all(&message.data).await;
         }
         let _ = requests.shutdown().await;
     };
-    let mut served = std::pin::pin!(async { tokio::join!(route.serve(gateway_end), outward) });
-    let mut inward = std::pin::pin!(inward);
+    let mut served = std::pin::pin!(async { tokio::join!(route.serve(gateway_end), copy_responses) });
+    let mut copy_requests = std::pin::pin!(copy_requests);
     tokio::select! {
-        _ = &mut served => drop(timeout(LINGER, inward).await),
-        () = &mut inward => drop(timeout(LINGER, served).await),
+        _ = &mut served => drop(timeout(LINGER_TIMEOUT, copy_requests).await),
+        () = &mut copy_requests => drop(timeout(LINGER_TIMEOUT, served).await),
     }
 }

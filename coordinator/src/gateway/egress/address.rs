@@ -1,4 +1,4 @@
-//! Which addresses are on the public internet, after IANA's registries of special-purpose ranges.
+//! Classifies IP addresses as public, private or forbidden, following IANA's registries of special-purpose ranges.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -7,7 +7,7 @@ pub enum Scope {
     Public,
     /// Reachable only if the operator names the host.
     Private,
-    /// No host's address, or link-local, where clouds hand out their credentials. Never reachable.
+    /// Never reachable: addresses that name no host, and link-local ones, where clouds serve their credentials.
     Forbidden,
 }
 
@@ -38,7 +38,7 @@ fn scope_v6(address: Ipv6Addr) -> Scope {
     let embedded = |high: u16, low: u16| scope_v4(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)));
     match address.segments() {
         [0, 0, 0, 0, 0, 0, 0, 1] => Scope::Private,
-        // IPv4 in other clothes: mapped, NAT64 and 6to4.
+        // Addresses that embed an IPv4 address get its scope: IPv4-mapped, NAT64 and 6to4.
         [0, 0, 0, 0, 0, 0xffff, high, low] | [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
             embedded(high, low)
         }

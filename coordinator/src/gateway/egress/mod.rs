@@ -1,7 +1,7 @@
-//! The one door to hosts that a sandbox names.
+//! Opens connections to hosts that a sandbox chooses. The proxy and `web_fetch` both connect only through here.
 //!
-//! A name that is not listed is never looked up, since a look-up itself carries data out. A listed one is looked up
-//! once, all of its addresses are checked, and the connection goes to one of those.
+//! A name that the agent's settings do not allow is never looked up, since a DNS query can itself leak data. An allowed
+//! one is looked up once, all its addresses are checked, and one of those is dialled, which defeats DNS rebinding.
 
 mod address;
 mod policy;
@@ -34,16 +34,16 @@ use super::message::Rejection;
 use super::notice::{HostRefusal, Notices};
 use crate::support::Pipe;
 
-const WAIT_FOR_ADDRESSES: Duration = Duration::from_secs(10);
-const WAIT_FOR_CONNECTION: Duration = Duration::from_secs(15);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long one address has to itself before the next is tried beside it.
-const HEAD_START: Duration = Duration::from_millis(250);
-/// For one run. The system's resolver takes a thread for each, and cannot be cancelled.
-const LOOKUPS_AT_ONCE: usize = 4;
-const ADDRESSES_TRIED: u32 = 8;
-const HEAD_BYTES: usize = 128 * KIB;
+const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
+/// The most DNS lookups that one run may have at once. Each takes a thread, and cannot be cancelled.
+const MAX_LOOKUPS: usize = 4;
+const MAX_ADDRESSES_TRIED: u32 = 8;
+const MAX_HEADER_BYTES: usize = 128 * KIB;
 
-/// The resolver and the connector.
+/// DNS and TCP, as a trait so that tests can replace them.
 #[async_trait]
 pub trait Network: Send + Sync {
     async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>>;
@@ -74,10 +74,10 @@ pub struct Egress {
 
 impl Egress {
     pub fn new(policy: Policy, network: Arc<dyn Network>, notices: Arc<Notices>) -> Self {
-        Self { policy, network, notices, lookups: Arc::new(Semaphore::new(LOOKUPS_AT_ONCE)) }
+        Self { policy, network, notices, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
     }
 
-    /// A refusal is also reported to the run.
+    /// Connects to `destination` if the policy allows it. A refusal is also reported as an event of the run.
     pub async fn open(&self, destination: &Destination) -> Result<Box<dyn Pipe>, Rejection> {
         let Refusal { message, remedy } = match self.admit(destination).await {
             Ok(addresses) => return self.dial(&addresses, destination).await,
@@ -91,14 +91,14 @@ impl Egress {
         Err(rejection)
     }
 
-    /// The addresses that may be dialled, of which there is at least one.
+    /// Resolves `destination` and checks it against the policy. On success there is at least one address.
     async fn admit(&self, destination: &Destination) -> Result<Vec<IpAddr>, Refusal> {
         let addresses = match &destination.host {
             Host::Ipv4(address) => vec![IpAddr::V4(*address)],
             Host::Ipv6(address) => vec![IpAddr::V6(*address)],
             Host::Domain(name) => {
                 self.policy.check_name(destination)?;
-                timeout(WAIT_FOR_ADDRESSES, self.look_up(name)).await.ok().flatten().unwrap_or_default()
+                timeout(LOOKUP_TIMEOUT, self.look_up(name)).await.ok().flatten().unwrap_or_default()
             }
         };
         self.policy.check_addresses(destination, &addresses).map(|()| addresses)
@@ -115,16 +115,16 @@ impl Egress {
     }
 
     async fn dial(&self, addresses: &[IpAddr], destination: &Destination) -> Result<Box<dyn Pipe>, Rejection> {
-        let attempts = (0..ADDRESSES_TRIED).zip(addresses).map(|(place, address)| {
+        let attempts = (0..MAX_ADDRESSES_TRIED).zip(addresses).map(|(index, address)| {
             Box::pin(async move {
-                if place > 0 {
-                    tokio::time::sleep(HEAD_START * place).await;
+                if index > 0 {
+                    tokio::time::sleep(NEXT_ADDRESS_DELAY * index).await;
                 }
                 self.network.connect(SocketAddr::new(*address, destination.port)).await
             })
         });
         let attempts: Vec<_> = attempts.collect();
-        match timeout(WAIT_FOR_CONNECTION, select_ok(attempts)).await {
+        match timeout(CONNECT_TIMEOUT, select_ok(attempts)).await {
             Ok(Ok((pipe, _))) => Ok(pipe),
             Ok(Err(error)) => Err(unreachable(destination, &error)),
             Err(elapsed) => Err(unreachable(destination, &elapsed)),
@@ -142,7 +142,7 @@ where
     B: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
 {
     let broken = |error: hyper::Error| unreachable(destination, &error);
-    let handshake = http1::Builder::new().max_buf_size(HEAD_BYTES).handshake(TokioIo::new(connection));
+    let handshake = http1::Builder::new().max_buf_size(MAX_HEADER_BYTES).handshake(TokioIo::new(connection));
     let (mut sender, connection) = handshake.await.map_err(broken)?;
     let driver = AbortOnDropHandle::new(tokio::spawn(connection));
     let response = sender.send_request(request).await.map_err(broken)?;

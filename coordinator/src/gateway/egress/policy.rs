@@ -37,9 +37,9 @@ impl Destination {
         Ok(Self { host, port })
     }
 
-    /// As the `Host` header has it.
-    pub fn authority(&self, usual_port: u16) -> String {
-        if self.port == usual_port { self.host.to_string() } else { self.to_string() }
+    /// The value of a `Host` header, which leaves out the scheme's default port.
+    pub fn authority(&self, default_port: u16) -> String {
+        if self.port == default_port { self.host.to_string() } else { self.to_string() }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Fetches from the session's repository, and nothing else of git's.
+//! Lets a sandbox fetch from its session's repository. Every other git request, such as a push, is refused.
 
 mod error;
 mod refs;
@@ -15,11 +15,11 @@ use super::budget::Budget;
 use super::message;
 use super::message::{Rejection, Request, Response};
 
-const REQUEST_BYTES: usize = 10 * MIB;
+const MAX_REQUEST_BYTES: usize = 10 * MIB;
 const REQUEST_HEADERS: [&str; 5] = ["accept", "content-encoding", "content-type", "git-protocol", "user-agent"];
 const RESPONSE_HEADERS: [&str; 2] = ["content-encoding", "content-type"];
 
-/// No part of the request's path or query goes upstream.
+/// Forwards one of the two requests of a git fetch. The upstream URL is built here, never from the sandbox's path.
 pub async fn forward(remote: &Remote, request: Request, budget: &Budget) -> Result<Response, Rejection> {
     let (head, body) = request.into_parts();
     let headers = message::pass_on(&head.headers, |name, _| REQUEST_HEADERS.contains(&name));
@@ -28,7 +28,7 @@ pub async fn forward(remote: &Remote, request: Request, budget: &Budget) -> Resu
     let answer = match (&head.method, path, head.uri.query()) {
         (&Method::GET, "info/refs", Some("service=git-upload-pack")) => remote.advertise(headers).await,
         (&Method::POST, "git-upload-pack", None) => {
-            remote.upload_pack(headers, budget.read(body, REQUEST_BYTES).await?).await
+            remote.upload_pack(headers, budget.read(body, MAX_REQUEST_BYTES).await?).await
         }
         _ => {
             let message = "the sandbox can fetch from the session's repository, but cannot push or do anything else";
@@ -40,7 +40,7 @@ pub async fn forward(remote: &Remote, request: Request, budget: &Budget) -> Resu
     Ok(message::streamed(StatusCode::OK, headers, reqwest::Body::from(answer)))
 }
 
-/// Never 401, at which git would ask for a password.
+/// The HTTP answer for a repository error. It is never 401, which would make git ask for a password.
 pub fn rejection(error: &RemoteError) -> Rejection {
     let status = if error.is_transient() { StatusCode::BAD_GATEWAY } else { StatusCode::FORBIDDEN };
     Rejection::new(status, Failure::from(error.clone()).to_string())

@@ -1,4 +1,4 @@
-//! The little of git's wire protocol that finding a branch's commit needs. See gitprotocol-http(5).
+//! The part of git's wire protocol that is needed to find a branch's commit. See gitprotocol-http(5).
 
 use std::io;
 
@@ -6,17 +6,17 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::model::repository::is_object_id;
 
-const BRANCHES: &str = "refs/heads/";
-const EXAMPLES: usize = 10;
+const BRANCH_PREFIX: &str = "refs/heads/";
+const MAX_OTHER_BRANCHES: usize = 10;
 
 pub enum Search {
-    /// The branch is empty only if the remote's `HEAD` is on none.
+    /// `branch` is empty only if the remote's `HEAD` is detached.
     Found { branch: String, commit: String },
-    /// With the first few branches that do exist.
+    /// `others` has the first few branches that do exist, for the error message.
     Missing { others: Vec<String> },
 }
 
-/// Reads an advertisement as far as the branch, or the default one if `wanted` is empty, keeping none of the rest.
+/// Searches a server's list of refs for the branch `wanted`, or for the default branch if that is empty.
 pub async fn find_branch(advertisement: &mut (impl AsyncRead + Unpin), wanted: &str) -> io::Result<Search> {
     if read_packet(advertisement).await?.as_deref() != Some("# service=git-upload-pack") {
         return Err(io::ErrorKind::InvalidData.into());
@@ -28,15 +28,18 @@ pub async fn find_branch(advertisement: &mut (impl AsyncRead + Unpin), wanted: &
         let Some((commit, name)) = reference.split_once(' ').filter(|(id, _)| is_object_id(id)) else { continue };
         let found = |branch: &str| Ok(Search::Found { branch: branch.to_owned(), commit: commit.to_ascii_lowercase() });
         if name == "HEAD" && wanted.is_empty() {
-            match capabilities.split(' ').find_map(|word| word.strip_prefix("symref=HEAD:")?.strip_prefix(BRANCHES)) {
+            match capabilities
+                .split(' ')
+                .find_map(|word| word.strip_prefix("symref=HEAD:")?.strip_prefix(BRANCH_PREFIX))
+            {
                 Some(branch) => return found(branch),
                 None => head = Some(commit.to_owned()),
             }
-        } else if let Some(branch) = name.strip_prefix(BRANCHES) {
+        } else if let Some(branch) = name.strip_prefix(BRANCH_PREFIX) {
             if branch == wanted || head.as_deref() == Some(commit) {
                 return found(branch);
             }
-            if others.len() < EXAMPLES {
+            if others.len() < MAX_OTHER_BRANCHES {
                 others.push(format!("{:.100}", branch.escape_debug().to_string()));
             }
         }
@@ -44,7 +47,8 @@ pub async fn find_branch(advertisement: &mut (impl AsyncRead + Unpin), wanted: &
     Ok(head.map_or(Search::Missing { others }, |commit| Search::Found { branch: String::new(), commit }))
 }
 
-/// A fetch, in version 2 of the protocol, of a commit that it claims to have: the answer is an empty pack or an error.
+/// A protocol v2 request that tests whether a commit exists. It both wants the commit and says that it has it, so the
+/// answer is an empty pack or an error.
 pub fn empty_fetch(commit: &str) -> String {
     let packet = |line: &str| format!("{:04x}{line}\n", line.len() + 5);
     let format = if commit.len() == 64 { packet("object-format=sha256") } else { String::new() };
@@ -56,7 +60,7 @@ pub async fn is_refusal(answer: &mut (impl AsyncRead + Unpin)) -> bool {
     matches!(read_packet(answer).await, Ok(Some(line)) if line.starts_with("ERR "))
 }
 
-/// `None` for a flush packet.
+/// Reads one pkt-line. Returns `None` for a flush packet.
 async fn read_packet(input: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<String>> {
     let (mut digits, mut length) = ([0; 4], [0; 2]);
     input.read_exact(&mut digits).await?;
@@ -76,7 +80,10 @@ mod properties {
     proptest! {
         #[test]
         fn any_advertisement_yields_a_real_commit_or_none(
-            lines in prop::collection::vec("([0-9a-f]{40}|\\PC{0,4}) (HEAD|refs/heads/[ab]|\\PC{0,4})(\0symref=HEAD:refs/heads/a)?", 0..20),
+            lines in prop::collection::vec(
+                "([0-9a-f]{40}|\\PC{0,4}) (HEAD|refs/heads/[ab]|\\PC{0,4})(\0symref=HEAD:refs/heads/a)?",
+                0..20,
+            ),
             tail: Vec<u8>,
             wanted in "[ab]?",
         ) {

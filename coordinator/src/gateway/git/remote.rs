@@ -1,4 +1,4 @@
-//! One repository on its server. The two requests that a fetch consists of are the only ones that get the token.
+//! An HTTP client for one git repository. It sends the token only with the two requests that make up a fetch.
 
 use std::error::Error;
 use std::io;
@@ -28,7 +28,7 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Remote {
     client: Client,
     location: RepositoryUrl,
-    /// The one that the server is known to answer to.
+    /// The form of `location`, with or without `.git`, that the server has answered to.
     spelling: OnceLock<RepositoryUrl>,
     token_env: String,
     token: Option<Secret>,
@@ -43,21 +43,25 @@ impl Remote {
         secrets: &Secrets,
     ) -> Result<Self, RemoteError> {
         let location =
-            RepositoryUrl::parse(url).map_err(|refusal| RemoteErrorKind::Invalid.because(refusal.message))?;
-        policy.permit(&location).map_err(|refusal| RemoteErrorKind::NotAllowed.because(refusal.message))?;
+            RepositoryUrl::parse(url).map_err(|failure| RemoteErrorKind::Invalid.because(failure.message))?;
+        policy.permit(&location).map_err(|failure| RemoteErrorKind::NotAllowed.because(failure.message))?;
         let token_env = policy.token_env.clone().unwrap_or_else(|| DEFAULT_TOKEN_ENV.to_owned());
         let (client, token) = (clients.choose(location.is_loopback()), secrets.get(&token_env));
         Ok(Self { client, location, spelling: OnceLock::new(), token, token_env })
     }
 
     pub async fn advertise(&self, headers: HeaderMap) -> Result<Response, RemoteError> {
-        self.ask(|url| self.client.get(format!("{url}/info/refs?service=git-upload-pack")).headers(headers.clone()))
-            .await
+        self.send_to_either_url(|url| {
+            self.client.get(format!("{url}/info/refs?service=git-upload-pack")).headers(headers.clone())
+        })
+        .await
     }
 
     pub async fn upload_pack(&self, headers: HeaderMap, body: Bytes) -> Result<Response, RemoteError> {
-        self.ask(|url| self.client.post(format!("{url}/git-upload-pack")).headers(headers.clone()).body(body.clone()))
-            .await
+        self.send_to_either_url(|url| {
+            self.client.post(format!("{url}/git-upload-pack")).headers(headers.clone()).body(body.clone())
+        })
+        .await
     }
 
     /// Fills in the branch and the commit. The result has the spelling of the URL that the server answers to.
@@ -79,7 +83,7 @@ impl Remote {
         match search {
             Search::Found { branch, commit } if wanted.commit.is_empty() => {
                 let branch =
-                    parse_branch(&branch).map_err(|refusal| RemoteErrorKind::Invalid.because(refusal.message))?;
+                    parse_branch(&branch).map_err(|failure| RemoteErrorKind::Invalid.because(failure.message))?;
                 Ok(Revision { url, branch: branch.unwrap_or_default(), commit })
             }
             Search::Missing { others } if wanted.commit.is_empty() || !wanted.branch.is_empty() => {
@@ -89,7 +93,8 @@ impl Remote {
         }
     }
 
-    /// A server that is too old to understand the question passes here, and the checkout finds out.
+    /// Checks that the commit exists. A server without protocol v2 passes, and a missing commit then fails the
+    /// checkout.
     async fn find_commit(&self, commit: &str) -> Result<(), RemoteError> {
         let headers = HeaderMap::from_iter([
             (CONTENT_TYPE, HeaderValue::from_static("application/x-git-upload-pack-request")),
@@ -104,7 +109,10 @@ impl Remote {
     }
 
     /// Tries the URL with and without `.git`, until the server has answered to one of them.
-    async fn ask(&self, request: impl Fn(&RepositoryUrl) -> RequestBuilder) -> Result<Response, RemoteError> {
+    async fn send_to_either_url(
+        &self,
+        request: impl Fn(&RepositoryUrl) -> RequestBuilder,
+    ) -> Result<Response, RemoteError> {
         if let Some(spelling) = self.spelling.get() {
             return self.send(request(spelling)).await;
         }
@@ -120,7 +128,7 @@ impl Remote {
         Ok(response)
     }
 
-    /// Nothing of a refusal is passed on but its status, since a server may quote what it was sent.
+    /// Sends a request with the token. An error's body is never passed on, since it could quote the token.
     async fn send(&self, mut request: RequestBuilder) -> Result<Response, RemoteError> {
         if let Some(authorization) = self.token.as_ref().and_then(|token| token.header(basic_authorization)) {
             request = request.header(AUTHORIZATION, authorization);
@@ -173,7 +181,7 @@ impl Remote {
     }
 }
 
-/// Most servers ignore the user's name. For the others, the variable can hold `user:token`.
+/// The `Authorization` value for a token. Most servers ignore the user name. For others, `token` can be `user:token`.
 fn basic_authorization(token: &str) -> String {
     let user = if token.contains(':') { "" } else { "x-access-token:" };
     format!("Basic {}", BASE64_STANDARD.encode(format!("{user}{token}")))

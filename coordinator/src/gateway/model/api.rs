@@ -1,4 +1,4 @@
-//! What differs between the model makers: paths, and how a credential is presented.
+//! What differs between Anthropic's and OpenAI's APIs: the paths, and how a credential is sent.
 
 use std::time::Duration;
 
@@ -18,11 +18,11 @@ const BETAS: HeaderName = HeaderName::from_static("anthropic-beta");
 const OAUTH_BETA: &str = "oauth-2025-04-20";
 
 pub struct Api {
-    /// Its table in the configuration.
+    /// The name of its table in the configuration, for error messages.
     pub table: &'static str,
-    /// Stands for `base_url` in the sandbox.
+    /// The path prefix that the sandbox uses in place of `base_url`.
     pub prefix: &'static str,
-    /// The inference paths. The key's other powers, over files, batches or the account, stay out of reach.
+    /// The only paths that are forwarded, so that a sandbox cannot use the key for files, batches or the account.
     pub paths: [&'static str; 2],
     pub base_url: Url,
     pub retry_for: Duration,
@@ -66,7 +66,7 @@ impl Api {
         })
     }
 
-    /// A query in `base_url`, such as an API version, is kept.
+    /// The upstream URL for a request. A query in `base_url`, such as an API version, is kept.
     pub fn url(&self, path: &str, query: Option<&str>) -> Url {
         let mut url = self.base_url.clone();
         url.set_path(&format!("{}{path}", self.base_url.path().trim_end_matches('/')));
@@ -82,7 +82,7 @@ impl Api {
 }
 
 impl Credential {
-    /// From the first of the variables that is set.
+    /// Reads the credential from the first of these environment variables that is set.
     fn find(sources: &[(&str, Scheme)], secrets: &Secrets) -> Result<Self, Failure> {
         let found = sources.iter().find_map(|(variable, scheme)| Some((secrets.get(variable)?, *scheme)));
         let (secret, scheme) = found.ok_or_else(|| {

@@ -1,4 +1,4 @@
-//! Carries a harness's inference requests to its model, with the real credential, and waits out the model's bad spells.
+//! Forwards a harness's inference requests to its model, adding the credential and retrying transient errors.
 
 mod api;
 
@@ -31,11 +31,12 @@ use crate::support::backoff::Backoff;
 use crate::support::secret::Secrets;
 use crate::support::units::Span;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(20);
-const ERROR_BYTES: usize = 64 * KIB;
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(20);
+const MAX_ERROR_BYTES: usize = 64 * KIB;
 
-/// The sandbox has no say in who is calling, who pays or what is called. Answers come plain, so that errors can be read.
+/// Request headers that are not forwarded, so that a sandbox cannot choose the credential, the billed account or the
+/// endpoint. Without `accept-encoding`, responses are uncompressed and errors can be read and redacted.
 const DROPPED_HEADERS: [&str; 13] = [
     "accept-encoding",
     "api-key",
@@ -58,14 +59,14 @@ pub struct Model {
     notices: Arc<Notices>,
 }
 
-/// Why one attempt gave nothing for the harness.
+/// Why an attempt produced no response to pass to the harness.
 enum AttemptError {
     Transient { cause: String, retry_after: Option<Duration> },
     Permanent(Failure),
 }
 
 impl Model {
-    /// `None` for an agent that needs no model from the gateway.
+    /// The model API that an agent's harness uses, or `None` if it needs none from the gateway.
     pub fn for_agent(
         access: &AccessPolicy,
         models: &Models,
@@ -96,7 +97,7 @@ impl Model {
         let request = || self.client.post(url.clone()).headers(headers.clone()).body(Bytes::clone(&body));
 
         if path == COUNT_TOKENS {
-            // A turn goes on without a count, and not every compatible server can give one.
+            // No retries, and no failing the run: a turn can do without a count, and some servers cannot give one.
             let uncounted = |_| Rejection::new(StatusCode::BAD_GATEWAY, "the model's server did not count the tokens");
             return self.attempt(request()).await.map_err(uncounted);
         }
@@ -112,7 +113,7 @@ impl Model {
     }
 
     async fn send_with_retries(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, Failure> {
-        let (mut deadline, mut backoff) = (None, Backoff::new(FIRST_PAUSE, LONGEST_PAUSE));
+        let (mut deadline, mut backoff) = (None, Backoff::new(FIRST_RETRY_DELAY, LONGEST_RETRY_DELAY));
         loop {
             let (cause, retry_after) = match self.attempt(request()).await {
                 Ok(response) => return Ok(response),
@@ -146,9 +147,9 @@ impl Model {
         if status.is_success() {
             return Ok(message::streamed(status, headers, body));
         }
-        let text = match message::read_start(body, ERROR_BYTES).await {
+        let text = match message::read_start(body, MAX_ERROR_BYTES).await {
             Ok((bytes, false)) => secret.redact(&String::from_utf8_lossy(&bytes)),
-            // Text that is cut could end in part of the key.
+            // A truncated body is dropped, since it could end in a part of the key that redaction would miss.
             _ => String::new(),
         };
         match self.classify(status, &headers, &text) {
@@ -157,23 +158,25 @@ impl Model {
         }
     }
 
-    /// `None` for an error that is the harness's to handle, such as a conversation that has grown too long.
+    /// Decides whether an error response is retried or fails the run. `None` passes it to the harness, which handles
+    /// errors such as a conversation that has grown too long.
     fn classify(&self, status: StatusCode, headers: &HeaderMap, text: &str) -> Option<AttemptError> {
-        let error = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
-        let detail = error["error"]["message"].as_str().map(|message| format!(" ({message:.300})"));
+        let body = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
+        let detail = body["error"]["message"].as_str().map(|message| format!(" ({message:.300})"));
         let (code, origin) = (status.as_u16(), self.api.origin());
         let cause = format!("answered {code}{}", detail.unwrap_or_default());
         let variable = &self.api.credential.secret.variable;
         let rejected = |cause: &str| {
             Reason::ModelKeyRejected.because(format!(
-                "{origin} rejected the key: it {cause}; set {variable} to a valid one in the server's environment, and restart the server"
+                "{origin} rejected the key: it {cause}; set {variable} to a valid one in the server's environment, \
+                 and restart the server"
             ))
         };
         Some(AttemptError::Permanent(match code {
-            // Its message often quotes part of the key.
+            // A 401's message often quotes part of the key, so it is left out.
             401 => rejected("answered 401"),
             403 => rejected(&cause),
-            429 if error["error"]["code"] == "insufficient_quota" => Reason::ModelUnavailable
+            429 if body["error"]["code"] == "insufficient_quota" => Reason::ModelUnavailable
                 .because(format!("{origin} {cause}; add credit to the account that {variable} belongs to")),
             408 | 429 | 500.. => return Some(AttemptError::Transient { cause, retry_after: retry_after(headers) }),
             300..=399 => Reason::ModelError.because(format!(
@@ -195,7 +198,7 @@ impl Model {
     }
 }
 
-/// The header holds either seconds or a date.
+/// Parses `Retry-After`, which holds either seconds or a date.
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
     match text.parse() {

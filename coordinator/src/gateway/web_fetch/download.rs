@@ -1,4 +1,4 @@
-//! Downloads one page. Each redirect goes through the same door as the first request.
+//! Downloads one page. Each redirect is checked against the agent's allowed hosts, like the first request.
 
 use std::time::Duration;
 
@@ -19,18 +19,18 @@ use crate::gateway::message::Rejection;
 use crate::gateway::{egress, message};
 use crate::support::Pipe;
 
-pub const DOWNLOAD_BYTES: usize = 2 * MIB;
+pub const MAX_DOWNLOAD_BYTES: usize = 2 * MIB;
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(15);
-const REDIRECTS: usize = 5;
-const LONGEST_URL: usize = 8192;
-/// HTML must name its encoding this early.
+const MAX_REDIRECTS: usize = 5;
+const MAX_URL_BYTES: usize = 8192;
+/// An HTML page must declare its encoding within this many bytes.
 const PROLOGUE_BYTES: usize = KIB;
 
 pub struct Page {
     /// After any redirects.
     pub url: Url,
     pub status: StatusCode,
-    pub is_cut: bool,
+    pub is_truncated: bool,
     headers: HeaderMap,
     body: Vec<u8>,
 }
@@ -38,15 +38,15 @@ pub struct Page {
 pub async fn get(url: &str, egress: &Egress, tls: &TlsConnector) -> Result<Page, String> {
     let following = async {
         let mut url = Url::parse(url.trim());
-        for _ in 0..=REDIRECTS {
-            let checked = check(url.map_err(|error| format!("that is not a whole URL: {error}"))?)?;
+        for _ in 0..=MAX_REDIRECTS {
+            let checked = check(url.map_err(|error| format!("that is not a valid absolute URL: {error}"))?)?;
             let page = get_once(checked, egress, tls).await.map_err(|rejection| rejection.message)?;
             match page.header(LOCATION) {
                 Some(next) if page.status.is_redirection() => url = page.url.join(next),
                 _ => return Ok(page),
             }
         }
-        Err(format!("the page redirects more than {REDIRECTS} times"))
+        Err(format!("the page redirects more than {MAX_REDIRECTS} times"))
     };
     let outcome = tokio::time::timeout(DOWNLOAD_TIMEOUT, following).await;
     outcome.unwrap_or_else(|_| Err(format!("the page did not arrive within {} seconds", DOWNLOAD_TIMEOUT.as_secs())))
@@ -57,7 +57,7 @@ fn check(url: Url) -> Result<Url, &'static str> {
         Err("only http:// and https:// URLs can be fetched")
     } else if !url.username().is_empty() || url.password().is_some() {
         Err("a URL with credentials in it cannot be fetched")
-    } else if url.as_str().len() > LONGEST_URL {
+    } else if url.as_str().len() > MAX_URL_BYTES {
         Err("the URL is too long")
     } else {
         Ok(url)
@@ -79,9 +79,9 @@ async fn get_once(url: Url, egress: &Egress, tls: &TlsConnector) -> Result<Page,
         connection = encrypt(connection, &destination, tls).await?;
     }
     let (head, body) = egress::exchange(connection, &destination, request).await?.into_parts();
-    let read = message::read_start(body, DOWNLOAD_BYTES).await;
-    let (body, is_cut) = read.map_err(|error| egress::unreachable(&destination, &error))?;
-    Ok(Page { url, status: head.status, is_cut, headers: head.headers, body })
+    let read = message::read_start(body, MAX_DOWNLOAD_BYTES).await;
+    let (body, is_truncated) = read.map_err(|error| egress::unreachable(&destination, &error))?;
+    Ok(Page { url, status: head.status, is_truncated, headers: head.headers, body })
 }
 
 async fn encrypt(plain: Box<dyn Pipe>, to: &Destination, tls: &TlsConnector) -> Result<Box<dyn Pipe>, Rejection> {
@@ -94,7 +94,7 @@ async fn encrypt(plain: Box<dyn Pipe>, to: &Destination, tls: &TlsConnector) -> 
 }
 
 impl Page {
-    /// May block for seconds.
+    /// Decodes the page, and converts HTML to text. It may block for seconds, and gives up if `abandoned` is cancelled.
     pub fn text(&self, abandoned: &CancellationToken) -> Result<String, String> {
         let content_type = self.header(CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
         let (kind, parameters) = content_type.split_once(';').unwrap_or((&content_type, ""));
@@ -106,7 +106,7 @@ impl Page {
         }
         let may_be_html = kind.contains("html") || kind.is_empty();
         let encoding = charset(parameters).or_else(|| may_be_html.then(|| self.meta_charset())?);
-        // A byte-order mark overrules both.
+        // A byte-order mark overrides both the header and the `<meta>` tag.
         let (text, _, _) = encoding.unwrap_or(UTF_8).decode(&self.body);
         if text.contains('\0') {
             return Err(refusal());

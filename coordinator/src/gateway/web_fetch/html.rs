@@ -11,10 +11,11 @@ use html5ever::tokenizer::{BufferQueue, Tag, TagKind, Token, TokenSink, TokenSin
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-/// One tag with very many attributes takes quadratic time.
-const TIME_LIMIT: Duration = Duration::from_secs(10);
-/// Short links grow when they are made absolute.
-const TEXT_BYTES: usize = 8 * MIB;
+/// Bounds a conversion, since the tokenizer takes quadratic time on a tag with very many attributes.
+const CONVERSION_TIMEOUT: Duration = Duration::from_secs(10);
+/// Bounds the output, which can outgrow the page because relative links are made absolute.
+const MAX_TEXT_BYTES: usize = 8 * MIB;
+/// How much input is tokenized between checks of the limits.
 const STEP_BYTES: usize = KIB;
 
 struct Sink<'a>(RefCell<Writer<'a>>);
@@ -33,14 +34,14 @@ pub fn to_text(mut html: &str, base: &Url, abandoned: &CancellationToken) -> Res
     let tokenizer = Tokenizer::new(Sink(RefCell::new(writer)), TokenizerOpts::default());
     let (input, started) = (BufferQueue::default(), Instant::now());
     while !html.is_empty() {
-        let is_too_long = tokenizer.sink.0.borrow().text.len() > TEXT_BYTES;
-        if is_too_long || started.elapsed() > TIME_LIMIT || abandoned.is_cancelled() {
-            return Err("the page is too intricate to turn into text".to_owned());
+        let is_too_long = tokenizer.sink.0.borrow().text.len() > MAX_TEXT_BYTES;
+        if is_too_long || started.elapsed() > CONVERSION_TIMEOUT || abandoned.is_cancelled() {
+            return Err("the page is too large or complex to turn into text; download it with curl instead".to_owned());
         }
         let step;
         (step, html) = html.split_at(html.floor_char_boundary(STEP_BYTES));
         input.push_back(step.into());
-        // It stops early only to run a script or to change encoding, and the sink asks for neither.
+        // `feed` stops early only to run a script or to change encoding, and the sink asks for neither.
         let _ = tokenizer.feed(&input);
     }
     tokenizer.end();
@@ -127,7 +128,7 @@ impl Writer<'_> {
         }
     }
 
-    /// Ends the line, or the paragraph, at the edge of an element that stands by itself.
+    /// Ends the line or the paragraph at the start or end of a block element.
     fn break_line(&mut self, element: &str) {
         let ending = match element {
             "title" | "h1" | "h2" | "h3" | "h4" | "h5" | "h6" | "p" | "pre" | "blockquote" | "table" | "hr" => "\n\n",
@@ -154,7 +155,8 @@ mod properties {
     proptest! {
         #[test]
         fn any_markup_becomes_text_and_keeps_the_words_before_it(
-            html in "(</?(a|p|li|td|pre|h1|svg|script|style|img)( href=['/#x]{0,3}| alt=y)?/?>|<!--|-->|&[a-z#0-9]{1,5};?|\\PC|\\s){0,40}",
+            html in "(</?(a|p|li|td|pre|h1|svg|script|style|img)( href=['/#x]{0,3}| alt=y)?/?>|\
+                     <!--|-->|&[a-z#0-9]{1,5};?|\\PC|\\s){0,40}",
         ) {
             let base = Url::parse("https://example.org/").unwrap();
             let text = to_text(&format!("first {html}"), &base, &CancellationToken::new()).unwrap();

@@ -22,7 +22,7 @@ use tokio::sync::Semaphore;
 use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
 
-use self::download::{DOWNLOAD_BYTES, Page};
+use self::download::{MAX_DOWNLOAD_BYTES, Page};
 use super::budget::Budget;
 use super::egress::Egress;
 use super::message;
@@ -30,11 +30,11 @@ use super::message::{Rejection, Request, Response};
 use crate::support::compute::WEB_PAGES;
 
 const TOOL: &str = "web_fetch";
-const REQUEST_BYTES: usize = 64 * KIB;
-/// Less than either harness takes from a tool without cutting it.
-const ANSWER_CHARACTERS: usize = 30_000;
-/// For one run.
-const PARALLEL_FETCHES: usize = 4;
+const MAX_REQUEST_BYTES: usize = 64 * KIB;
+/// The most text that one call returns. It is below the size at which either harness truncates a tool's result.
+const MAX_ANSWER_CHARACTERS: usize = 30_000;
+/// The most fetches that one run may have at once.
+const MAX_PARALLEL_FETCHES: usize = 4;
 
 pub struct WebFetch(StreamableHttpService<Fetcher, NeverSessionManager>);
 
@@ -53,8 +53,8 @@ struct Arguments {
 
 impl WebFetch {
     pub fn new(egress: Arc<Egress>, tls: Arc<ClientConfig>) -> Self {
-        let fetcher = Fetcher { egress, tls: tls.into(), slots: Semaphore::new(PARALLEL_FETCHES).into() };
-        // The check of the `Host` header guards against browsers, and only the sandbox can reach this server.
+        let fetcher = Fetcher { egress, tls: tls.into(), slots: Semaphore::new(MAX_PARALLEL_FETCHES).into() };
+        // The library's `Host` check guards against browsers. It is off, since only the sandbox can reach this server.
         let config = StreamableHttpServerConfig::default()
             .with_legacy_session_mode(false)
             .with_json_response(true)
@@ -64,7 +64,7 @@ impl WebFetch {
 
     pub async fn serve(&self, request: Request, budget: &Budget) -> Result<Response, Rejection> {
         let (head, body) = request.into_parts();
-        let body = Full::new(budget.read(body, REQUEST_BYTES).await?);
+        let body = Full::new(budget.read(body, MAX_REQUEST_BYTES).await?);
         let (head, body) = self.0.handle(http::Request::from_parts(head, body)).await.into_parts();
         Ok(message::streamed(head.status, head.headers, body))
     }
@@ -103,13 +103,13 @@ impl ServerHandler for Fetcher {
 }
 
 impl Fetcher {
-    /// Either outcome is text for the model.
+    /// Fetches a page. Both the result and the error are text for the model to read.
     async fn fetch(&self, arguments: JsonObject) -> Result<String, String> {
         let Arguments { url, offset } = serde_json::from_value(arguments.into()).map_err(|error| error.to_string())?;
         let _slot = self.slots.acquire().await;
         let page = download::get(&url, &self.egress, &self.tls).await?;
-        let presenting = WEB_PAGES.run(move |abandoned| present(&page, offset.unwrap_or_default(), abandoned));
-        presenting.await.map_err(|error| error.to_string())?
+        let formatting = WEB_PAGES.run(move |abandoned| format_answer(&page, offset.unwrap_or_default(), abandoned));
+        formatting.await.map_err(|error| error.to_string())?
     }
 }
 
@@ -128,13 +128,13 @@ fn tool() -> Tool {
         .with_annotations(ToolAnnotations::new().read_only(true).open_world(true))
 }
 
-fn present(page: &Page, offset: usize, abandoned: &CancellationToken) -> Result<String, String> {
+fn format_answer(page: &Page, offset: usize, abandoned: &CancellationToken) -> Result<String, String> {
     let text = page.text(abandoned)?;
     let mut rest = text.chars().skip(offset);
-    let part: String = rest.by_ref().take(ANSWER_CHARACTERS).collect();
+    let part: String = rest.by_ref().take(MAX_ANSWER_CHARACTERS).collect();
     let note = match rest.next() {
-        Some(_) => format!("\n\n[There is more. Call again with offset {}.]", offset + ANSWER_CHARACTERS),
-        None if page.is_cut => format!("\n\n[Only the first {} KiB were downloaded.]", DOWNLOAD_BYTES / KIB),
+        Some(_) => format!("\n\n[There is more. Call again with offset {}.]", offset + MAX_ANSWER_CHARACTERS),
+        None if page.is_truncated => format!("\n\n[Only the first {} KiB were downloaded.]", MAX_DOWNLOAD_BYTES / KIB),
         None => String::new(),
     };
     let answer = format!("{} ({})\n\n{part}{note}", page.url, page.status);

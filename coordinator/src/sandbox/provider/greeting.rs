@@ -1,4 +1,4 @@
-//! The coordinator's side of what crosses a new pipe before TLS. It is the same for every provider.
+//! The coordinator's side of the plaintext handshake that precedes TLS on a new pipe, for every provider.
 
 use std::io;
 use std::time::Duration;
@@ -15,27 +15,27 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Claims the supervisor at the other end, and leaves the pipe ready for TLS.
 pub async fn claim(pipe: &mut impl Pipe, claim: &Claim) -> Result<ClaimReply, SandboxError> {
-    check_version(in_time(Greeting::receive(pipe)).await?.version.into())?;
-    let reply = in_time(async {
+    check_version(run_step(Greeting::receive(pipe)).await?.version.into())?;
+    let reply = run_step(async {
         Purpose::Claim.send(pipe).await?;
         handshake::send_message(pipe, claim).await?;
         handshake::receive_message(pipe).await
     });
     let reply = check_reply(reply.await?)?;
-    in_time(Purpose::Tls.send(pipe)).await?;
+    run_step(Purpose::Tls.send(pipe)).await?;
     Ok(reply)
 }
 
-/// Readies a pipe to a supervisor that was claimed earlier for TLS.
+/// Greets a supervisor that was claimed earlier, and leaves the pipe ready for TLS.
 pub async fn rejoin(pipe: &mut impl Pipe) -> Result<(), SandboxError> {
-    // Its image is known to work, so anything but a greeting comes from the provider, and may pass.
+    // The claim proved that the image works, so a bad greeting is the provider's noise and counts as transient.
     let garbled = |error: io::Error| io::Error::other(error.to_string());
-    let greeting = in_time(async { Greeting::receive(pipe).await.map_err(garbled) }).await?;
+    let greeting = run_step(async { Greeting::receive(pipe).await.map_err(garbled) }).await?;
     check_version(greeting.version.into())?;
     if !greeting.claimed {
         return Err(SandboxErrorKind::Lost.because("the sandbox was replaced by an empty one"));
     }
-    in_time(Purpose::Tls.send(pipe)).await
+    run_step(Purpose::Tls.send(pipe)).await
 }
 
 /// Passes on the reply to a claim only if it is an acceptance, in a version that this coordinator speaks.
@@ -56,14 +56,14 @@ fn check_version(version: u32) -> Result<(), SandboxError> {
     )))
 }
 
-/// The failure for an image in which no supervisor answers.
+/// The error for an image in which no supervisor answers.
 pub fn no_supervisor(evidence: impl std::fmt::Display) -> SandboxError {
     SandboxErrorKind::ImageIncompatible.because(format!(
         "the image has no working cairn-supervisor ({evidence}); add one with `cairn image build --base IMAGE`"
     ))
 }
 
-async fn in_time<T>(step: impl Future<Output = io::Result<T>>) -> Result<T, SandboxError> {
+async fn run_step<T>(step: impl Future<Output = io::Result<T>>) -> Result<T, SandboxError> {
     let outcome =
         tokio::time::timeout(STEP_TIMEOUT, step).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
     outcome.map_err(|error| match error.kind() {

@@ -18,6 +18,7 @@ use crate::support::Pipe;
 pub struct Blueprint {
     /// Differs whenever a sandbox would: another image, other limits, another network.
     pub fingerprint: String,
+    /// What the provider starts the sandbox from: a Docker image's id, or an AgentCore runtime.
     pub locator: String,
     /// How long after its creation the provider ends a sandbox by itself.
     pub lifetime: Option<Duration>,
@@ -25,7 +26,7 @@ pub struct Blueprint {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
-    /// Also the answer of a provider that cannot look without side effects.
+    /// The sandbox is running, or the provider cannot check without side effects.
     Running,
     Paused,
     Gone {
@@ -33,10 +34,10 @@ pub enum Condition {
     },
 }
 
-/// Every call is bounded in time. An error's kind says whether trying again may help, or the sandbox is lost.
+/// A platform that runs sandboxes. Every call has a timeout, and an error's kind says whether a retry may help.
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// Equal for replicas that reach the same sandboxes.
+    /// Names where this provider's sandboxes can be reached from. Replicas with the same place reach the same ones.
     async fn place(&self) -> Result<String, SandboxError>;
 
     /// The memory of the host that warm sandboxes share, if they share one.
@@ -73,7 +74,7 @@ pub trait Provider: Send + Sync {
     async fn list(&self) -> Result<Vec<Address>, SandboxError>;
 }
 
-/// For settings that were given to the wrong provider.
+/// The error for settings that were given to the wrong provider.
 fn foreign_settings() -> SandboxError {
     SandboxError::internal("a provider was given another provider's settings")
 }

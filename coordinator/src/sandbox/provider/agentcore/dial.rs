@@ -33,7 +33,8 @@ const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
 /// Credentials are fetched again this long before they expire.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(300);
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
-const SILENCE_MILLIS: u32 = 40_000;
+/// How long sent data or keepalive probes may go unacknowledged before the connection is dropped.
+const TCP_USER_TIMEOUT_MILLIS: u32 = 40_000;
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
@@ -59,12 +60,12 @@ impl Dialer {
         Ok(Self { endpoint, tls, provider, credentials: Mutex::default() })
     }
 
-    /// Boots a microVM if the session has none.
+    /// Opens a pipe to a runtime session. As a side effect, AgentCore boots a microVM if the session has none.
     pub async fn open(&self, runtime: &AgentCoreRuntime, session: &str) -> Result<Box<dyn Pipe>, AttemptError> {
         let prepared = async { Ok((self.signed_request(runtime, session).await?, self.connect().await?)) };
         let (request, stream) = prepared.await.map_err(|error: AnyError| AttemptError::unanswered(&*error))?;
         let (socket, _) =
-            client_async_with_config(request, stream, Some(websocket::config())).await.map_err(refusal)?;
+            client_async_with_config(request, stream, Some(websocket::config())).await.map_err(handshake_error)?;
         let (pipe, carry) = websocket::pipe(socket);
         let session = session.to_owned();
         tokio::spawn(async move {
@@ -95,13 +96,13 @@ impl Dialer {
         Ok(request)
     }
 
-    /// The SDK's cache serves only the SDK's calls, and a provider may ask STS every time.
+    /// AWS credentials, cached here: the SDK's cache serves only its own calls, and each fetch may be a call to STS.
     async fn credentials(&self) -> Result<Credentials, AnyError> {
-        let mut kept = self.credentials.lock().await;
-        let is_fresh = |kept: &Credentials| kept.expiry().is_none_or(|end| SystemTime::now() + EXPIRY_MARGIN < end);
-        match kept.clone().filter(is_fresh) {
+        let mut cached = self.credentials.lock().await;
+        let is_fresh = |cached: &Credentials| cached.expiry().is_none_or(|end| SystemTime::now() + EXPIRY_MARGIN < end);
+        match cached.clone().filter(is_fresh) {
             Some(credentials) => Ok(credentials),
-            None => Ok(kept.insert(self.provider.provide_credentials().await?).clone()),
+            None => Ok(cached.insert(self.provider.provide_credentials().await?).clone()),
         }
     }
 
@@ -110,7 +111,7 @@ impl Dialer {
         let port = self.endpoint.port_or_known_default().unwrap_or_default();
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
         stream.set_nodelay(true)?;
-        notice_silent_loss(&stream)?;
+        enable_keepalive(&stream)?;
         Ok(match &self.tls {
             Some(tls) => Box::new(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?),
             None => Box::new(stream),
@@ -118,15 +119,15 @@ impl Dialer {
     }
 }
 
-/// Has the kernel end a connection whose path has died. Unlike pings, its probes do not count as activity.
-fn notice_silent_loss(stream: &TcpStream) -> rustix::io::Result<()> {
+/// Has the kernel detect a dead connection. Unlike WebSocket pings, TCP probes do not count as activity for AgentCore.
+fn enable_keepalive(stream: &TcpStream) -> rustix::io::Result<()> {
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, PROBE_INTERVAL)?;
     sockopt::set_tcp_keepintvl(stream, PROBE_INTERVAL)?;
-    sockopt::set_tcp_user_timeout(stream, SILENCE_MILLIS)
+    sockopt::set_tcp_user_timeout(stream, TCP_USER_TIMEOUT_MILLIS)
 }
 
-fn refusal(error: tungstenite::Error) -> AttemptError {
+fn handshake_error(error: tungstenite::Error) -> AttemptError {
     let tungstenite::Error::Http(response) = error else { return AttemptError::unanswered(&error) };
     let name = response.headers().get("x-amzn-errortype").and_then(|name| name.to_str().ok()?.split(':').next());
     let body: serde_json::Value =

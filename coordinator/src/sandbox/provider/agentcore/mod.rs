@@ -1,7 +1,7 @@
 //! Sandboxes as runtime sessions of Amazon Bedrock AgentCore, each a microVM.
 //!
-//! AgentCore has no call that creates, describes, lists or pauses a session. Any call but a stop boots an empty
-//! microVM if the session has none, so a sandbox is known only by its claim: one that has forgotten it is lost.
+//! AgentCore has no call that creates, describes, lists or pauses a session. Any call but a stop boots an empty microVM
+//! if the session has none. So the only sign that a sandbox was lost is that its supervisor says it is unclaimed.
 
 mod dial;
 mod retry;
@@ -35,7 +35,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct AgentCore {
     endpoint: Option<String>,
     account: Account,
-    /// By region.
+    /// The clients for each AWS region, made on first use.
     planes: Mutex<HashMap<String, Arc<DataPlane>>>,
 }
 
@@ -87,7 +87,7 @@ impl AgentCore {
 }
 
 impl RuntimeSession {
-    /// Safe to repeat, since the same nonce gets the same answer.
+    /// Sends the claim, which boots the microVM. It is safe to repeat, since the same nonce gets the same answer.
     async fn claim(&self, claim: &Claim) -> Result<ClaimReply, AttemptError> {
         let request = self.plane.client.invoke_agent_runtime().runtime_session_id(&self.id);
         let request = request.agent_runtime_arn(&self.runtime.arn).qualifier(&self.runtime.qualifier);
@@ -103,7 +103,8 @@ impl RuntimeSession {
         agentcore::decode(&body).ok_or_else(|| AttemptError::Final(greeting::no_supervisor(evidence())))
     }
 
-    /// Each attempt has a client token of its own, or a microVM that was booted since an earlier stop would be spared.
+    /// Stops the session's microVM. Each attempt has a new idempotency token: with a reused one, AgentCore would treat
+    /// the call as a repeat, and spare a microVM that has booted since.
     async fn stop(&self) -> Result<(), SandboxError> {
         let request = self.plane.client.stop_runtime_session().runtime_session_id(&self.id);
         let request = request.agent_runtime_arn(&self.runtime.arn).qualifier(&self.runtime.qualifier);
@@ -113,7 +114,8 @@ impl RuntimeSession {
         }
     }
 
-    /// Whoever boots a replacement stops it, for the sandbox may have been destroyed and forgotten already.
+    /// Stops the empty microVM that connecting to a lost sandbox has booted. This cannot be left to the reconciler,
+    /// which may already have destroyed the sandbox and deleted its row.
     async fn stop_replacement(self) {
         if let Err(error) = self.stop().await {
             tracing::warn!(

@@ -1,4 +1,4 @@
-//! Which of AgentCore's failures may pass. Only calls that are harmless to repeat may be retried here.
+//! Classifies AgentCore's errors, and retries the transient ones. Only idempotent calls may be retried here.
 
 use std::error::Error;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::support::aws;
 use crate::support::aws::remedy_for_unsent;
 use crate::support::error::ErrorKind;
 
-/// How often a call may fail for other reasons than being told to wait.
+/// The most failed attempts at one call. `AttemptError::Wait` does not count.
 const MAX_FAILURES: u32 = 4;
 
 /// Why one attempt failed.

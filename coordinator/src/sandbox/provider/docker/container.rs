@@ -33,12 +33,14 @@ pub fn name(address: &Address) -> String {
     format!("cairn-{}", address.id)
 }
 
+/// A hash of all that shapes a container. A warm or spare sandbox is reused only while this stays the same.
 pub fn fingerprint(image: &str, network: &str, settings: &DockerSettings) -> String {
     let DockerSettings { cpus, memory, processes, .. } = settings;
     let folders = writable(settings).map(|folder| (folder.storage == WorkspaceStorage::Disk, folder.size.0));
     hex::encode(Sha256::digest(format!("{image} {network} {cpus} {} {processes} {folders:?}", memory.0)))
 }
 
+/// The request that creates a sandbox's container, with all of its confinement.
 pub fn describe(
     address: &Address,
     deployment: &str,
@@ -91,7 +93,7 @@ pub fn describe(
         cmd: Some(vec!["docker".to_owned()]),
         user: Some(AGENT_USER.to_owned()),
         working_dir: Some("/".to_owned()),
-        // The same in every generation.
+        // Fixed, so that the agent sees the same host name in every sandbox of its session.
         hostname: Some("sandbox".to_owned()),
         // An image's own health check would run as the agent between turns.
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
@@ -122,7 +124,7 @@ impl Writable {
     }
 }
 
-/// The image's own `VOLUME`s. Left alone, each would be an unbounded writable folder on the host's disk.
+/// The image's own `VOLUME`s, to be mounted read-only. Otherwise each would be unbounded space on the host's disk.
 fn declared_volumes<'a>(image: &'a ImageInspect, settings: &DockerSettings) -> Result<BTreeSet<&'a str>, SandboxError> {
     let mut volumes = BTreeSet::new();
     for volume in image.config.iter().flat_map(|config| config.volumes.iter().flatten()) {
@@ -140,7 +142,8 @@ fn declared_volumes<'a>(image: &'a ImageInspect, settings: &DockerSettings) -> R
     Ok(volumes)
 }
 
-/// Docker drops a limit that its kernel lacks with no more than a warning, and a proxy before it can change anything.
+/// Checks that a created container has every protection that was asked for. Docker drops a limit that its kernel lacks
+/// with only a warning, and a proxy in front of the daemon can change anything.
 pub fn confirm(
     wanted: &ContainerCreateBody,
     found: &ContainerInspectResponse,

@@ -1,4 +1,4 @@
-//! The connection to Docker, what never changes about it, and its errors in Cairn's terms.
+//! The connection to the Docker daemon, the facts that are read from it once, and the conversion of its errors.
 
 use bollard::errors::Error;
 use cairn_shared::failure::chain;
@@ -9,8 +9,8 @@ use crate::support::error::ErrorKind;
 pub const NOT_FOUND: u16 = 404;
 pub const CONFLICT: u16 = 409;
 
-const USUAL_HOST: &str = "unix:///var/run/docker.sock";
-const CALL_SECONDS: u64 = 120;
+const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
+const CALL_TIMEOUT_SECONDS: u64 = 120;
 
 pub struct Daemon {
     pub api: bollard::Docker,
@@ -25,14 +25,14 @@ pub struct Daemon {
 impl Daemon {
     pub async fn connect(configured: Option<&str>) -> Result<Self, SandboxError> {
         let from_environment = || std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
-        let host = configured.map(str::to_owned).or_else(from_environment).unwrap_or_else(|| USUAL_HOST.to_owned());
+        let host = configured.map(str::to_owned).or_else(from_environment).unwrap_or_else(|| DEFAULT_HOST.to_owned());
         if !host.starts_with("unix://") && !host.starts_with('/') {
             return Err(SandboxErrorKind::ProviderRefused.because(format!(
-                "Cairn reaches Docker only through a Unix socket, not {host}; set docker.host = \"{USUAL_HOST}\""
+                "Cairn reaches Docker only through a Unix socket, not {host}; set docker.host = \"{DEFAULT_HOST}\""
             )));
         }
         let connected = async {
-            let api = bollard::Docker::connect_with_unix(&host, CALL_SECONDS, bollard::API_DEFAULT_VERSION)?;
+            let api = bollard::Docker::connect_with_unix(&host, CALL_TIMEOUT_SECONDS, bollard::API_DEFAULT_VERSION)?;
             let api = api.negotiate_version().await?;
             api.info().await.map(|info| (api, info))
         };
@@ -47,7 +47,7 @@ impl Daemon {
         })
     }
 
-    /// `action` completes "Docker could not".
+    /// Converts an error of Docker's. `action` completes the sentence "Docker could not ...".
     pub fn error(&self, action: &str, cause: Error) -> SandboxError {
         let Error::DockerResponseServerError { status_code, message } = cause else {
             return unavailable(&self.host, cause);
@@ -57,7 +57,7 @@ impl Daemon {
         kind.because(format!("Docker could not {action}")).caused_by(message.trim())
     }
 
-    /// For a call about a container that is known to have existed.
+    /// Like `error`, for a call on a container that once existed, so that "not found" means the sandbox is lost.
     pub fn container_error(&self, action: &str, cause: Error) -> SandboxError {
         let (status, error) = (status(&cause), self.error(action, cause));
         match status {

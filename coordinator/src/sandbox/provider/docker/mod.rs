@@ -27,7 +27,7 @@ use crate::support::Pipe;
 use crate::support::error::ErrorKind;
 
 /// The exit code of a process that was sent SIGKILL.
-const KILLED: i64 = 137;
+const SIGKILL_EXIT_CODE: i64 = 137;
 
 pub struct Docker {
     config: DockerConfig,
@@ -45,7 +45,7 @@ impl Docker {
         self.daemon.get_or_try_init(|| Daemon::connect(self.config.host.as_deref())).await
     }
 
-    /// `reference` is the agent's image, by its name or by its id.
+    /// Inspects the agent's image. `reference` is its name or its id.
     async fn image(&self, reference: &str, settings: &DockerSettings) -> Result<ImageInspect, SandboxError> {
         let daemon = self.daemon().await?;
         daemon.api.inspect_image(reference).await.map_err(|error| match status(&error) {
@@ -85,7 +85,7 @@ impl Docker {
         })
     }
 
-    /// `None` if there is no such container.
+    /// The container's state, or `None` if there is no such container.
     async fn state(&self, address: &Address) -> Result<Option<ContainerState>, SandboxError> {
         let daemon = self.daemon().await?;
         match daemon.api.inspect_container(&container::name(address), None).await {
@@ -95,7 +95,8 @@ impl Docker {
         }
     }
 
-    /// Tells an image whose supervisor gives up at once from a container that something else has ended.
+    /// Finds out why a claim failed: the supervisor exited at once, memory ran out, or something else ended the
+    /// container. If the container is still running, `error` stands.
     async fn explain_failed_claim(&self, address: &Address, error: SandboxError) -> Result<SandboxError, SandboxError> {
         // A pipe closes a moment before Docker learns that its container has stopped.
         let mut stopping = self.daemon().await?.api.wait_container(&container::name(address), None);
@@ -104,15 +105,21 @@ impl Docker {
             Some(ContainerState { running: Some(true), .. }) => error,
             Some(ContainerState { oom_killed: Some(true), .. }) => SandboxErrorKind::OutOfMemory
                 .because("the sandbox ran out of memory as it started; raise the agent's `memory`"),
-            Some(ContainerState { exit_code: Some(code), .. }) if code != KILLED => {
+            Some(ContainerState { exit_code: Some(code), .. }) if code != SIGKILL_EXIT_CODE => {
                 greeting::no_supervisor(format!("it exited at once, with status {code}"))
             }
             _ => gone(false),
         })
     }
 
-    /// Docker's status codes do not tell "it already is" from "it has stopped", so a refusal is settled by looking.
-    async fn settle(&self, address: &Address, wanted: Condition, refusal: SandboxError) -> Result<(), SandboxError> {
+    /// Handles a refused pause or unpause. Docker's status codes do not tell a container that is already in the
+    /// `wanted` condition from one that has stopped, so this inspects it.
+    async fn check_after_refusal(
+        &self,
+        address: &Address,
+        wanted: Condition,
+        refusal: SandboxError,
+    ) -> Result<(), SandboxError> {
         match self.condition(address).await? {
             Condition::Gone { out_of_memory } => Err(gone(out_of_memory)),
             condition if condition == wanted => Ok(()),
@@ -215,13 +222,13 @@ impl Provider for Docker {
     async fn pause(&self, address: &Address) -> Result<(), SandboxError> {
         let daemon = self.daemon().await?;
         let Err(error) = daemon.api.pause_container(&container::name(address)).await else { return Ok(()) };
-        self.settle(address, Condition::Paused, daemon.error("pause a container", error)).await
+        self.check_after_refusal(address, Condition::Paused, daemon.error("pause a container", error)).await
     }
 
     async fn resume(&self, address: &Address) -> Result<(), SandboxError> {
         let daemon = self.daemon().await?;
         let Err(error) = daemon.api.unpause_container(&container::name(address)).await else { return Ok(()) };
-        self.settle(address, Condition::Running, daemon.error("unpause a container", error)).await
+        self.check_after_refusal(address, Condition::Running, daemon.error("unpause a container", error)).await
     }
 
     async fn destroy(&self, address: &Address) -> Result<(), SandboxError> {

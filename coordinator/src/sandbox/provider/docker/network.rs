@@ -10,7 +10,7 @@ use crate::support::error::ErrorKind;
 
 const NONE: &str = "none";
 const ISOLATED: &str = "isolated";
-const BETWEEN_CONTAINERS: &str = "com.docker.network.bridge.enable_icc";
+const INTER_CONTAINER_OPTION: &str = "com.docker.network.bridge.enable_icc";
 
 /// Docker's name for an agent's `network`. Deployments that choose the same subnet share one bridge.
 pub fn name(setting: &str, subnet: &str) -> String {
@@ -52,7 +52,7 @@ async fn find_or_make(daemon: &Daemon, name: &str, subnet: &str) -> Result<Netwo
         driver: Some("bridge".to_owned()),
         enable_ipv6: Some(false),
         ipam: Some(Ipam { config: Some(vec![pool]), ..Default::default() }),
-        options: Some(HashMap::from([(BETWEEN_CONTAINERS.to_owned(), "false".to_owned())])),
+        options: Some(HashMap::from([(INTER_CONTAINER_OPTION.to_owned(), "false".to_owned())])),
         ..Default::default()
     };
     // Another replica may win the race to make it, which is as good.
@@ -68,7 +68,7 @@ async fn find_or_make(daemon: &Daemon, name: &str, subnet: &str) -> Result<Netwo
 
 fn confirm_isolated(name: &str, network: &NetworkInspect, subnet: &str) -> Result<(), SandboxError> {
     let pools = network.ipam.iter().flat_map(|ipam| ipam.config.iter().flatten());
-    let between_containers = network.options.as_ref().and_then(|options| options.get(BETWEEN_CONTAINERS));
+    let between_containers = network.options.as_ref().and_then(|options| options.get(INTER_CONTAINER_OPTION));
     let fault = if network.driver.as_deref() != Some("bridge") {
         "is not a bridge"
     } else if between_containers.is_none_or(|allowed| allowed != "false") {

@@ -14,11 +14,11 @@ use super::daemon::Daemon;
 use crate::sandbox::SandboxError;
 use crate::support::Pipe;
 
-/// Not the agent's uid, so that the agent can neither signal the relay nor pass for it.
+/// The relay's user. It is not the agent's, so that the agent can neither signal the relay nor impersonate it.
 const RELAY_USER: &str = "1001:1001";
-/// Docker reports an exec that could not start as that exec's own output.
-const REFUSALS: [&str; 2] = ["OCI runtime exec failed", "cannot exec in a"];
-/// Several of Docker's 32 KiB frames for each read.
+/// How Docker's message begins when an exec could not start. It arrives as if it were the exec's own output.
+const EXEC_ERROR_PREFIXES: [&str; 2] = ["OCI runtime exec failed", "cannot exec in a"];
+/// The size of the read buffer, which holds several of Docker's 32 KiB frames.
 const READ_BYTES: usize = 128 * 1024;
 
 pub async fn open(daemon: &Daemon, container: &str) -> Result<Box<dyn Pipe>, SandboxError> {
@@ -46,7 +46,9 @@ pub async fn open(daemon: &Daemon, container: &str) -> Result<Box<dyn Pipe>, San
 
 fn payload(frame: LogOutput) -> io::Result<Bytes> {
     match frame {
-        LogOutput::StdOut { message } if REFUSALS.iter().any(|refusal| message.starts_with(refusal.as_bytes())) => {
+        LogOutput::StdOut { message }
+            if EXEC_ERROR_PREFIXES.iter().any(|prefix| message.starts_with(prefix.as_bytes())) =>
+        {
             Err(io::Error::other(String::from_utf8_lossy(&message).trim().to_owned()))
         }
         LogOutput::StdOut { message } => Ok(message),

@@ -37,6 +37,7 @@ pub struct LocalServer {
     pub token_file: Option<PathBuf>,
 }
 
+/// Opens a connection for the commands that need one.
 pub struct Connector {
     pub options: ConnectionOptions,
     /// Supplied by the `cairn` binary, since only the server's code can read its configuration.

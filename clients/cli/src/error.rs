@@ -1,4 +1,4 @@
-//! How a command ends badly.
+//! The ways in which a command can fail, and the exit code of each.
 
 use std::io;
 use std::path::Path;
@@ -19,14 +19,14 @@ pub enum Error {
     Failed(RunError),
     /// Exit 1, from a command that has already said why.
     Reported,
-    /// Exit 2.
+    /// Exit 2, for options or arguments that cannot be used.
     Misuse(String),
-    /// Exit 0 and say nothing: whoever read the output has had enough.
+    /// Exit 0 and print nothing. The reader of stdout has closed it, as `head` does.
     PipeClosed,
 }
 
 impl Error {
-    /// For `map_err`: "cannot read notes.txt: No such file or directory".
+    /// A closure for `map_err`, with a message such as "cannot read notes.txt: No such file or directory".
     pub fn file(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Self + use<> {
         let action = format!("cannot {verb} {}", path.display());
         move |error| Reason::FileError.because(format!("{action}: {error}")).into()

@@ -1,4 +1,4 @@
-//! The one way to the user's screen: data to stdout, all else to stderr.
+//! All of the commands' printing. Data goes to stdout, and progress, hints and errors go to stderr.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -16,7 +16,8 @@ use crate::{remedy, text};
 
 static API: LazyLock<Option<DescriptorPool>> = LazyLock::new(|| DescriptorPool::decode(DESCRIPTOR).ok());
 
-/// Nothing here cleans what it is given, unless it says so: pass what an agent made through [`text`] first.
+/// These methods do not remove terminal control sequences, unless they say so. Pass anything that an agent wrote
+/// through [`text::clean`] first.
 #[derive(Clone, Copy)]
 pub struct Output {
     /// Print one JSON object per line, instead of text for people.
@@ -30,7 +31,7 @@ impl Output {
         Self { json, stdout_is_terminal: io::stdout().is_terminal(), stderr_is_terminal: io::stderr().is_terminal() }
     }
 
-    /// Writes to stdout at once.
+    /// Writes to stdout, and flushes it.
     pub fn data(&self, bytes: &[u8]) -> Result {
         let mut stdout = io::stdout().lock();
         stdout.write_all(bytes).and_then(|()| stdout.flush()).map_err(|error| match error.kind() {
@@ -43,7 +44,7 @@ impl Output {
         self.data(format!("{line}\n").as_bytes())
     }
 
-    /// Progress and hints. A stderr that cannot be written is no reason to stop.
+    /// Prints progress or a hint to stderr, except with `--json`. A failed write is ignored.
     pub fn note(&self, line: impl Display) {
         if !self.json {
             let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
@@ -84,7 +85,7 @@ impl Output {
         self.line(text::escape_json(&serde_json::to_string(value).map_err(Failure::internal)?))
     }
 
-    /// The result of a change: the message with `--json`, or else a sentence on stderr.
+    /// Reports that a change was made: as `message` on stdout with `--json`, or else as `sentence` on stderr.
     pub fn done(&self, message: &impl prost::Name, sentence: impl Display) -> Result {
         self.note(sentence);
         if self.json { self.message(message) } else { Ok(()) }
@@ -104,7 +105,7 @@ impl Output {
         self.table(if_empty, headings, items.iter().map(row).collect())
     }
 
-    /// On a terminal, the last column is cut to fit.
+    /// Prints aligned columns. On a terminal, the last column is cut to fit the width.
     pub fn table<const N: usize>(&self, if_empty: &str, headings: [&str; N], rows: Vec<[String; N]>) -> Result {
         if rows.is_empty() {
             self.note(if_empty);
@@ -136,14 +137,14 @@ impl Output {
         })
     }
 
-    /// A bar on stderr that counts bytes. It shows only on a terminal, and goes when it is dropped.
+    /// A bar on stderr that counts bytes. It shows only on a terminal, and is erased when it is dropped.
     pub fn progress(&self, label: &str, total_bytes: u64) -> ProgressBar {
         if self.json {
             return ProgressBar::hidden();
         }
-        let look = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
+        let template = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}");
         ProgressBar::new(total_bytes)
-            .with_style(look.unwrap_or_else(|_| ProgressStyle::default_bar()))
+            .with_style(template.unwrap_or_else(|_| ProgressStyle::default_bar()))
             .with_message(label.to_owned())
             .with_finish(ProgressFinish::AndClear)
     }

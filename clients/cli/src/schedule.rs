@@ -113,7 +113,7 @@ impl Command {
 }
 
 impl Settings {
-    /// The new values, and the fields that were given.
+    /// A schedule with the new values, and the names of the fields that were given, for the update mask.
     fn into_change(self, name: String, prompt: Option<String>) -> (Schedule, Vec<&'static str>) {
         let mut fields = Vec::new();
         let mut given = |field, value: Option<String>| value.inspect(|_| fields.push(field)).unwrap_or_default();
@@ -136,15 +136,16 @@ async fn update(client: &Client, output: Output, schedule: Schedule, fields: &[&
     announce(client.schedules().update_schedule(request).await?.into_inner().schedule, output)
 }
 
+/// Reports a schedule that was just added or changed, and when it fires next.
 fn announce(schedule: Option<Schedule>, output: Output) -> Result {
     let schedule = required(schedule)?;
     let id = text::id(&schedule.name);
-    let outlook = match schedule.next_times.first() {
+    let next_firing = match schedule.next_times.first() {
         Some(next) => format!("next fires at {}", time_in_zone(*next, &schedule)),
         None if schedule.disabled => format!("is disabled; `cairn schedule enable {id}` switches it on"),
         None => format!("fires only on `cairn schedule trigger {id}`"),
     };
-    output.done(&schedule, format_args!("schedule {id} {outlook}"))
+    output.done(&schedule, format_args!("schedule {id} {next_firing}"))
 }
 
 async fn list(client: &Client, output: Output) -> Result {
@@ -213,7 +214,7 @@ async fn history(client: &Client, output: Output, name: &str, limit: usize) -> R
     })
 }
 
-/// In the schedule's own zone, so that it can be read against the expression.
+/// Formats a time in the schedule's time zone, so that it can be compared with the cron expression.
 fn time_in_zone(time: Timestamp, schedule: &Schedule) -> String {
     let zoned = text::instant(Some(time)).and_then(|time| time.in_tz(&or(&schedule.time_zone, "UTC")).ok());
     zoned.map_or_else(|| text::time(Some(time)), |time| time.strftime("%a %Y-%m-%d %H:%M:%S %Z").to_string())

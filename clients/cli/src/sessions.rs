@@ -156,6 +156,7 @@ fn run_row(run: &Run, session: &Session) -> [String; 6] {
     ]
 }
 
+/// The row for turn 0, which an imported or forked session starts with and which has no run.
 fn origin_row(checkpoint: &Checkpoint, session: &Session) -> [String; 6] {
     let (outcome, source) = match checkpoint.origin() {
         Origin::Fork if checkpoint.parent.is_empty() => ("forked", String::new()),

@@ -44,7 +44,7 @@ async fn check(client: &Client, output: Output, request: CheckStoreRequest) -> R
             Some(Item::Summary(summary)) => output.line(describe_summary(summary)),
             None => Ok(()),
         };
-        // `cairn check | head` must not pass a damaged store.
+        // Read on after stdout is closed, so that `cairn check | head` still exits 1 for a damaged store.
         if !matches!(printed, Err(Error::PipeClosed)) {
             printed?;
         }

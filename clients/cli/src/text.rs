@@ -1,4 +1,5 @@
-//! Words for people, and the cleaning that keeps an agent's text from driving their terminal.
+//! Formats values for display, and cleans untrusted text: it removes the control sequences with which an agent could
+//! take over the user's terminal.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -19,7 +20,7 @@ impl Cleaner {
             let printable = pieces.concat();
             cleaned.extend(String::from_utf8_lossy(&printable).chars().filter(|c| *c == '\t' || !is_control(*c)));
             if line.ends_with('\n') {
-                // A sequence that never ends hides no more than its line.
+                // Start afresh on each line, so that an unterminated sequence cannot hide the lines after it.
                 self.0 = StripBytes::new();
                 cleaned.push('\n');
             }
@@ -37,12 +38,12 @@ pub fn clean(text: &str) -> String {
     Cleaner::default().clean(text)
 }
 
-/// Clean, with each run of white space as one space.
+/// Cleans `text`, and replaces each run of white space, newlines included, with one space.
 pub fn one_line(text: &str) -> String {
     clean(text).split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// JSON escapes only the C0 controls, and terminals obey others too.
+/// Escapes the remaining control characters in JSON text. JSON requires that only for C0, but terminals obey others.
 pub fn escape_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {

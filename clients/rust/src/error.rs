@@ -1,4 +1,4 @@
-//! Why a call failed. The text names no remedy that only one kind of client has.
+//! Why a call failed. The messages name no command or option, so that each program can add its own advice.
 
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
@@ -10,6 +10,7 @@ pub enum Error {
     /// The server's own answer. docs/errors.md lists the reasons, and a newer server may have more.
     #[error("{message}")]
     Refused { reason: String, message: String, code: Code },
+    /// The URL or the TLS settings are invalid, so no connection was attempted.
     #[error("cannot use {server}")]
     Unusable { server: String, source: tonic::transport::Error },
     #[error("cannot reach a server at {server}")]
@@ -20,6 +21,7 @@ pub enum Error {
     TooLarge(String),
     #[error("the server does not know this call")]
     UnknownCall,
+    /// A call failed without one of Cairn's reasons, so the fault is in the network or a proxy.
     #[error("the connection to the server failed")]
     Disconnected(#[source] Box<Status>),
     #[error("the server ended the stream early")]

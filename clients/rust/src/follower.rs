@@ -1,4 +1,4 @@
-//! A run's events, each once and in order, over as many connections as it takes.
+//! Streams a run's events, each once and in order. After a lost connection it resumes from the last event it saw.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::v1::{Event, GetRunRequest, Run, StreamRunRequest, Submission, WatchRu
 use crate::{Client, Error, Result, Retry, required};
 
 /// A stream that stays open this long shows that the last outage is over, even if it brought no event.
-const STEADY: Duration = Duration::from_secs(30);
+const STABLE_AFTER: Duration = Duration::from_secs(30);
 
 #[allow(clippy::large_enum_variant, reason = "one is held at a time")]
 pub enum Item {
@@ -28,12 +28,16 @@ pub enum Item {
 pub struct Follower {
     client: Client,
     run_id: String,
-    /// Kept until the server accepts it. Sending it after that could start the run again in a session that was removed.
+    /// Sent again on each attempt until the server accepts it, and then dropped. If the session were removed after
+    /// that, sending it again would start a second run.
     submission: Option<Submission>,
     accepted: bool,
+    /// The sequence number of the last event that was received.
     cursor: i64,
+    /// The run from the `end` event, held back until that event has been returned.
     ended: Option<Run>,
     stream: Option<BoxStream<'static, Result<Option<Streamed>, Status>>>,
+    /// The retry state of the current outage. `None` while the connection works.
     outage: Option<Retry>,
 }
 
@@ -69,12 +73,12 @@ impl Follower {
                 outcome => return outcome,
             };
 
-            if self.stream.take().is_some() && attempted.elapsed() > STEADY {
+            if self.stream.take().is_some() && attempted.elapsed() > STABLE_AFTER {
                 self.outage = None;
             }
-            let is_news = self.accepted && self.outage.is_none();
+            let is_new_outage = self.accepted && self.outage.is_none();
             let retry = self.outage.get_or_insert_with(if self.accepted { Retry::patiently } else { Retry::briefly });
-            if is_news {
+            if is_new_outage {
                 return Ok(Item::Disconnected);
             }
             retry.wait(error).await?;
@@ -106,9 +110,9 @@ impl Follower {
                     }
                     return Ok(Item::Event(event));
                 }
-                // Something that only a newer client knows.
+                // A newer server sent a kind of item that this client does not know.
                 Some(None) => {}
-                // The cursor was past the last event.
+                // The stream closed with no `end` event. That is expected if the cursor was already past it.
                 None => {
                     let run = Some(self.fetch_run().await?).filter(|run| run.end_time.is_some());
                     return run.map(Item::Ended).ok_or(Error::EndedEarly);

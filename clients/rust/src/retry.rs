@@ -18,12 +18,12 @@ impl Retry {
     const FIRST_PAUSE: Duration = Duration::from_millis(100);
     const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-    /// For a request whose sender is waiting to hear whether it was taken.
+    /// Retries for 5 seconds. It suits a request whose sender is waiting to hear whether the server accepted it.
     pub fn briefly() -> Self {
         Self::lasting(Duration::from_secs(5))
     }
 
-    /// For a run that the server has accepted, and that goes on without the client.
+    /// Retries for 10 minutes. It suits following an accepted run, which goes on without the client.
     pub(crate) fn patiently() -> Self {
         Self::lasting(Duration::from_secs(600))
     }
@@ -33,7 +33,7 @@ impl Retry {
         Self { deadline: Instant::now() + time, pauses: pauses.without_max_times().build() }
     }
 
-    /// Repeats a call that is safe to repeat.
+    /// Makes a call, and repeats it after each transient error. The call must be safe to repeat.
     pub async fn call<T>(mut self, call: impl AsyncFn() -> Result<Response<T>, Status>) -> Result<T> {
         loop {
             match call().await.map_err(Error::from) {
@@ -43,7 +43,7 @@ impl Retry {
         }
     }
 
-    /// Gives the error back once time is up.
+    /// Sleeps before the next attempt, or returns `error` if the deadline has passed.
     pub(crate) async fn wait(&mut self, error: Error) -> Result<()> {
         if Instant::now() >= self.deadline {
             return Err(error);

@@ -1,7 +1,7 @@
-//! Where a conversation lies in an archive.
+//! The layout of a conversation inside an exported or imported archive.
 //!
-//! `.cairn/conversation/HARNESS` is a state folder for the stock CLI. Once somebody has continued there it also holds
-//! their login, so nothing in it but the transcripts is ever read back.
+//! `.cairn/conversation/HARNESS` is a state folder from which an unmodified Claude Code or Codex can resume. Once
+//! somebody has done that, the folder also holds their login, so an import reads only the transcripts from it.
 
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +14,8 @@ pub const FOLDER: &str = ".cairn/conversation";
 pub const DESCRIPTION: &str = ".cairn/conversation/conversation.json";
 pub const GIT_IGNORE: &str = ".cairn/conversation/.gitignore";
 
-/// Codex resumes a thread only with the provider that began it, so this gives that name to OpenAI itself.
+/// Codex's configuration in an export. Codex resumes a thread only with the model provider that began it, which in a
+/// sandbox is named `cairn`. So this defines that name as OpenAI itself.
 pub const CODEX_SETTINGS: &str = r#"model_provider = "cairn"
 
 [model_providers.cairn]
@@ -38,11 +39,11 @@ pub struct Description {
 pub enum Role<'a> {
     Workspace,
     Description,
-    /// With its path below the native root.
+    /// A transcript or a folder of them, with its path relative to the harness's transcript folder.
     Transcript(HarnessKind, &'a [u8]),
-    /// A folder on the way to the transcripts.
+    /// [`FOLDER`] itself or a harness's state folder. It matters only as a parent of the transcripts.
     Passage,
-    /// The stock CLI's settings, caches and credentials.
+    /// The harness's settings, caches and credentials, which are never imported.
     Private,
 }
 
@@ -67,7 +68,8 @@ pub fn transcripts(harness: HarnessKind) -> String {
 }
 
 impl Description {
-    /// The id and the path become arguments of a harness, and part of a command that a person pastes into a shell.
+    /// Whether the id and the path are short and free of special characters. They must be, because they become a
+    /// harness's arguments, and part of a command that a person pastes into a shell.
     pub fn is_plain(&self) -> bool {
         let is_word = |text: &str, extra: &[u8]| {
             text.len() <= 1024 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || extra.contains(&byte))
@@ -79,7 +81,7 @@ impl Description {
             && self.harness_version.len() <= 1024
     }
 
-    /// To be run in the unpacked folder. Empty if the harness has no stock CLI.
+    /// The shell command that resumes the conversation from the unpacked folder. Empty for the shell harness.
     pub fn resume_command(&self) -> String {
         let (state, id) = (state_folder(self.harness), &self.native_id);
         match self.harness {

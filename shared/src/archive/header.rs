@@ -13,7 +13,7 @@ const CHECKSUM: Range<usize> = 148..156;
 const TYPE: usize = 156;
 const LINK_NAME: Range<usize> = 157..257;
 const MAGIC: Range<usize> = 257..263;
-/// In ustar headers.
+/// The start of a long path. Only ustar headers have it.
 const PREFIX: Range<usize> = 345..500;
 /// In GNU's old sparse headers. The last byte of a map says whether another block of it follows.
 const SPARSE_MAP: Range<usize> = 386..483;
@@ -26,7 +26,7 @@ impl Header {
         self.0 == [0; BLOCK]
     }
 
-    /// Some old programs added the bytes up as signed.
+    /// Accepts either sum of the bytes, since some old programs added them up as signed.
     pub fn has_right_checksum(&self) -> bool {
         let bytes = || (0..BLOCK).map(|at| if CHECKSUM.contains(&at) { b' ' } else { self.0[at] });
         let sums = [bytes().map(i64::from).sum(), bytes().map(|byte| i64::from(byte.cast_signed())).sum()];
@@ -58,13 +58,13 @@ impl Header {
         number(&self.0[MTIME])
     }
 
-    /// The file's size with its holes, and the start of its map.
+    /// The file's size with its holes, and the part of its sparse map that fits in this header.
     pub fn sparse(&self) -> io::Result<(u64, &[u8])> {
         Ok((size(&self.0[SPARSE_SIZE])?, &self.0[SPARSE_MAP]))
     }
 }
 
-/// Up to the first NUL.
+/// A text field, which ends at the first NUL.
 pub fn text(field: &[u8]) -> &[u8] {
     field.split(|byte| *byte == 0).next().unwrap_or_default()
 }
@@ -73,7 +73,7 @@ pub fn size(field: &[u8]) -> io::Result<u64> {
     number(field)?.try_into().map_err(|_| damaged("a size is negative"))
 }
 
-/// Octal, or else big-endian two's complement, which is marked by the first bit. An empty field is 0.
+/// Parses a numeric field. It is octal text, or big-endian two's complement if its first bit is set. Empty means 0.
 fn number(field: &[u8]) -> io::Result<i64> {
     let value = match field {
         [first @ (0x80 | 0xff), rest @ ..] => {

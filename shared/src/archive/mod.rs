@@ -22,7 +22,7 @@ use crate::{Failure, Reason};
 
 pub const BLOCK: usize = 512;
 
-/// One name in an archive.
+/// One entry of an archive: a file, a folder or a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     /// Valid names joined by `/`. Empty for the top folder.
@@ -44,7 +44,7 @@ pub enum MemberKind {
     /// Another name for the earlier member at this path.
     HardLink(Vec<u8>),
     Fifo,
-    /// A checkpoint cannot hold it.
+    /// A block or character device, which a checkpoint cannot hold.
     Device,
 }
 
@@ -61,7 +61,7 @@ impl MemberKind {
     }
 }
 
-/// Drops `.` and empty steps. `None` for a path that is absolute, goes up, or has a name that no file can have.
+/// Drops `.` and empty components. `None` if the path is absolute, or has `..` or a name that no file can have.
 pub fn normalize(path: &[u8]) -> Option<Vec<u8>> {
     let names: Vec<_> = steps(path).filter(|name| *name != b".").collect();
     (!path.starts_with(b"/") && names.iter().all(|name| is_valid_name(name))).then(|| names.join(&b'/'))
@@ -73,16 +73,17 @@ pub fn quoted(path: &[u8]) -> String {
     format!("{:?}{ellipsis}", String::from_utf8_lossy(&path[..path.len().min(300)]))
 }
 
+/// The components of a path, without empty ones.
 pub fn steps(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
 }
 
-/// The folder and the last name.
+/// Splits a path into its parent folder and its last component.
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     path.iter().rposition(|byte| *byte == b'/').map_or((&[], path), |at| (&path[..at], &path[at + 1..]))
 }
 
-/// What is left of `path` below `folder`, which is empty for the folder itself.
+/// `path` relative to `folder`. It is empty for the folder itself, and `None` for a path outside it.
 pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
     let rest = path.strip_prefix(folder)?;
     if rest.is_empty() || folder.is_empty() { Some(rest) } else { rest.strip_prefix(b"/") }
@@ -93,7 +94,7 @@ pub fn padding(length: u64) -> &'static [u8] {
     &[0; BLOCK][..usize::try_from(length.wrapping_neg() % BLOCK as u64).unwrap_or(0)]
 }
 
-/// An error of the stream itself, or of the archive in it.
+/// Converts an error from reading an archive. A `Failure` inside it is kept, and any other error blames the archive.
 pub fn failure(error: io::Error) -> Failure {
     match error.downcast::<Failure>() {
         Ok(failure) => failure,

@@ -6,18 +6,20 @@ use std::io;
 use super::damaged;
 use crate::format::Mtime;
 
+/// The records that are kept. Others are ignored, apart from those of a sparse map.
 const KEYS: [&str; 7] =
     ["path", "linkpath", "size", "mtime", "GNU.sparse.name", "GNU.sparse.realsize", "GNU.sparse.size"];
+/// The most runs of data in one sparse file, which bounds the memory of its map.
 const SPARSE_RUNS: usize = 1 << 22;
 
 #[derive(Default)]
 pub struct Records {
     pub values: HashMap<&'static str, Vec<u8>>,
-    /// As GNU's formats 0.0 and 0.1 give it.
+    /// Filled only by GNU's sparse formats 0.0 and 0.1. Format 1.0 puts the map in the file's data.
     pub sparse_map: SparseMap,
 }
 
-/// The offset and the length of each run of data, in turn.
+/// Where a sparse file's data is: the offset of a run of data, then its length, and so on for each run.
 #[derive(Default)]
 pub struct SparseMap(pub Vec<u64>);
 
@@ -70,7 +72,7 @@ fn split_record(records: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
 fn parse_time(text: &[u8]) -> Option<Mtime> {
     let mut text = str::from_utf8(text).ok()?.to_owned();
     if text.contains('e') {
-        // Python writes a time just after 1970 so.
+        // Python's `tarfile` writes a time just after 1970 with an exponent, as in `1e-06`.
         text = format!("{:.9}", text.parse::<f64>().ok()?);
     }
     let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));

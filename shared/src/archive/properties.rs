@@ -1,4 +1,4 @@
-//! The reader against the writer, and against damage.
+//! Property tests: the reader returns what the writer wrote, and a damaged archive is refused or stays in bounds.
 
 use futures::FutureExt;
 use proptest::collection::vec;
@@ -72,7 +72,7 @@ proptest! {
         let headers: Vec<_> = (0..bytes.len()).step_by(BLOCK).filter(|at| bytes[at + 257..].starts_with(b"ustar")).collect();
         let written: Vec<_> = (0..bytes.len()).filter(|at| !b"\0x".contains(&bytes[*at])).collect();
         edits.iter().for_each(|(at, byte)| bytes[*at.get(&written)] = *byte);
-        // With its checksum mended, a header's damage gets past the first check.
+        // Recompute the checksums, or the reader would refuse nearly every damaged header before parsing it.
         for at in headers {
             let mut header = tar::Header::from_byte_slice(&bytes[at..at + BLOCK]).clone();
             header.set_cksum();

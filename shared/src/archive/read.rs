@@ -10,20 +10,21 @@ use super::{BLOCK, Member, MemberKind, damaged, failure, invalid, normalize, pad
 use crate::Failure;
 use crate::format::Mtime;
 
-/// Enough for the longest path that a checkpoint can hold, twice.
+/// The largest extended header. It fits a path and a link's target, each as long as a checkpoint allows.
 const EXTENSION_BYTES: u64 = 4 << 20;
 const SYMLINK_BYTES: usize = 4095;
 
 pub struct ArchiveReader<R> {
     source: R,
-    /// What is left of the last header's data, and of the zeros after it.
+    /// How many bytes of the last header's data have not been read.
     unread: u64,
+    /// How many zeros follow that data, to fill its last block.
     padding: usize,
     /// The time that a global header gives to the members after it.
     global_mtime: Option<Mtime>,
 }
 
-/// What the headers before a member say of it.
+/// The values from the extended headers before a member, which override those in the member's own header.
 #[derive(Default)]
 struct Extensions {
     records: Records,
@@ -36,7 +37,8 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
         Self { source, unread: 0, padding: 0, global_mtime: None }
     }
 
-    /// `None` at the mark that ends an archive, so that a broken stream never passes for a whole one.
+    /// The next member, or `None` at the end-of-archive marker. A stream that ends without the marker is an error, so
+    /// a truncated archive never passes for a whole one.
     pub async fn next(&mut self) -> Result<Option<Member>, Failure> {
         self.next_member().await.map_err(failure)
     }
@@ -47,7 +49,7 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
         self.source.read_exact(buffer).await.map(drop)
     }
 
-    /// Reads the zeros after the end. Anything else there would be lost without a word.
+    /// Reads the padding after the end marker. It fails on anything else there, which would otherwise be silently lost.
     pub async fn finish(&mut self) -> Result<(), Failure> {
         let mut rest = Vec::new();
         (&mut self.source).take(EXTENSION_BYTES).read_to_end(&mut rest).await.map_err(failure)?;
@@ -72,7 +74,7 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
                 b'K' => extensions.long_link_name = Some(header::text(&self.read_extension(&header).await?).to_vec()),
                 // A volume's label.
                 b'V' => {
-                    self.expect(header.size()?);
+                    self.expect_data(header.size()?);
                     extensions = Extensions::default();
                 }
                 _ => return self.member(&header, extensions).await.map(Some),
@@ -93,12 +95,13 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
         }
     }
 
-    fn expect(&mut self, length: u64) {
+    /// Notes that `length` bytes of data, and their padding, come before the next header.
+    fn expect_data(&mut self, length: u64) {
         (self.unread, self.padding) = (length, padding(length).len());
     }
 
     async fn read_extension(&mut self, header: &Header) -> io::Result<Vec<u8>> {
-        self.expect(header.size()?);
+        self.expect_data(header.size()?);
         let length = usize::try_from(self.unread).ok().filter(|_| self.unread <= EXTENSION_BYTES);
         let mut content = vec![0; length.ok_or_else(|| damaged("an extended header is over 4 MiB"))?];
         self.read_data(&mut content).await.map(|()| content)
@@ -128,13 +131,13 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
             b'0' | 0 | b'7' if name.ends_with(b"/") => MemberKind::Folder,
             b'6' => MemberKind::Fifo,
             b'D' => {
-                self.expect(size()?);
+                self.expect_data(size()?);
                 MemberKind::Folder
             }
             b'M' => return Err(refuse("continues a file of another volume; make an archive of one volume")),
             // POSIX says to take any unknown type for a file.
             _ => {
-                self.expect(size()?);
+                self.expect_data(size()?);
                 self.file(header, records).await?
             }
         };
@@ -165,7 +168,8 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
         Err(damaged("a file's size or its map of holes does not match its data"))
     }
 
-    /// Numbers of 12 bytes and then a flag, in the header and in the blocks that follow it for as long as that is set.
+    /// Reads a sparse map in GNU's old format. `start` is the part in the header. Each part has numbers of 12 bytes,
+    /// and then a flag that says whether another block follows.
     async fn read_gnu_map(&mut self, start: &[u8]) -> io::Result<SparseMap> {
         let (mut map, mut part) = (SparseMap::default(), start.to_vec());
         loop {
@@ -180,7 +184,8 @@ impl<R: AsyncBufRead + Unpin> ArchiveReader<R> {
         }
     }
 
-    /// A count and then offsets and lengths, each on a line, in whole blocks before the data.
+    /// Reads a sparse map in GNU's format 1.0, which fills whole blocks before the file's data. It has one number on
+    /// each line: the count of runs, and then each run's offset and length.
     async fn read_pax_map(&mut self) -> io::Result<SparseMap> {
         let (mut count, mut map, mut line) = (None, SparseMap::default(), Vec::new());
         loop {

@@ -5,12 +5,15 @@ use tar::{EntryType, Header};
 use super::{BLOCK, Member, MemberKind, padding};
 use crate::format::Mtime;
 
+/// The end-of-archive marker.
 pub const END: &[u8] = &[0; 2 * BLOCK];
 const NAME_FIELD_BYTES: usize = 100;
-/// The agent's, so that unpacking as root never makes a program that is set-user-id root.
-const OWNER: u64 = 1000;
+/// The uid and gid of every member. It is the agent's and not 0, so that unpacking as root never creates a program that
+/// is set-user-id root.
+const AGENT_UID: u64 = 1000;
 
-/// All that comes before the member's data. The data must be followed by its [`padding`].
+/// Encodes all that comes before a member's data: its headers and any sparse map. The caller then writes the data and
+/// its [`padding`].
 pub fn header(member: &Member) -> Vec<u8> {
     let mut path = if member.path.is_empty() { b".".to_vec() } else { member.path.clone() };
     let (mut records, mut map) = (Vec::new(), Vec::new());
@@ -21,7 +24,8 @@ pub fn header(member: &Member) -> Vec<u8> {
                 record(&mut records, "GNU.sparse.minor", b"0");
                 record(&mut records, "GNU.sparse.name", &path);
                 record(&mut records, "GNU.sparse.realsize", size.to_string().as_bytes());
-                // A reader that knows no sparse files must not mistake the map for the content.
+                // Put a different name in the plain header. A reader without sparse support would otherwise extract the
+                // map and the data under the real name.
                 path = [b"GNUSparseFile.0/", super::split(&path).1].concat();
                 path.truncate(NAME_FIELD_BYTES);
                 let lines: String =
@@ -59,8 +63,8 @@ pub fn header(member: &Member) -> Vec<u8> {
         header.set_entry_type(kind);
         header.set_size(size);
         header.set_mode(member.mode);
-        header.set_uid(OWNER);
-        header.set_gid(OWNER);
+        header.set_uid(AGENT_UID);
+        header.set_gid(AGENT_UID);
         header.set_mtime(seconds.unwrap_or(0).into());
         header.set_cksum();
         *header.as_bytes()
@@ -73,7 +77,7 @@ pub fn header(member: &Member) -> Vec<u8> {
     [&block(EntryType::XHeader, b"PaxHeader", b"", length)[..], &records, padding(length), &own, &map].concat()
 }
 
-/// A record begins with its own length, those digits included.
+/// Appends a pax record. It begins with its own length, which counts the digits of that length too.
 fn record(records: &mut Vec<u8>, key: &str, value: &[u8]) {
     let rest = key.len() + value.len() + " =\n".len();
     let digits = |number: usize| number.to_string().len();
@@ -82,6 +86,7 @@ fn record(records: &mut Vec<u8>, key: &str, value: &[u8]) {
     records.push(b'\n');
 }
 
+/// A time as pax writes it: seconds since 1970, with a fraction.
 fn decimal(Mtime { seconds, nanos }: Mtime) -> String {
     if seconds < 0 && nanos > 0 {
         format!("-{}.{:09}", (seconds + 1).unsigned_abs(), 1_000_000_000 - nanos)

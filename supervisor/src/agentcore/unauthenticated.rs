@@ -21,7 +21,7 @@ pub struct UnauthenticatedConnections {
     connections: VecDeque<(SocketAddr, oneshot::Sender<()>)>,
 }
 
-/// One connection's place among the unauthenticated ones. Dropping it frees the place.
+/// Counts one connection against the limit, until it is dropped.
 pub struct Slot(oneshot::Receiver<()>);
 
 impl UnauthenticatedConnections {

@@ -54,6 +54,7 @@ impl Ls {
             if page.next_page_token.is_empty() {
                 return Ok(());
             }
+            // Ask for the same checkpoint by its full name, in case the session's head moves between pages.
             (request.checkpoint, request.page_token) = (page.checkpoint, page.next_page_token);
         }
     }
@@ -75,7 +76,7 @@ fn long_line(file: &File) -> String {
         FileType::Fifo => ('p', String::new()),
         FileType::File | FileType::Unspecified => ('-', String::new()),
     };
-    let letter = |(place, letter): (usize, char)| if file.mode & (0o400 >> place) == 0 { '-' } else { letter };
+    let letter = |(index, letter): (usize, char)| if file.mode & (0o400 >> index) == 0 { '-' } else { letter };
     let mode: String = "rwxrwxrwx".chars().enumerate().map(letter).collect();
     format!(
         "{kind}{mode} {:>10}  {}  {}{target}",
@@ -90,11 +91,11 @@ impl Cat {
         let Self { checkpoint, path, offset, length } = self;
         let request = ReadFileRequest { checkpoint, path: path_bytes(Some(path)), offset, length };
         let mut pieces = client.checkpoints().read_file(request).await?.into_inner();
-        let mut screen = Screen::default();
+        let mut cleaner = ByteCleaner::default();
         while let Some(piece) = pieces.message().await? {
             match (output.json, output.stdout_is_terminal) {
                 (true, _) => output.message(&piece),
-                (false, true) => output.data(screen.clean(&piece.data).as_bytes()),
+                (false, true) => output.data(cleaner.clean(&piece.data).as_bytes()),
                 (false, false) => output.data(&piece.data),
             }?;
         }
@@ -104,12 +105,13 @@ impl Cat {
 
 /// Makes a file's bytes safe for a terminal, even where a piece ends inside a character.
 #[derive(Default)]
-struct Screen {
+struct ByteCleaner {
     cleaner: text::Cleaner,
+    /// The first bytes of a UTF-8 character that the next piece may complete.
     unfinished: Vec<u8>,
 }
 
-impl Screen {
+impl ByteCleaner {
     fn clean(&mut self, piece: &[u8]) -> String {
         let mut bytes = [&self.unfinished, piece].concat();
         let tail = bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());

@@ -80,6 +80,7 @@ struct Painter {
     section: Section,
 }
 
+/// The part of one file's patch that a line is in.
 #[derive(Default, PartialEq)]
 enum Section {
     #[default]
@@ -105,7 +106,7 @@ impl Painter {
         if line.starts_with("diff --git ") {
             self.section = Section::Heading;
         }
-        let look = match self.section {
+        let line_style = match self.section {
             Section::Binary => return None,
             Section::Heading if line == "GIT binary patch" => {
                 self.section = Section::Binary;
@@ -123,6 +124,6 @@ impl Painter {
             Section::Hunks if line.starts_with('-') => Style::new().red(),
             Section::Hunks => Style::new(),
         };
-        Some(format!("{}\n", look.apply_to(text::clean(line))))
+        Some(format!("{}\n", line_style.apply_to(text::clean(line))))
     }
 }

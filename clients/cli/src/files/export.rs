@@ -68,8 +68,8 @@ impl Export {
         drop(bar);
 
         let source = text::reference(&required(header.checkpoint.as_ref())?.name);
-        let place = if is_archive { "stdout".to_owned() } else { target.display().to_string() };
-        output.done(&header, format_args!("exported {source} to {place} ({})", text::size(header.size_bytes)))?;
+        let destination = if is_archive { "stdout".to_owned() } else { target.display().to_string() };
+        output.done(&header, format_args!("exported {source} to {destination} ({})", text::size(header.size_bytes)))?;
         let command = text::one_line(&header.resume_command);
         match command.as_str() {
             "" => {}
@@ -94,6 +94,7 @@ async fn next_piece(replies: &mut Streaming<ExportCheckpointResponse>) -> Result
     }))
 }
 
+/// Unpacks the archive that `next` yields, on a blocking thread. If unpacking fails, the download stops.
 async fn unpack(mut next: impl AsyncFnMut() -> Result<Option<Bytes>>, target: PathBuf) -> Result {
     let (sender, pieces) = mpsc::channel(4);
     let source = SyncIoBridge::new(StreamReader::new(ReceiverStream::new(pieces).map(io::Result::<Bytes>::Ok)));

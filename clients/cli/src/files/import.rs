@@ -101,7 +101,8 @@ fn note_skipped(output: Output, paths: &[Vec<u8>]) {
     }
 }
 
-/// Sends what `write` writes. If that fails, the archive lacks its end, and the server makes no session of it.
+/// Uploads the archive that `write` produces on a blocking thread. If `write` fails, the archive has no end marker, so
+/// the server creates no session.
 async fn upload<T: Send + 'static>(
     client: &Client,
     header: ImportHeader,
@@ -119,6 +120,7 @@ async fn upload<T: Send + 'static>(
         (sender.is_closed(), written)
     };
     let mut written = std::pin::pin!(written);
+    // If the server refuses the import, the writer fails too, with a broken pipe. Report the server's error then.
     let (reply, written) = tokio::select! {
         reply = &mut call => (reply?, written.await.1?),
         (was_refused, written) = &mut written => match written {
@@ -129,6 +131,7 @@ async fn upload<T: Send + 'static>(
     Ok((reply.into_inner(), written))
 }
 
+/// Passes the bytes written to it to the import call, and blocks while that call is behind.
 struct Uploader {
     sender: mpsc::Sender<Vec<u8>>,
     bar: ProgressBar,

@@ -1,4 +1,4 @@
-//! The commands that open a checkpoint, or make one of a local folder.
+//! The commands that read a checkpoint's files, and the one that imports local files as a new session.
 
 mod browse;
 mod diff;
@@ -47,7 +47,7 @@ fn path_bytes(path: Option<OsString>) -> Vec<u8> {
     path.unwrap_or_default().into_vec()
 }
 
-/// A name on one line, with escapes for what is not printable text.
+/// A path as one line that is safe to print. Control characters and invalid UTF-8 are escaped.
 fn shown(path: &[u8]) -> String {
     let mut text = String::new();
     for chunk in path.utf8_chunks() {

@@ -1,4 +1,4 @@
-//! A local folder as an archive. It follows no link and changes nothing.
+//! Writes a local folder as a tar archive, for an import. It follows no symlink inside the folder, and changes nothing.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -22,7 +22,7 @@ pub struct Packer {
 }
 
 impl Packer {
-    /// About how long the archive will be.
+    /// Estimates the archive's size in bytes, for the progress bar.
     pub fn measure(&self) -> Result<u64, Failure> {
         let mut total = 0;
         self.walk(|_, _, stat| {
@@ -34,12 +34,13 @@ impl Packer {
         Ok(total)
     }
 
-    /// Returns the paths of the sockets and devices that it skipped.
+    /// Writes the archive, and returns the paths of the sockets and devices that it skipped.
     pub fn pack(&self, mut archive: impl Write) -> Result<Vec<Vec<u8>>, Failure> {
         let (mut skipped, mut first_names) = (Vec::new(), HashMap::new());
         self.walk(|folder, path, stat| {
             let (file_type, name) = (FileType::from_raw_mode(stat.st_mode), split(path).1);
-            // The transcripts are a root of their own, and links do not cross roots.
+            // Only workspace files are written as hard links. A checkpoint keeps the transcripts in a separate root,
+            // and a hard link cannot join two roots.
             let first_name = (file_type != FileType::Directory && stat.st_nlink > 1 && role(path) == Role::Workspace)
                 .then(|| first_names.entry((stat.st_dev, stat.st_ino)).or_insert_with(|| path.to_vec()).clone());
             let mut file = None;
@@ -54,7 +55,10 @@ impl Packer {
                 (FileType::Fifo, _) => MemberKind::Fifo,
                 (FileType::RegularFile, _) => {
                     let size = stat.st_size.cast_unsigned();
-                    MemberKind::File { size, runs: runs(file.insert(open(folder, name, OFlags::NONBLOCK)?), size)? }
+                    MemberKind::File {
+                        size,
+                        runs: data_runs(file.insert(open(folder, name, OFlags::NONBLOCK)?), size)?,
+                    }
                 }
             };
             let mtime = Mtime { seconds: stat.st_mtime, nanos: stat.st_mtime_nsec.try_into().unwrap_or(0) };
@@ -69,7 +73,8 @@ impl Packer {
         Ok(skipped)
     }
 
-    /// Depth first, by name. It holds one descriptor however deep it goes.
+    /// Calls `visit` with each entry's open parent folder, path and `stat`, depth first and in order of name. It climbs
+    /// back through `..`, so that it needs only one descriptor however deep the folders go.
     fn walk(&self, mut visit: impl FnMut(&File, &[u8], &Stat) -> io::Result<()>) -> Result<(), Failure> {
         let mut path = Vec::new();
         let mut walk = || -> io::Result<()> {
@@ -115,7 +120,7 @@ fn open(folder: &File, name: &[u8], flags: OFlags) -> io::Result<File> {
     Ok(openat(folder, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?.into())
 }
 
-/// Last first.
+/// A folder's names in descending order, so that popping them gives ascending order.
 fn names(folder: &File) -> io::Result<Vec<Vec<u8>>> {
     let names = Dir::read_from(folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
@@ -124,13 +129,14 @@ fn names(folder: &File) -> io::Result<Vec<Vec<u8>>> {
     Ok(names)
 }
 
-fn runs(file: &File, size: u64) -> io::Result<Vec<Range<u64>>> {
+/// The byte ranges of a file that hold data, as opposed to holes.
+fn data_runs(file: &File, size: u64) -> io::Result<Vec<Range<u64>>> {
     let (mut runs, mut offset) = (Vec::new(), 0);
     while offset < size {
         let run = match seek(file, SeekFrom::Data(offset)) {
             Ok(start) => start.min(size)..seek(file, SeekFrom::Hole(start))?.min(size),
             Err(Errno::NXIO) => break,
-            // The file system knows nothing of holes.
+            // The file system cannot report holes, so treat the rest as data.
             Err(_) => offset..size,
         };
         offset = run.end;

@@ -1,7 +1,7 @@
-//! An untrusted archive as a local folder.
+//! Unpacks an exported tar archive into a local folder. An agent chose its content, so the archive is untrusted.
 //!
-//! Paths are resolved one name at a time, never through a link, and every file is made exclusively. So nothing can be
-//! written outside the target, and nothing that is there can be replaced.
+//! Paths are resolved one name at a time, never through a symlink, and every file is created with `O_EXCL`. So nothing
+//! can be written outside the target, and nothing that is already there can be replaced.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -21,11 +21,12 @@ use rustix::io::Errno;
 use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 
-/// An agent must not be able to plant a program that runs as whoever exported it.
+/// Leaves out set-user-id and set-group-id, so that an agent cannot plant a program that runs as whoever exported it.
 const FILE_MODE_BITS: u32 = 0o1777;
 const PIECE_BYTES: usize = 256 << 10;
 
-/// Makes `target` if need be. Folders that are there already are added to, and keep their modes.
+/// Unpacks `source` into `target`, which is created if it is missing. Existing folders are added to, and keep their
+/// modes.
 pub fn unpack(mut source: impl Read, target: &Path) -> Result<(), Failure> {
     let read = || {
         let mut piece = Vec::with_capacity(PIECE_BYTES);
@@ -33,7 +34,8 @@ pub fn unpack(mut source: impl Read, target: &Path) -> Result<(), Failure> {
         count.map(|count| (count > 0).then(|| Bytes::from(piece))).transpose()
     };
     let archive = ArchiveReader::new(StreamReader::new(futures::stream::iter(std::iter::from_fn(read))));
-    // The reader is asynchronous for the server's sake. This source blocks instead, so nothing ever waits.
+    // `ArchiveReader` is async because the server uses it too. This source blocks and is never pending, so one poll
+    // runs the future to its end.
     let unpacked = tokio::task::unconstrained(unpack_members(archive, target)).now_or_never();
     unpacked.unwrap_or_else(|| Err(Failure::internal("unpacking waited for a source that blocks")))
 }
@@ -53,7 +55,8 @@ async fn unpack_members(mut archive: ArchiveReader<impl AsyncBufRead + Unpin>, t
     while let Some(member) = archive.next().await? {
         unpacker.add(&member, &mut archive).await.map_err(|error| failure(&member.path, error))?;
     }
-    // Last and deepest first, since a folder's mode may shut us out and its time moves with every new name.
+    // Set the folders' modes and times at the end, children before parents. A mode may forbid entering the folder, and
+    // creating an entry in it would change its time.
     for folder in std::mem::take(&mut unpacker.new_folders).iter().rev() {
         unpacker.finish_folder(folder).map_err(|error| failure(&folder.path, error))?;
     }
@@ -63,7 +66,7 @@ async fn unpack_members(mut archive: ArchiveReader<impl AsyncBufRead + Unpin>, t
 struct Unpacker {
     root: OwnedFd,
     is_root_new: bool,
-    /// The folder that was used last.
+    /// The path and descriptor of the folder that was used last, which the next member is usually in or below.
     current: (Vec<u8>, OwnedFd),
     new_folders: Vec<Member>,
 }
@@ -143,7 +146,8 @@ impl Unpacker {
     }
 }
 
-/// Makes the folders that the archive only implies.
+/// Opens the folder at `path` below `from` without following a symlink. It creates any missing folder on the way, since
+/// an archive need not list them.
 fn descend(from: &OwnedFd, path: &[u8]) -> io::Result<OwnedFd> {
     steps(path).try_fold(from.try_clone()?, |folder, name| {
         let open = || openat(&folder, name, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());

@@ -1,4 +1,4 @@
-//! Which run `watch`, `cancel` and `show` mean.
+//! Resolves the argument of `watch`, `cancel` and `show`, which may name a run or a session.
 
 use cairn_client::v1::{GetRunRequest, ListRunsRequest};
 use cairn_client::{Client, PAGE_SIZE};
@@ -14,7 +14,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// A word that names nothing comes back as it is, for the command's own call to refuse.
+    /// The id of the run. A session stands for its oldest unfinished run, or else its newest run. An argument that
+    /// names neither is returned unchanged, so that the command's own call reports the error.
     pub async fn id(&self, client: &Client) -> Result<String> {
         if let Some(id) = self.run.strip_prefix("run:").or(self.run.strip_prefix("runs/")) {
             return Ok(id.to_owned());

@@ -1,7 +1,6 @@
 //! `cairn run`, `watch`, `cancel` and `show`.
 
 mod choice;
-
 mod screen;
 mod show;
 mod submission;
@@ -61,6 +60,7 @@ pub enum Command {
     },
 }
 
+/// What Ctrl-C does: cancel the run, or leave it running and exit.
 #[derive(Clone, Copy, PartialEq)]
 enum OnInterrupt {
     Cancel,
@@ -82,11 +82,11 @@ impl Command {
                 if !submission.output_schema.is_empty() {
                     screen.print_only_the_answer();
                 }
-                attend(client, Follower::submitting(client, submission), screen, OnInterrupt::Cancel).await
+                follow_to_end(client, Follower::submitting(client, submission), screen, OnInterrupt::Cancel).await
             }
             Self::Watch { run, after, detail } => {
                 let follower = Follower::watching(client, &run.id(client).await?, after);
-                attend(client, follower, Screen::new(output, detail), OnInterrupt::Leave).await
+                follow_to_end(client, follower, Screen::new(output, detail), OnInterrupt::Leave).await
             }
             Self::Cancel { run } => {
                 let run = cancel(client, &run.id(client).await?).await?;
@@ -120,22 +120,22 @@ async fn cancel(client: &Client, run: &str) -> Result<Run> {
 }
 
 /// Shows a run until it ends. Only a completed run is a success.
-async fn attend(client: &Client, follower: Follower, mut screen: Screen, on_interrupt: OnInterrupt) -> Result {
+async fn follow_to_end(client: &Client, follower: Follower, mut screen: Screen, on_interrupt: OnInterrupt) -> Result {
     let id = follower.run_id().to_owned();
     let mut interrupts = signal(SignalKind::interrupt()).map_err(Failure::internal)?;
     let mut items = pin!(follower.into_stream());
     let mut cancellation = pin!(cancel(client, &id));
-    // A cancel that overtook the submission would find nothing, and the run would go on.
+    // Cancel only once the server has accepted the run. An earlier cancel would find no run, and the run would go on.
     let (mut accepted, mut interrupted, mut cancelled) = (false, false, false);
     loop {
         tokio::select! {
-            Some(item) = items.next() => match item.map_err(|error| lost_track_of(&id, error))? {
+            Some(item) = items.next() => match item.map_err(|error| follow_error(&id, error))? {
                 Item::Accepted(run) => {
                     accepted = true;
                     screen.begin(&run);
                 }
                 Item::Event(event) => match screen.show(&event) {
-                    // The exit code of `run` must still tell how the turn ended.
+                    // `cairn run` carries on after stdout is closed, so that its exit code tells how the turn ended.
                     Err(Error::PipeClosed) if on_interrupt == OnInterrupt::Cancel => {}
                     shown => shown?,
                 },
@@ -161,8 +161,9 @@ async fn attend(client: &Client, follower: Follower, mut screen: Screen, on_inte
     }
 }
 
-/// A server that stayed out of reach may still be working on the run.
-fn lost_track_of(run: &str, error: cairn_client::Error) -> Error {
+/// Converts the error that ended the following of a run. If the server stayed unreachable, it may still be working on
+/// the run, so the message says that.
+fn follow_error(run: &str, error: cairn_client::Error) -> Error {
     if !error.is_transient() {
         return error.into();
     }

@@ -13,9 +13,9 @@ use crate::error::{Error, Result};
 use crate::output::Output;
 use crate::text::{self, Cleaner};
 
-/// The inputs that say most about a tool call, best first.
-const TELLING_INPUTS: &[&str] = &["command", "cmd", "file_path", "pattern", "path", "url", "query", "description"];
-/// How much of a tool call goes into a log file.
+/// The keys of a tool call's input that best summarise the call, in order of preference.
+const SUMMARY_KEYS: &[&str] = &["command", "cmd", "file_path", "pattern", "path", "url", "query", "description"];
+/// The width to which a tool's call or result is cut when stderr is not a terminal.
 const LOG_COLUMNS: usize = 200;
 
 #[derive(clap::Args, Clone, Copy)]
@@ -36,8 +36,9 @@ pub struct Screen {
     phase: Phase,
     spinner: Option<ProgressBar>,
     cleaner: Cleaner,
-    /// The message that stdout last showed, and whether its last line is unfinished.
+    /// The id of the message whose text was last printed to stdout.
     message: Option<String>,
+    /// Whether the last line on stdout has no newline yet.
     mid_line: bool,
     /// Reasoning that does not yet make a whole line.
     reasoning: String,
@@ -204,7 +205,7 @@ impl Screen {
         let line = if self.detail.verbose {
             format!("● {tool} {}", call.input)
         } else {
-            fit(&format!("● {tool} {}", text::one_line(&gist(&call.input))), "")
+            fit(&format!("● {tool} {}", text::one_line(&summarize_input(&call.input))), "")
         };
         self.note(Style::new().cyan(), &line);
         Ok(())
@@ -238,9 +239,9 @@ impl Screen {
     fn spin(&mut self) {
         let is_wanted = self.output.stderr_is_terminal && !self.output.json && !self.detail.quiet;
         if is_wanted && !self.mid_line && self.spinner.is_none() {
-            let look = ProgressStyle::with_template("{spinner:.cyan} {msg:.dim} {elapsed:.dim}");
+            let template = ProgressStyle::with_template("{spinner:.cyan} {msg:.dim} {elapsed:.dim}");
             let spinner = ProgressBar::new_spinner()
-                .with_style(look.unwrap_or_else(|_| ProgressStyle::default_spinner()))
+                .with_style(template.unwrap_or_else(|_| ProgressStyle::default_spinner()))
                 .with_message(activity(self.phase))
                 .with_finish(ProgressFinish::AndClear);
             spinner.enable_steady_tick(Duration::from_millis(100));
@@ -261,12 +262,12 @@ fn activity(phase: Phase) -> &'static str {
 }
 
 /// The part of a tool's input that a person wants to see.
-fn gist(input: &str) -> String {
+fn summarize_input(input: &str) -> String {
     let Ok(parsed) = serde_json::from_str::<Value>(input) else { return input.to_owned() };
     let changed: Vec<&str> =
         parsed["changes"].as_array().into_iter().flatten().filter_map(|change| change["path"].as_str()).collect();
-    match TELLING_INPUTS.iter().find_map(|key| parsed[key].as_str()).or(parsed.as_str()) {
-        Some(telling) => unwrap_shell(telling).to_owned(),
+    match SUMMARY_KEYS.iter().find_map(|key| parsed[key].as_str()).or(parsed.as_str()) {
+        Some(summary) => unwrap_shell(summary).to_owned(),
         None if changed.is_empty() => input.to_owned(),
         None => changed.join(", "),
     }
@@ -281,7 +282,7 @@ fn unwrap_shell(command: &str) -> &str {
     quoted.filter(|inner| !inner.contains('\'')).unwrap_or(script)
 }
 
-/// One line of stderr, cut so that `ending` still fits.
+/// `line` and then `ending`, with `line` cut so that both fit the width of stderr.
 fn fit(line: &str, ending: &str) -> String {
     let columns = Term::stderr().size_checked().map_or(LOG_COLUMNS, |(_, columns)| columns.into());
     text::cut(line, columns.saturating_sub(ending.len()).max(20)).into_owned() + ending

@@ -21,7 +21,7 @@ pub fn print(run: &Run, output: Output) -> Result {
     });
     let sandbox = format!("generation {}, {}", run.generation, if run.warm { "warm" } else { "cold" });
     let error = run.error.as_ref().map(|error| format!("{} ({})", error.message, error.reason));
-    let is_lost = matches!(run.state(), RunState::Failed | RunState::Cancelled);
+    let is_uncommitted = matches!(run.state(), RunState::Failed | RunState::Cancelled);
     let only_if = |condition: bool, text: String| if condition { text } else { String::new() };
     let metadata: Vec<String> = run.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
     let fields = [
@@ -30,7 +30,7 @@ pub fn print(run: &Run, output: Output) -> Result {
         ("Agent", text::id(&run.agent).to_owned()),
         ("State", state(run.state())),
         ("Error", error.unwrap_or_default()),
-        ("Effect", only_if(is_lost, continuation(run))),
+        ("Effect", only_if(is_uncommitted, continuation(run))),
         ("Checkpoint", checkpoint.unwrap_or_default()),
         ("Sandbox", only_if(run.generation > 0, sandbox)),
         ("Attempts", only_if(run.attempts > 1, run.attempts.to_string())),
@@ -51,7 +51,7 @@ pub fn state(state: RunState) -> String {
     text::variant(state.as_str_name(), "RUN_STATE_")
 }
 
-/// The last line of a completed turn.
+/// The line that is printed when a turn completes.
 pub fn summary(run: &Run) -> String {
     let checkpoint = run.checkpoint.clone().unwrap_or_default();
     let cost = run.usage.and_then(|usage| usage.cost_usd).map(dollars);
@@ -65,7 +65,7 @@ pub fn summary(run: &Run) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }
 
-/// What a finished run lost, and where its session stands.
+/// Says whether a finished run's edits were discarded, and which turn its session continues from.
 pub fn continuation(run: &Run) -> String {
     let lost = if run.edits_discarded { "this turn's edits were discarded; " } else { "" };
     let head = match run.session_head.rsplit_once("/checkpoints/") {
@@ -75,7 +75,7 @@ pub fn continuation(run: &Run) -> String {
     format!("{lost}session {} {head}", text::id(&run.session))
 }
 
-/// What is unusual about a completed run.
+/// Warnings about a completed run: a limit that it reached, background processes, and paths that were not kept.
 pub fn remarks(run: &Run) -> Vec<String> {
     let limit = match run.stop_reason() {
         StopReason::MaxSteps => Some("max_steps"),

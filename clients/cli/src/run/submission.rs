@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 use crate::files;
 use crate::output::Output;
 
-/// No server can be configured to take more of one prompt, schema or attachment. It applies its own, lower limits.
+/// The most that is read of one prompt, schema or attachment. No server can be configured to accept more, and a server
+/// may apply lower limits.
 const INPUT_BYTES: usize = 3 * MIB;
 
 #[derive(clap::Args)]
@@ -57,7 +58,8 @@ pub struct Turn {
 }
 
 impl Turn {
-    /// Reads and checks all that it can before `--from` creates a session.
+    /// Builds the submission. Local input is read and checked first, so that a mistake in it does not leave behind a
+    /// session that `--from` created.
     pub async fn prepare(self, client: &Client, output: Output) -> Result<Submission> {
         let repository = Repository {
             url: self.repository.unwrap_or_default(),
@@ -84,7 +86,8 @@ impl Turn {
     }
 }
 
-/// Imports the folder, unless the same command has been given before and its run exists.
+/// Imports the folder as a new session, and returns its name. If the run already exists, the command is being
+/// repeated, and nothing is imported.
 async fn start_session(
     client: &Client,
     output: Output,
@@ -122,7 +125,7 @@ pub fn read_prompt(argument: String, output: Output) -> Result<String> {
             output.note("type the prompt, then press Ctrl-D");
         }
         let bytes = read_bounded(Ok(io::stdin().lock()), Path::new("stdin"), Reason::PromptTooLarge)?;
-        saved_text(&bytes)
+        decode_text(&bytes)
             .ok_or_else(|| Reason::InvalidArgument.because("the prompt is not UTF-8 text; send files with --attach"))?
             .to_owned()
     } else {
@@ -157,13 +160,13 @@ fn read_schema(argument: String) -> Result<String> {
     }
     let bytes = read_bounded(File::open(&argument), Path::new(&argument), Reason::SchemaInvalid)?;
     let invalid = |fault: &str| -> Failure { Reason::SchemaInvalid.because(format!("{argument} {fault}")) };
-    let schema = saved_text(&bytes).ok_or_else(|| invalid("is not UTF-8 text"))?.trim();
+    let schema = decode_text(&bytes).ok_or_else(|| invalid("is not UTF-8 text"))?.trim();
     // To the server an empty schema is no schema, and the answer would go unchecked.
     if schema.is_empty() { Err(invalid("is empty").into()) } else { Ok(schema.to_owned()) }
 }
 
-/// UTF-8, less the byte-order mark that some editors add.
-fn saved_text(bytes: &[u8]) -> Option<&str> {
+/// Decodes UTF-8, and drops the byte-order mark that some editors add.
+fn decode_text(bytes: &[u8]) -> Option<&str> {
     Some(str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}'))
 }
 

@@ -11,7 +11,7 @@
 //! A restore runs before any of the agent's processes exist, so its own threads are the only writers. They cannot
 //! conflict: each chunk has its own ranges of the files, and an atomic flag gives a chunk that arrives twice to one
 //! thread. Nothing can be written outside the roots, because every folder on a path is one that this restore created,
-//! and a checkpoint that repeats a name in a folder is refused, so no symlink can take a folder's place. A restore that
+//! and a checkpoint that repeats a name in a folder is refused, so no symlink can stand in for a folder. A restore that
 //! fails leaves partial files behind, and no turn is accepted on them.
 
 mod plan;

@@ -47,9 +47,16 @@ pub struct CheckpointSummary {
 
 #[derive(Clone, Debug)]
 pub enum CheckpointOrigin {
-    Turn { run: Name },
+    Turn {
+        run: Name,
+    },
     Import,
     Fork,
+    /// An origin that a later release added, by its number in the API.
+    Unknown {
+        number: i32,
+        run: Option<Name>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

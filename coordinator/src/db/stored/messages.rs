@@ -165,17 +165,18 @@ impl TryFrom<v1::Submission> for Submission {
 impl From<&CheckpointSummary> for v1::Checkpoint {
     fn from(summary: &CheckpointSummary) -> Self {
         let (origin, run) = match &summary.origin {
-            CheckpointOrigin::Turn { run } => (v1::Origin::Turn, run.within("runs")),
-            CheckpointOrigin::Import => (v1::Origin::Import, String::new()),
-            CheckpointOrigin::Fork => (v1::Origin::Fork, String::new()),
+            CheckpointOrigin::Turn { run } => (v1::Origin::Turn.into(), Some(run)),
+            CheckpointOrigin::Import => (v1::Origin::Import.into(), None),
+            CheckpointOrigin::Fork => (v1::Origin::Fork.into(), None),
+            CheckpointOrigin::Unknown { number, run } => (*number, run.as_ref()),
         };
         let (harness, native_id) = summary.conversation.clone().unzip();
         Self {
             name: summary.name.to_string(),
             turn: summary.name.turn.0,
-            origin: origin.into(),
+            origin,
             parent: summary.parent.as_ref().map(ToString::to_string).unwrap_or_default(),
-            run,
+            run: run.map(|run| run.within("runs")).unwrap_or_default(),
             harness: harness.map(v1::Harness::from).unwrap_or_default().into(),
             native_id: native_id.unwrap_or_default(),
             repository: summary.repository.clone().map(|Revision { url, branch, commit }| v1::Repository {
@@ -198,12 +199,11 @@ impl TryFrom<v1::Checkpoint> for CheckpointSummary {
     type Error = Failure;
 
     fn try_from(message: v1::Checkpoint) -> Result<Self, Failure> {
-        let origin = match message.origin() {
-            v1::Origin::Import => CheckpointOrigin::Import,
-            v1::Origin::Fork => CheckpointOrigin::Fork,
-            v1::Origin::Turn | v1::Origin::Unspecified => {
-                CheckpointOrigin::Turn { run: Name::parse("runs", &message.run)? }
-            }
+        let origin = match (message.origin(), Name::parse_optional("runs", &message.run)?) {
+            (v1::Origin::Turn, Some(run)) => CheckpointOrigin::Turn { run },
+            (v1::Origin::Import, _) => CheckpointOrigin::Import,
+            (v1::Origin::Fork, _) => CheckpointOrigin::Fork,
+            (_, run) => CheckpointOrigin::Unknown { number: message.origin, run },
         };
         let harness = HarnessKind::ALL.into_iter().find(|kind| v1::Harness::from(*kind) == message.harness());
         Ok(Self {

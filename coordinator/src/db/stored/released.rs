@@ -61,3 +61,11 @@ async fn checkpoints_and_schedules_are_stored_as_the_release_stored_them() {
         assert_eq!(encode_schedule(&schedule(&row).unwrap()), bytes(&row, "body"));
     }
 }
+
+#[tokio::test]
+async fn a_checkpoint_whose_origin_a_later_release_added_is_passed_on_unchanged() {
+    for row in released("SELECT summary FROM checkpoints").await {
+        let later = v1::Checkpoint { origin: 99, ..message(&row, "summary").unwrap() };
+        assert_eq!(v1::Checkpoint::from(&CheckpointSummary::try_from(later.clone()).unwrap()), later);
+    }
+}

@@ -75,7 +75,7 @@ impl From<Status> for Error {
 
 impl From<cairn_client::Error> for Error {
     fn from(error: cairn_client::Error) -> Self {
-        use cairn_client::Error::{Disconnected, NotAscii, UnknownCall, Unusable};
+        use cairn_client::Error::{Disconnected, NotAscii, UnknownCall, Unreachable, Unusable};
         let failed = |message| Self::Failed(RunError { reason: error.reason().to_owned(), message });
         match &error {
             Unusable { .. } => Self::Misuse(chain(&error)),
@@ -88,7 +88,8 @@ impl From<cairn_client::Error> for Error {
                     "{error}: {cause}; check that it is up, and whether it wants https:// or a client certificate"
                 ))
             }
-            _ => failed(chain(&error).replace("transport error: ", "")),
+            Unreachable { .. } => failed(chain(&error).replace("transport error: ", "")),
+            _ => failed(error.to_string()),
         }
     }
 }

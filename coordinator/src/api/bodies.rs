@@ -27,7 +27,7 @@ const PREFIX_BYTES: usize = 5;
 
 /// The quota that one call uses. It is released once both bodies and the handler have ended.
 pub struct Call {
-    /// The owner. All calls that need no token share the empty name.
+    /// Whose quotas the call counts against: the token's owner, or the empty name for a call that needs no token.
     pub caller: String,
     pub quotas: Arc<Quotas>,
     /// Counts the call against its connection, and against its owner's quota of calls if it has an owner.
@@ -91,9 +91,10 @@ impl RequestBody {
         self.missing = length as usize;
         self.time_left += Duration::from_secs((length / SLOWEST_BYTES_PER_SECOND).into());
         let mut share = lock(&self.call.request_bytes);
-        // A larger message is refused by the service, before it is buffered.
+        // A message over `MAX_REQUEST_BYTES` needs no share, since the service refuses it before buffering it.
         if self.missing > share.as_ref().map_or(SMALL_MESSAGE_BYTES, Share::amount) && self.missing <= MAX_REQUEST_BYTES
         {
+            // Release the old share first, so that the two are never counted together.
             *share = None;
             *share = Some(self.call.quotas.request_bytes.try_take(&self.call.caller, self.missing)?);
         }

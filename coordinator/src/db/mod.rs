@@ -1,8 +1,9 @@
-//! The database is the source of truth for who holds a session's lease, which checkpoint is its head, and which objects
-//! are held.
+//! The database is the source of truth for who has a session's lease, which checkpoint is its head, and which stored
+//! objects are committed. docs/concepts.md defines the terms.
 //!
-//! Locks are taken in one order: schedule, session, lineage, then the rest. An operation that fails as `Unavailable`
-//! may or may not have happened, so those that a turn needs can all be repeated.
+//! To avoid deadlocks, rows are locked in one order: schedule, session, lineage (a session and its forks), then the
+//! rest. An operation that fails as `Unavailable` may or may not have happened, so every one that a turn needs is
+//! written to be safe to repeat.
 
 mod cached_total;
 mod checkpoints;
@@ -65,6 +66,7 @@ pub struct Database {
     pools: Pools,
 
     replica: ReplicaId,
+    /// How long a session's lease, and this replica's heartbeat, last unless they are renewed.
     lease: Duration,
     /// How many connections this handle and its clones may use at once. `None` if only the pool limits them.
     connection_limit: Option<Arc<Semaphore>>,
@@ -75,6 +77,7 @@ pub struct Database {
 #[derive(Default)]
 struct LocalState {
     subscribers: signal::Subscribers,
+    /// The deployment's number of queued runs, and the size of its committed packs.
     queued: cached_total::CachedTotal,
     held_bytes: cached_total::CachedTotal,
 }
@@ -126,6 +129,7 @@ impl Database {
     /// Executes one statement that writes, as a transaction of its own.
     async fn write(&self, query: Query) -> Result<Vec<Row>, DbError> {
         match &self.pools {
+            // Postgres has one pool for both.
             Pools::Postgres(_) => self.read(query).await,
             Pools::Sqlite { writer, .. } => {
                 let _permit = self.permit().await?;
@@ -154,7 +158,7 @@ impl Tx {
         }
     }
 
-    /// Queues a signal, to be sent if and when the transaction commits.
+    /// Queues a wake-up for all replicas, to be sent if the transaction commits. See `signal` for how it may be lost.
     fn signal(&mut self, signal: Signal) {
         if !self.signals.contains(&signal) {
             self.signals.push(signal);

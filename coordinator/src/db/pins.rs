@@ -1,9 +1,14 @@
 //! Pins: rows that keep data from the garbage collector while it is read or uploaded.
 //!
+//! The collector works on one *lineage* at a time: a session and its forks, which share data. It *marks* every object
+//! that a *kept* (unexpired) checkpoint or a pinned one reaches, and then *sweeps* the rest in one transaction. Objects
+//! are stored in files called *packs*. A pack carries its upload's pin until the commit clears that, and from then on
+//! its objects are *held*: visible to everyone in the lineage.
+//!
 //! A pin belongs to the replica that inserted it, and is deleted when its `Pin` is dropped or its upload commits. If
-//! that replica's heartbeat expires, the pin *lapses*: the next collector of the lineage deletes it. A *wide* pin
-//! covers the whole lineage and stops every sweep but its own. A *narrow* one covers an upload or one checkpoint, and
-//! stops none. The races are:
+//! that replica's heartbeat expires, the pin *lapses*, and the next collector deletes it. A *narrow* pin protects one
+//! upload or one checkpoint, and sweeps go on around it. A *wide* pin protects the whole lineage, so a sweep is refused
+//! while there is one, apart from the one that the collector takes for itself. The races are:
 //!
 //! - **A new pin against a sweep.** The pin's foreign key makes its insertion wait for the sweep's lock on the lineage.
 //!   A reader checks after pinning that its checkpoint is still kept, and so was marked.
@@ -28,7 +33,7 @@ use crate::model::{DamageCount, LineageId, LineageVersion, PinId};
 /// What a pin keeps from the collector, beside the kept checkpoints and the packs that are uploaded under the pin.
 #[derive(Clone, Copy)]
 pub enum PinScope<'a> {
-    /// Nothing more. This suits the holder of a session's lease, whose head cannot expire.
+    /// Nothing more. This is enough for a turn, since its session's head never expires.
     Upload,
     /// This checkpoint, even once it has expired.
     Checkpoint(&'a Manifest),
@@ -50,8 +55,8 @@ impl Pin {
         Self { id: new_id(), lineage, reused: Mutex::default(), db: db.clone() }
     }
 
-    /// The query that inserts the pin's row. It inserts nothing if the row exists, the lineage is gone, or the lineage
-    /// would get a second collector.
+    /// The query that inserts the pin's row. It inserts nothing if the row exists, the lineage is gone, or a unique
+    /// index shows that the lineage already has a collector.
     pub(super) fn insertion(&self, scope: PinScope<'_>, is_collector: bool) -> Query {
         let insert = "INSERT INTO pins (id, lineage_id, replica_id, collector, is_narrow, manifest, created_at)
                       SELECT $1, id, $3, $4, $5, $6, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING RETURNING id";
@@ -110,8 +115,10 @@ impl Database {
 }
 
 impl Tx {
-    /// Makes the pin's packs held, and returns the lineage's damage count. `None` if the pin has lapsed, or an object
-    /// that was reused under it has been dropped. Then the transaction must not commit.
+    /// Commits the packs that were uploaded under `pin`. Returns how often damage was found in the lineage, so that
+    /// the caller can tell whether an object that it reused was found damaged meanwhile.
+    ///
+    /// `None` if the pin has lapsed, or a reused object has been dropped. Then the transaction must be rolled back.
     pub(super) async fn hold_packs(&mut self, pin: &Pin) -> Result<Option<DamageCount>, DbError> {
         let Some(lineage) = self.touch_lineage(pin.lineage).await? else { return Ok(None) };
         let delete = "DELETE FROM pins WHERE id = $1 RETURNING was_swept,

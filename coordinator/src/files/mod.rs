@@ -1,7 +1,7 @@
 //! The files of a checkpoint, as clients ask for them: listed, read, compared, exported and imported.
 //!
-//! Each function here serves one request, and nothing in the server acts on its refusals, so they are `Failure`s from
-//! the start.
+//! These functions return the client-facing `Failure` and have no error type of their own, because no caller in the
+//! server acts on their errors.
 
 pub mod archive;
 pub mod content;

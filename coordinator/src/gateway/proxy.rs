@@ -1,4 +1,5 @@
-//! The HTTP proxy that `HTTP_PROXY` and `HTTPS_PROXY` lead to.
+//! The HTTP proxy that `HTTP_PROXY` and `HTTPS_PROXY` lead to. `Egress::open` checks each destination against the
+//! agent's allowed hosts.
 
 use cairn_shared::limits::KIB;
 use http::header::HOST;
@@ -17,7 +18,7 @@ const BUFFER_BYTES: usize = 64 * KIB;
 /// A granted `CONNECT`, whose bytes flow once the sandbox has had its answer.
 pub struct Tunnel {
     sandbox: OnUpgrade,
-    host: Box<dyn Pipe>,
+    upstream: Box<dyn Pipe>,
 }
 
 impl Tunnel {
@@ -25,14 +26,14 @@ impl Tunnel {
         let Ok(sandbox) = self.sandbox.await else { return };
         let mut sandbox = TokioIo::new(sandbox);
         // An error needs no handling, since both ends see their connection close.
-        let _ =
-            tokio::io::copy_bidirectional_with_sizes(&mut sandbox, &mut self.host, BUFFER_BYTES, BUFFER_BYTES).await;
+        let _ = tokio::io::copy_bidirectional_with_sizes(&mut sandbox, &mut self.upstream, BUFFER_BYTES, BUFFER_BYTES)
+            .await;
     }
 }
 
 pub async fn connect(egress: &Egress, request: Request) -> Result<Tunnel, Rejection> {
-    let host = egress.open(&destination(request.uri(), 443)?).await?;
-    Ok(Tunnel { sandbox: hyper::upgrade::on(request), host })
+    let upstream = egress.open(&destination(request.uri(), 443)?).await?;
+    Ok(Tunnel { sandbox: hyper::upgrade::on(request), upstream })
 }
 
 /// Passes on one plain HTTP request. A redirect goes back to the client, whose next request is checked afresh.
@@ -42,7 +43,7 @@ pub async fn forward(egress: &Egress, mut request: Request) -> Result<Response, 
         return Err(Rejection::new(StatusCode::BAD_REQUEST, "the proxy takes http:// URLs, and CONNECT for the rest"));
     }
     let destination = destination(&uri, 80)?;
-    let host = egress.open(&destination).await?;
+    let upstream = egress.open(&destination).await?;
 
     // The `Host` header is rewritten to the host that was checked, whatever the sandbox put there.
     let mut headers = message::pass_on(request.headers(), |name, _| name != "host");
@@ -50,8 +51,9 @@ pub async fn forward(egress: &Egress, mut request: Request) -> Result<Response, 
     *request.headers_mut() = headers;
     *request.uri_mut() = uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")).into();
     *request.version_mut() = Version::HTTP_11;
-    let (head, body) = egress::exchange(host, &destination, request).await?.into_parts();
-    Ok(message::streamed(head.status, message::pass_on(&head.headers, |_, _| true), body))
+    let (head, body) = egress::exchange(upstream, &destination, request).await?.into_parts();
+    let without_hop_by_hop = message::pass_on(&head.headers, |_, _| true);
+    Ok(message::streamed(head.status, without_hop_by_hop, body))
 }
 
 fn destination(uri: &Uri, default_port: u16) -> Result<Destination, Rejection> {

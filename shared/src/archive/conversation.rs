@@ -30,7 +30,9 @@ pub struct Description {
     pub harness: HarnessKind,
     #[serde(default)]
     pub harness_version: String,
+    /// Claude Code's session id, or Codex's thread id.
     pub native_id: String,
+    /// The transcript's path, relative to the harness's transcript folder.
     pub transcript: String,
 }
 
@@ -41,8 +43,8 @@ pub enum Role<'a> {
     Description,
     /// A transcript or a folder of them, with its path relative to the harness's transcript folder.
     Transcript(HarnessKind, &'a [u8]),
-    /// [`FOLDER`] itself or a harness's state folder. It matters only as a parent of the transcripts.
-    Passage,
+    /// [`FOLDER`] itself or a harness's state folder. An import skips it, and keeps the transcripts inside.
+    ParentFolder,
     /// The harness's settings, caches and credentials, which are never imported.
     Private,
 }
@@ -53,7 +55,7 @@ pub fn role(path: &[u8]) -> Role<'_> {
     if path == DESCRIPTION.as_bytes() {
         Role::Description
     } else if inside.is_empty() || HarnessKind::ALL.iter().any(|harness| harness.name().as_bytes() == inside) {
-        Role::Passage
+        Role::ParentFolder
     } else {
         HarnessKind::ALL.into_iter().find_map(transcript).unwrap_or(Role::Private)
     }
@@ -81,11 +83,13 @@ impl Description {
             && self.harness_version.len() <= 1024
     }
 
-    /// The shell command that resumes the conversation from the unpacked folder. Empty for the shell harness.
+    /// The shell command that resumes the conversation from the unpacked folder. Empty for the shell harness, which
+    /// only runs scripts.
     pub fn resume_command(&self) -> String {
         let (state, id) = (state_folder(self.harness), &self.native_id);
         match self.harness {
             HarnessKind::Claude => {
+                // Claude Code files transcripts under the working folder's name, which differs after an export.
                 let project = self.transcript.split('/').next().unwrap_or_default();
                 format!(
                     r#"CLAUDE_CONFIG_DIR="$PWD/{state}" CLAUDE_CODE_PROJECT_DIR_NAME={project} claude --resume {id}"#

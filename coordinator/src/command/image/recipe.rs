@@ -39,7 +39,7 @@ pub struct Context(TempDir);
 
 impl Context {
     pub fn new(files: &[File]) -> Result<Self, Failure> {
-        // Not in /tmp, which is often too small for the CLIs.
+        // Not in /tmp, which is often too small for the Claude Code and Codex binaries that a build puts here.
         let cache = cache_folder()?;
         let context = Self(TempDir::with_prefix_in("build-", &cache).map_err(cannot("write in", &cache))?);
         for file in files {
@@ -53,7 +53,7 @@ impl Context {
         self.0.path().join(name)
     }
 
-    /// Lets every user run the file, since the agent's and the relay's users own nothing in the image.
+    /// Lets every user run the file, since in the image it belongs to root, and nothing in a sandbox runs as root.
     pub fn make_executable(&self, name: &str) -> Result<(), Failure> {
         let path = self.path(name);
         fs::set_permissions(&path, Permissions::from_mode(0o755)).map_err(cannot("change", &path))

@@ -32,8 +32,8 @@ const PING_TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
-/// Larger than the stream windows of all the imports that one owner may have waiting, so that their unread data cannot
-/// block the connection's other calls.
+/// One owner may have 64 imports open (see `api/quotas.rs`), each with a full stream window of unread data. This is
+/// larger than all of those together, so that they cannot block the connection's other calls.
 const CONNECTION_WINDOW_BYTES: u32 = 80 * STREAM_WINDOW_BYTES;
 /// The most that is buffered for a call whose client is not reading.
 const SEND_BUFFER_BYTES: usize = 64 << 10;
@@ -75,7 +75,7 @@ impl Listener {
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_send_buf_size(SEND_BUFFER_BYTES)
-            // Above an owner's quota, so that one call too many gets an error instead of queueing in the client.
+            // An owner's quota is half of this, so one call too many gets an error instead of queueing in the client.
             .max_concurrent_streams(u32::try_from(coordinator.config.limits.calls).ok());
         let server = Arc::new(Server { tls: self.tls, http, dispatcher, stopping: coordinator.stopping.clone() });
         let connections = Connections::new(max_connections, coordinator.metrics.connections.clone());
@@ -89,7 +89,7 @@ impl Listener {
             let (server, connection) = (server.clone(), connections.admit(peer.ip()));
             serving
                 .spawn(async move { connection.evicted.run_until_cancelled(server.serve(socket, &connection)).await });
-            // Lets an evicted connection close before the next is accepted.
+            // At the limit, `admit` evicts the oldest unauthenticated connection. Let that close before accepting more.
             tokio::task::yield_now().await;
         }
         drop(self.socket);

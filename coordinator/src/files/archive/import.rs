@@ -90,7 +90,7 @@ impl Importer<'_> {
         while let Some(member) = self.archive.next().await? {
             match role(&member.path) {
                 Role::Workspace if self.is_excluded(&member).await? => {}
-                Role::Passage | Role::Private => {}
+                Role::ParentFolder | Role::Private => {}
                 Role::Description => self.description = Some(self.read_description(&member).await?),
                 role => self.add(&member, &role).await?,
             }

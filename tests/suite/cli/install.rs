@@ -41,6 +41,8 @@ async fn the_archive_builds_an_image_and_takes_a_turn_outside_the_checkout() {
     let home = TempDir::new().unwrap();
     let (home, tag) = (home.path(), Tag::new());
     let mut dist = Command::new(checkout().join("scripts/dist.sh"));
+    // Debug binaries are large, and the default level spends seconds on them.
+    dist.env("GZIP", "-1");
     let archive = dist.arg(binary("cairn").parent().unwrap()).arg(home).finish().await.ok().stdout;
     let verify = async || isolated("sha256sum", home).args(["--check", "SHA256SUMS"]).finish().await.ok();
     verify().await.printed(".tar.gz: OK");

@@ -1,4 +1,4 @@
-//! `kill -9` of the owner in the middle of a turn of each real CLI.
+//! `kill -9` of the lease holder in the middle of a turn of each real CLI.
 //!
 //! The scenarios use only the API and the model, so they hold on any provider. The rig must be on Postgres.
 
@@ -23,7 +23,7 @@ pub async fn during_a_tool_call(rig: &mut Rig) {
         rig.model.held(&gate).await;
         runs.push((gate, watch.run));
     }
-    for turn in kill_the_owner(rig, &runs).await {
+    for turn in kill_the_lease_holder(rig, &runs).await {
         assert_eq!(tool_calls(&turn).len(), 1);
         assert_eq!(tool_results(&turn).iter().map(|it| it.output.trim()).collect::<Vec<_>>(), ["ran"]);
         assert_eq!(turn.text(), turn.run.answer);
@@ -41,7 +41,7 @@ pub async fn during_a_model_response(rig: &mut Rig) {
         rig.model.held(&gate).await;
         runs.push((gate, watch.run));
     }
-    for turn in kill_the_owner(rig, &runs).await {
+    for turn in kill_the_lease_holder(rig, &runs).await {
         assert_eq!((&*turn.text(), &*turn.run.answer), (answer, answer));
         assert!(turn.kinds().any(|kind| matches!(kind, Kind::Discarded(_))));
         assert_eq!(tool_calls(&turn).len(), 1);
@@ -49,7 +49,7 @@ pub async fn during_a_model_response(rig: &mut Rig) {
 }
 
 /// Each run is held at the gate that shares its session's name. Returns the turns as another replica completed them.
-async fn kill_the_owner(rig: &mut Rig, runs: &[(String, Run)]) -> Vec<Turn> {
+async fn kill_the_lease_holder(rig: &mut Rig, runs: &[(String, Run)]) -> Vec<Turn> {
     let mut successor = rig.add_replica().await;
     rig.kill().await;
     runs.iter().for_each(|(gate, _)| rig.model.release(gate));
@@ -70,7 +70,7 @@ async fn kill_the_owner(rig: &mut Rig, runs: &[(String, Run)]) -> Vec<Turn> {
 }
 
 #[tokio::test]
-async fn both_clis_outlive_their_owner() {
+async fn both_clis_outlive_their_replica() {
     let mut rig = Setup::postgres().start().await;
     during_a_tool_call(&mut rig).await;
     during_a_model_response(&mut rig).await;

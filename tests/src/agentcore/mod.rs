@@ -28,7 +28,7 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use self::microvm::{Network, Slot};
-use crate::rig::{PATIENCE, Setup};
+use crate::rig::{Setup, WAIT_TIMEOUT};
 
 /// The one runtime. Its one endpoint is `DEFAULT`.
 pub const RUNTIME_ARN: &str = "arn:aws:bedrock-agentcore:us-east-1:123456789012:runtime/cairn-0123456789";
@@ -205,7 +205,7 @@ impl Emulator {
     /// Waits for the events to show something.
     pub async fn wait_until(&self, holds: impl Fn(&[Event]) -> bool) -> Result<()> {
         let mut events = self.platform.events.subscribe();
-        let waited = tokio::time::timeout(PATIENCE, events.wait_for(|events| holds(events))).await;
+        let waited = tokio::time::timeout(WAIT_TIMEOUT, events.wait_for(|events| holds(events))).await;
         anyhow::ensure!(waited.is_ok(), "waited in vain, and saw {:?}", self.events());
         Ok(())
     }

@@ -18,7 +18,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 use tonic::{Request, Status, Streaming};
 
-use super::PATIENCE;
+use super::WAIT_TIMEOUT;
 
 pub type Transport = InterceptedService<Channel, Bearer>;
 
@@ -211,7 +211,7 @@ impl Watch {
     /// Reads up to the next event that is wanted, which must come.
     pub async fn until(&mut self, is_wanted: impl Fn(&Kind) -> bool) -> Kind {
         loop {
-            let message = timeout(PATIENCE, self.stream.message()).await;
+            let message = timeout(WAIT_TIMEOUT, self.stream.message()).await;
             let message = message.unwrap_or_else(|_| panic!("no more events after {:?}", self.events.last())).unwrap();
             let event =
                 message.and_then(|it| it.event).unwrap_or_else(|| panic!("it ended with {:?}", self.events.last()));

@@ -26,7 +26,7 @@ pub const TOKEN: &str = "test-admin-token";
 pub const ANTHROPIC_KEY: &str = "sk-ant-dummy-key-for-tests";
 pub const OPENAI_KEY: &str = "sk-dummy-openai-key-for-tests";
 /// Only a test that is going to fail waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// A shell command that waits for [`Rig::open_gate`].
 pub const GATE: &str = "timeout 600 sh -c 'until [ -e /tmp/gate ]; do sleep 0.1; done; rm /tmp/gate'";
 
@@ -313,7 +313,7 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
         if let Some(found) = probe().await {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         // A short wait ends promptly, and a long one takes little CPU from other tests.
         tokio::time::sleep((began.elapsed() / 8).clamp(Duration::from_millis(10), Duration::from_millis(150))).await;
     }

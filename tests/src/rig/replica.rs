@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::{Client, PATIENCE, Setup, TOKEN, binary, tool, until};
+use super::{Client, Setup, TOKEN, WAIT_TIMEOUT, binary, tool, until};
 
 pub struct Replica {
     pub address: SocketAddr,
@@ -59,7 +59,7 @@ impl Replica {
             .unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
         let Some(line) =
-            timeout(PATIENCE, lines.next_line()).await.expect("the server neither started nor stopped").unwrap()
+            timeout(WAIT_TIMEOUT, lines.next_line()).await.expect("the server neither started nor stopped").unwrap()
         else {
             assert!(!process.wait().await.unwrap().success());
             return Err(fs::read_to_string(folder.join("log")).unwrap());
@@ -123,7 +123,7 @@ impl Replica {
     }
 
     pub async fn cli(&self, arguments: &[&str]) -> Output {
-        timeout(PATIENCE, self.command(arguments).output()).await.expect("the CLI hangs").unwrap()
+        timeout(WAIT_TIMEOUT, self.command(arguments).output()).await.expect("the CLI hangs").unwrap()
     }
 
     /// Runs the CLI, which must succeed, and returns its standard output.
@@ -158,7 +158,7 @@ impl Replica {
     }
 
     pub async fn exited(&mut self) -> ExitStatus {
-        timeout(PATIENCE, self.process.wait()).await.expect("the replica does not exit").unwrap()
+        timeout(WAIT_TIMEOUT, self.process.wait()).await.expect("the replica does not exit").unwrap()
     }
 
     /// Arms a failpoint for one hit: `crash`, `error` or `hold`.

@@ -33,7 +33,7 @@ async fn a_cancelled_turn_leaves_no_trace_and_its_microvm_is_stopped() -> Result
 }
 
 #[tokio::test]
-async fn both_clis_outlive_their_owner() -> Result<()> {
+async fn both_clis_outlive_their_replica() -> Result<()> {
     let (emulator, mut rig) = start(Setup::postgres()).await?;
     takeover_harnesses::during_a_tool_call(&mut rig).await;
     takeover_harnesses::during_a_model_response(&mut rig).await;

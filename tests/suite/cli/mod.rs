@@ -11,7 +11,7 @@ mod terminal;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use cairn_tests::rig::{PATIENCE, binary};
+use cairn_tests::rig::{WAIT_TIMEOUT, binary};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -95,7 +95,7 @@ impl Running {
 
     async fn finish(self) -> Finished {
         // Enough for a first build of an image.
-        let rest = timeout(5 * PATIENCE, self.child.wait_with_output()).await.expect("the command hangs").unwrap();
+        let rest = timeout(5 * WAIT_TIMEOUT, self.child.wait_with_output()).await.expect("the command hangs").unwrap();
         let text = |start: Vec<u8>, rest: Vec<u8>| String::from_utf8_lossy(&[start, rest].concat()).into_owned();
         Finished {
             code: rest.status.code(),
@@ -107,7 +107,7 @@ impl Running {
 
 async fn read_until(pipe: &mut (impl AsyncRead + Unpin), seen: &mut Vec<u8>, wanted: &str) {
     while !String::from_utf8_lossy(seen).contains(wanted) {
-        let read = timeout(PATIENCE, pipe.read_buf(seen)).await;
+        let read = timeout(WAIT_TIMEOUT, pipe.read_buf(seen)).await;
         assert!(matches!(read, Ok(Ok(1..))), "no {wanted:?} came after {:?}", String::from_utf8_lossy(seen));
     }
 }

@@ -9,7 +9,7 @@ mod gnu_tar;
 use std::path::Path;
 use std::process::Output;
 
-use cairn_tests::rig::{PATIENCE, Rig, Setup, binary};
+use cairn_tests::rig::{Rig, Setup, WAIT_TIMEOUT, binary};
 
 /// Makes all kinds of file in the current folder.
 const MENAGERIE: &str = r#"
@@ -50,7 +50,7 @@ async fn try_bash(rig: &Rig, script: &str) -> Output {
     let mut bash = tokio::process::Command::new("bash");
     bash.args(["-euo", "pipefail", "-c", &format!("PATH={}:$PATH\n{script}", programs.display())]);
     bash.env_clear().envs(variables).current_dir(rig.folder()).kill_on_drop(true);
-    tokio::time::timeout(PATIENCE, bash.output()).await.expect("the script hangs").unwrap()
+    tokio::time::timeout(WAIT_TIMEOUT, bash.output()).await.expect("the script hangs").unwrap()
 }
 
 /// Returns what the script printed, trimmed.

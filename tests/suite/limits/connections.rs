@@ -2,7 +2,7 @@
 
 use cairn_tests::hostile::silent_connections;
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, PATIENCE, Rig, Setup, TOKEN, reason, until};
+use cairn_tests::rig::{Client, Rig, Setup, TOKEN, WAIT_TIMEOUT, reason, until};
 use http::uri::PathAndQuery;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
@@ -26,7 +26,7 @@ async fn silent_connections_are_closed_and_take_nothing_from_turns_or_other_clie
 
     for mut connection in silent {
         // A reset is as good as a close.
-        drop(timeout(PATIENCE, connection.read_to_end(&mut Vec::new())).await.expect("it is never closed"));
+        drop(timeout(WAIT_TIMEOUT, connection.read_to_end(&mut Vec::new())).await.expect("it is never closed"));
     }
     until("one connection to be left", async || rig.metric("cairn_connections").await == 1).await;
     rig.finish().await;
@@ -71,6 +71,6 @@ async fn a_call_whose_request_never_comes_is_ended() {
         PathAndQuery::from_static("/cairn.v1.RunService/GetRun"),
         cairn_shared::codec::BoundedCodec::<_, GetRunResponse>::default(),
     );
-    assert_eq!(reason(timeout(PATIENCE, call).await.expect("it is never ended")), "request_too_slow");
+    assert_eq!(reason(timeout(WAIT_TIMEOUT, call).await.expect("it is never ended")), "request_too_slow");
     rig.finish().await;
 }

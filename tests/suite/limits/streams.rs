@@ -3,7 +3,7 @@
 use cairn_shared::Failure;
 use cairn_tests::hostile::stalled_import;
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, PATIENCE, Rig};
+use cairn_tests::rig::{Client, Rig, WAIT_TIMEOUT};
 use futures::future::{join_all, select_all};
 use tokio::time::timeout;
 use tonic::transport::Channel;
@@ -20,7 +20,7 @@ async fn imports_that_send_nothing_hold_no_thread_and_stop_nothing() {
     assert!(rig.status("Threads") < 64, "{} threads", rig.status("Threads"));
 
     // One more than there are slots, so one of those that stand still has to give way.
-    let (refusal, _, _stalled) = timeout(PATIENCE, select_all(stalled)).await.expect("none gives way");
+    let (refusal, _, _stalled) = timeout(WAIT_TIMEOUT, select_all(stalled)).await.expect("none gives way");
     assert_eq!(Failure::from_status(&refusal.unwrap()).unwrap().reason.name(), "server_busy");
     let folder = tempfile::tempdir().unwrap();
     rig.cli_ok(&["import", "--agent", "shell", "real", folder.path().to_str().unwrap()]).await;
@@ -41,7 +41,7 @@ async fn a_download_that_stands_still_gives_way_only_when_another_waits() {
         (pieces.message().await.unwrap().unwrap().data.len(), pieces)
     };
     let stalled = join_all((0..64).map(|_| stall())).await;
-    assert_eq!(timeout(PATIENCE, rig.read("s", "small")).await.expect("it never gets a slot").unwrap(), b"text\n");
+    assert_eq!(timeout(WAIT_TIMEOUT, rig.read("s", "small")).await.expect("it never gets a slot").unwrap(), b"text\n");
 
     let (mut whole, mut refused) = (0, 0);
     for (mut length, mut pieces) in stalled {

@@ -7,7 +7,7 @@ use cairn_tests::rig::{Rig, Setup, submission, until};
 const STEPS: [&str; 20] = [
     "before_submit",
     "after_submit",
-    "after_claim",
+    "after_lease",
     "before_record_sandbox",
     "before_create_sandbox",
     "after_create_sandbox",

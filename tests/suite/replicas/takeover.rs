@@ -1,4 +1,4 @@
-//! A turn outlives its owner. The real CLIs have these scenarios too, beside the harness tests.
+//! A turn outlives the replica that holds its lease. `takeover_harnesses.rs` shows the same for the real CLIs.
 
 use std::path::Path;
 
@@ -31,7 +31,7 @@ async fn a_lost_sandbox_fails_the_run_and_leaves_the_head() {
     rig.remove_running_container().await;
     watch.end().await.failed("sandbox_lost");
 
-    let run = begin_gated(&rig, "s", "lost with its owner").await.run;
+    let run = begin_gated(&rig, "s", "lost with its replica").await.run;
     let successor = rig.add_replica().await;
     rig.kill().await;
     rig.remove_running_container().await;
@@ -43,7 +43,7 @@ async fn a_lost_sandbox_fails_the_run_and_leaves_the_head() {
 }
 
 #[tokio::test]
-async fn a_thawed_owner_changes_nothing() {
+async fn a_thawed_lease_holder_changes_nothing() {
     // Frozen while following the harness, with its checkpoint ready to commit, and about to pause the sandbox.
     for failpoint in [None, Some("before_commit"), Some("before_pause")] {
         let rig = Setup::postgres().start().await;
@@ -78,7 +78,7 @@ async fn a_thawed_owner_changes_nothing() {
             until("the late pause to be undone", async || docker::run(&paused).await.lines().any(|it| it == "unpause"))
                 .await;
         } else {
-            until("the old owner to give up", async || {
+            until("the old lease holder to give up", async || {
                 rig.log().contains("taken over") || rig.log().contains("completed")
             })
             .await;
@@ -93,7 +93,7 @@ async fn a_thawed_owner_changes_nothing() {
 }
 
 #[tokio::test]
-async fn an_owner_that_was_replaced_before_the_prompt_cannot_record_it() {
+async fn a_lease_holder_that_was_replaced_before_the_prompt_cannot_record_it() {
     let rig = Setup::postgres().start().await;
     rig.arm("before_record_prompt", "hold");
     let watch = rig.begin("shell", "s", "echo once >> log; cat log").await;
@@ -188,7 +188,7 @@ async fn a_write_whose_reply_was_lost_happens_once() {
             rig.reached(failpoint).await;
             assert_eq!((taken.text(), taken.checkpoint().turn, taken.run.generation), (format!("{turn}\n"), turn, 1));
         }
-        // The owner knows that it committed, so it parks the sandbox.
+        // The lease holder knows that it committed, so it keeps the sandbox warm.
         until("the pause", async || docker::is_paused(&rig.container().await).await).await;
         rig.finish().await;
     }

@@ -138,7 +138,7 @@ impl Turn {
     /// Gets a sandbox, gives its harness the prompt and follows it to the end, with the gateway open meanwhile.
     async fn run_harness(&mut self) -> Result<(Sandbox, Executed), TurnError> {
         self.begin_trial().await?;
-        failpoint::hit("after_claim").await?;
+        failpoint::hit("after_lease").await?;
         let LeasedRun { agent, submission, session, run, .. } = &self.leased;
         let (head, is_prompted) = (session.head.as_ref().map(|head| &head.manifest), run.state.is_prompted);
         // A run whose prompt is already recorded is being taken over from an earlier lease holder.

@@ -3,8 +3,8 @@
 use cairn_tests::rig::v1::RunState;
 use cairn_tests::rig::{Rig, Setup, submission, until};
 
-/// In the order that a cold turn meets them.
-const STEPS: [&str; 20] = [
+/// The steps that get a turn its sandbox, in order.
+const COLD_STEPS: [&str; 8] = [
     "before_submit",
     "after_submit",
     "after_lease",
@@ -13,6 +13,10 @@ const STEPS: [&str; 20] = [
     "after_create_sandbox",
     "after_claim_sandbox",
     "after_restore",
+];
+
+/// The steps that follow, which are the same in a new sandbox and a warm one.
+const LATER_STEPS: [&str; 13] = [
     "before_record_prompt",
     "after_record_prompt",
     "after_start",
@@ -25,6 +29,7 @@ const STEPS: [&str; 20] = [
     "after_put_pack",
     "before_commit",
     "after_commit",
+    "before_pause",
 ];
 
 #[tokio::test]
@@ -41,17 +46,20 @@ async fn crash_at_every_step(setup: Setup) {
     let mut rig = setup.config("gc_delay = '0s'").start().await;
     rig.shell("s", ": > log").await;
     let mut expected = String::new();
-    for (turn, step) in (2..).zip(STEPS.into_iter().chain(["before_pause"])) {
-        rig.stop("s").await;
+    for (turn, step) in (2..).zip(LATER_STEPS.into_iter().chain(COLD_STEPS)) {
+        if COLD_STEPS.contains(&step) {
+            rig.stop("s").await;
+        }
         let mut request = submission("shell", "s", &format!("echo {step} >> log; cat log"));
         request.run_id = step.to_owned();
         crash(&mut rig, step, async |rig| drop(rig.submit(request.clone()).await)).await;
 
-        // The restored files hold every earlier turn, and this one ran once.
+        // The sandbox and the checkpoint both hold every earlier turn, and this one ran once.
         expected += &format!("{step}\n");
         let taken = rig.take(request).await.completed();
         assert_eq!((taken.text(), taken.checkpoint().turn), (expected.clone(), turn), "{step}");
         assert_eq!(rig.session("s").await.head, taken.checkpoint().name);
+        assert_eq!(rig.read("s", "log").await.unwrap(), expected.as_bytes(), "{step}");
     }
 
     for step in ["before_fail", "after_fail", "before_destroy", "after_destroy"] {

@@ -3,8 +3,7 @@
 //! With `CAIRN_FAILPOINTS` naming a folder, a file there with a failpoint's name arms it for one hit. The hit renames
 //! the file to `NAME.hit`, and then does what the file says: `crash`, `error`, or `hold` until that file is removed.
 
-use crate::db::{DbError, DbErrorKind};
-use crate::support::error::ErrorKind;
+use crate::db::DbError;
 
 #[cfg(not(debug_assertions))]
 pub async fn hit(_name: &str) -> Result<(), DbError> {
@@ -17,6 +16,9 @@ pub async fn hit(name: &str) -> Result<(), DbError> {
     use std::time::Duration;
 
     use tokio::fs;
+
+    use crate::db::DbErrorKind;
+    use crate::support::error::ErrorKind;
 
     let Some(folder) = std::env::var_os("CAIRN_FAILPOINTS") else { return Ok(()) };
     let (armed, taken) = (Path::new(&folder).join(name), Path::new(&folder).join(format!("{name}.hit")));

@@ -6,13 +6,15 @@
 //! deleted, no event leads to the file's remaining names.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use rustix::fs::makedev;
+use rustix::fs::{CWD, makedev, readlinkat};
 use rustix::io::Errno;
 
 use crate::procfs;
@@ -23,8 +25,15 @@ pub struct Writers {
     /// Whether the list may be incomplete, because a process could not be inspected or holds files in a socket or an
     /// io_uring. Any file could then have been written.
     pub are_unknown: bool,
-    /// The sockets that have been inspected, to avoid doing so again for each thread that shares them.
-    sockets: HashSet<PathBuf>,
+}
+
+/// What the earlier threads of a process have shown. Threads nearly always share their descriptors, but a sandbox may
+/// not ask the kernel whether they do. So each thread's are listed, and only the new ones are inspected.
+#[derive(Default)]
+struct Seen {
+    has_mappings: bool,
+    /// The number and the target of each descriptor that needs no second look.
+    settled: HashSet<(PathBuf, PathBuf)>,
 }
 
 struct OpenFile {
@@ -52,11 +61,11 @@ impl Writers {
     }
 
     fn add_process(&mut self, process: &Path) -> io::Result<()> {
-        let mut has_mappings = false;
+        let mut seen = Seen::default();
         // The first thread may have exited while others live on, and each may have descriptors of its own.
         for thread in fs::read_dir(process.join("task"))? {
             let thread = thread?.path();
-            match self.add_thread(&thread, &mut has_mappings) {
+            match self.add_thread(&thread, &mut seen) {
                 Err(error) if !is_gone(&error) && !has_exited(&thread) => return Err(error),
                 _ => {}
             }
@@ -64,55 +73,80 @@ impl Writers {
         Ok(())
     }
 
-    fn add_thread(&mut self, thread: &Path, has_mappings: &mut bool) -> io::Result<()> {
-        if !*has_mappings {
+    fn add_thread(&mut self, thread: &Path, seen: &mut Seen) -> io::Result<()> {
+        if !seen.has_mappings {
             let maps = fs::read(thread.join("maps"))?;
-            *has_mappings = !maps.is_empty();
+            seen.has_mappings = !maps.is_empty();
             self.files.extend(maps.split(|byte| *byte == b'\n').filter_map(shared_mapping));
-            self.add_descriptor(thread, &thread.join("exe"))?;
+            let program = thread.join("exe");
+            // A running program cannot be open for writing, so it counts only once it has lost its name.
+            unless_gone(
+                link_target(CWD, &program)
+                    .and_then(|target| if may_be_nameless(&target) { self.add_file(&program, target) } else { Ok(()) }),
+            )?;
         }
-        fs::read_dir(thread.join("fd"))?.try_for_each(|descriptor| self.add_descriptor(thread, &descriptor?.path()))
+        let folder = File::open(thread.join("fd"))?;
+        for entry in fs::read_dir(thread.join("fd"))? {
+            let number = PathBuf::from(entry?.file_name());
+            unless_gone(link_target(&folder, &number).and_then(|target| {
+                let descriptor = (number, target);
+                if !seen.settled.contains(&descriptor) && self.add_descriptor(thread, &descriptor.0, &descriptor.1)? {
+                    seen.settled.insert(descriptor);
+                }
+                Ok(())
+            }))?;
+        }
+        Ok(())
     }
 
-    fn add_descriptor(&mut self, thread: &Path, link: &Path) -> io::Result<()> {
-        let added = match link.read_link() {
-            Ok(target) if target.is_absolute() => self.add_file(link, target),
-            Ok(target) => self.look_inside(&thread.join("fdinfo").join(link.file_name().unwrap_or_default()), target),
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::NAMETOOLONG) => {
-                self.add_file(link, PathBuf::new())
-            }
-            Err(error) => Err(error),
-        };
-        added.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
+    /// Returns whether the descriptor is settled: another thread's, with this number and target, can add nothing.
+    fn add_descriptor(&mut self, thread: &Path, number: &Path, target: &Path) -> io::Result<bool> {
+        let link = thread.join("fd").join(number);
+        if !target.is_absolute() && !may_be_nameless(target) {
+            return self.look_inside(&thread.join("fdinfo").join(number), target);
+        }
+        // The permission bits of a link in `/proc/<pid>/fd` show whether it is open for writing.
+        if !may_be_nameless(target) && link.symlink_metadata()?.mode() & 0o200 == 0 {
+            return Ok(false);
+        }
+        self.add_file(&link, target.to_owned())?;
+        Ok(!may_be_nameless(target))
     }
 
-    /// `path` is empty if it is too long to be read.
     fn add_file(&mut self, link: &Path, path: PathBuf) -> io::Result<()> {
-        let may_be_nameless = path.as_os_str().is_empty() || path.as_os_str().as_bytes().ends_with(b" (deleted)");
-        // The permission bits of a link in `/proc/<pid>/fd` show whether it is open for writing. `exe` is skipped,
-        // because a running program cannot be open for writing.
-        if may_be_nameless || (!link.ends_with("exe") && link.symlink_metadata()?.mode() & 0o200 != 0) {
-            let file = link.metadata()?;
-            if file.is_file() && file.nlink() > 0 {
-                self.files.push(OpenFile { device: file.dev(), inode: file.ino(), path });
-            }
+        let file = link.metadata()?;
+        if file.is_file() && file.nlink() > 0 {
+            self.files.push(OpenFile { device: file.dev(), inode: file.ino(), path });
         }
         Ok(())
     }
 
     /// Sets `are_unknown` if a socket has descriptors in its queue, or an io_uring has registered files or buffers. The
-    /// kernel's counts of those do not say which files they are.
-    fn look_inside(&mut self, info: &Path, target: PathBuf) -> io::Result<()> {
-        let counters: &[&str] = match target.as_os_str().as_bytes() {
-            b"anon_inode:[io_uring]" => &["UserFiles:", "UserBufs:"],
-            name if name.starts_with(b"socket:") && self.sockets.insert(target.clone()) => &["scm_fds:"],
-            _ => return Ok(()),
+    /// kernel's counts of those do not say which files they are. Returns whether the descriptor is settled.
+    fn look_inside(&mut self, info: &Path, target: &Path) -> io::Result<bool> {
+        // Every socket has a name of its own, but all rings have the same.
+        let (counters, is_settled): (&[&str], _) = match target.as_os_str().as_bytes() {
+            b"anon_inode:[io_uring]" => (&["UserFiles:", "UserBufs:"], false),
+            name if name.starts_with(b"socket:") => (&["scm_fds:"], true),
+            _ => return Ok(true),
         };
         let holds_any =
             |line: &str| counters.iter().filter_map(|name| line.strip_prefix(name)).any(|it| it.trim() != "0");
         self.are_unknown |= String::from_utf8_lossy(&fs::read(info)?).lines().any(holds_any);
-        Ok(())
+        Ok(is_settled)
     }
+}
+
+/// Where a link in `/proc` leads. The path is empty if it is too long to be read.
+fn link_target(folder: impl AsFd, link: &Path) -> io::Result<PathBuf> {
+    match readlinkat(folder, link, Vec::new()) {
+        Err(Errno::NAMETOOLONG) => Ok(PathBuf::new()),
+        target => Ok(OsString::from_vec(target?.into_bytes()).into()),
+    }
+}
+
+fn may_be_nameless(target: &Path) -> bool {
+    target.as_os_str().is_empty() || target.as_os_str().as_bytes().ends_with(b" (deleted)")
 }
 
 /// Parses a line of `/proc/<pid>/maps` (`address perms offset major:minor inode path`), if the mapping is shared. A
@@ -132,6 +166,10 @@ fn has_exited(thread: &Path) -> bool {
     fs::read(thread.join("stat")).is_ok_and(|stat| {
         stat.rsplit(|byte| *byte == b')').next().is_some_and(|rest| rest.starts_with(b" Z") || rest.starts_with(b" X"))
     })
+}
+
+fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
 }
 
 fn is_gone(error: &io::Error) -> bool {

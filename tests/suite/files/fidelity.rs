@@ -129,6 +129,20 @@ async fn writes_that_leave_no_event_under_their_name_are_captured() {
     }
     assert_eq!(rig.read("removed", "file").await.unwrap(), b"new\n");
 
+    // `close_range` with `CLOSE_RANGE_UNSHARE` gives a thread descriptors that the rest of its process does not show.
+    let in_a_thread = r#"echo old > other; ln other alias; mkfifo /tmp/go /tmp/done; python3 -c 'import ctypes, os, threading
+def write():
+    assert ctypes.CDLL(None).syscall(436, 999, 999, 2) == 0
+    descriptor = os.open("alias", os.O_WRONLY); os.remove("alias")
+    open("/tmp/done", "w").close(); open("/tmp/go").read()
+    os.write(descriptor, b"new")
+    open("/tmp/done", "w").close(); open("/tmp/go").read()
+threading.Thread(target=write).start()' > /dev/null 2>&1 & cat /tmp/done"#;
+    for script in [in_a_thread, "true", ": > /tmp/go; cat /tmp/done"] {
+        rig.shell("removed", script).await;
+    }
+    assert_eq!(rig.read("removed", "other").await.unwrap(), b"new\n");
+
     let flood = r#"python3 -c 'import mmap, os
 for name in range(101000): os.close(os.open(str(name), os.O_CREAT)); os.remove(str(name))
 mapped = mmap.mmap(os.open("file", os.O_RDWR | os.O_NOATIME), 0)

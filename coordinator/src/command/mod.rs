@@ -90,7 +90,12 @@ pub fn main() -> ExitCode {
 fn block_on(command: impl Future<Output = Result>) -> Result {
     // This fails only if rustls already has a crypto provider.
     let _ = cairn_shared::identity::crypto().install_default();
-    let runtime = tokio::runtime::Runtime::new().map_err(Failure::internal)?;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    // Unoptimised code copies a future at each level of nesting, so a turn needs more than the default stack.
+    if cfg!(debug_assertions) {
+        builder.thread_stack_size(8 << 20);
+    }
+    let runtime = builder.enable_all().build().map_err(Failure::internal)?;
     let result = runtime.block_on(command);
     runtime.shutdown_timeout(Duration::from_secs(1));
     result

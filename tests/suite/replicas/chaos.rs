@@ -38,6 +38,8 @@ struct Scene {
     addresses: RefCell<Vec<SocketAddr>>,
     unfinished: RefCell<BTreeMap<usize, Run>>,
     completed: Cell<u64>,
+    /// Kills and freezes so far, which other replicas cannot tell from crashes.
+    crashes: Cell<u64>,
     is_over: Cell<bool>,
 }
 
@@ -56,6 +58,7 @@ async fn sessions_hold_exactly_their_completed_runs() {
         addresses: RefCell::new(replicas.iter().map(|replica| replica.address).collect()),
         unfinished: RefCell::default(),
         completed: Cell::new(0),
+        crashes: Cell::new(0),
         is_over: Cell::new(false),
     };
 
@@ -154,6 +157,7 @@ async fn harass(scene: &Scene, token: &str) -> usize {
             _ => branching_schema("hostile", 20, json!(1)),
         };
         let request = CreateRunRequest { submission: Some(Submission { run_id: format!("round-{rounds}"), ..costly }) };
+        let crashes_before = scene.crashes.get();
         let run = eventually("a hostile run to end", async || {
             let client = scene.replicas.borrow()[rand::random_range(0..3)].with_token(token);
             sleep(LEASE / 8).await;
@@ -161,14 +165,22 @@ async fn harass(scene: &Scene, token: &str) -> usize {
             run.end_time.is_some().then_some(run)
         });
         let run = run.await;
-        assert!(["output_invalid", "sandbox_lost"].contains(&super::reason_of(&run)), "{:?}", run.error);
+        match super::reason_of(&run) {
+            // These turns are long enough for the test's own faults to hit one four times, and then it gets the blame.
+            "replica_crashed" => assert!(scene.crashes.get() - crashes_before >= 4, "{:?}", run.error),
+            reason => assert!(["output_invalid", "sandbox_lost"].contains(&reason), "{:?}", run.error),
+        }
         rounds += 1;
     }
     rounds
 }
 
 async fn inject(fault: Fault, rig: &mut Rig, replicas: &mut [Replica], scene: &Scene, random: &mut StdRng) {
+    assert!(replicas.iter_mut().all(Replica::is_running), "a replica died by itself");
     let (victim, pick) = (random.random_range(0..replicas.len()), random.random_range(0..1000));
+    if matches!(fault, Fault::Kill | Fault::Freeze) {
+        scene.crashes.update(|count| count + 1);
+    }
     match fault {
         Fault::Kill => replicas[victim].kill().await,
         Fault::Terminate => replicas[victim].terminate().await,

@@ -1,9 +1,10 @@
 CARGO ?= cargo
 # The last release.
 RELEASE = fad5eef
-SUITE = $(CARGO) test --locked --workspace --test suite --
+TEST = scripts/with-test-docker.sh $(CARGO) test --locked --workspace
+SUITE = $(TEST) --test suite --
 # Most tests keep one core busy, and the others wait for a lease or a timeout.
-export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 2)))
+export RUST_TEST_THREADS ?= $(shell echo $$(($$(nproc) + 4)))
 
 # The black-box tests of `make quick`, each a module or a test's full name: the docs, the layers and the parts that need
 # no container, then one short scenario for each main path through the server.
@@ -36,14 +37,14 @@ demo: image ## Real Claude Code and Codex turns against a scripted model
 	scripts/demo.sh target/release
 
 quick: tools debug ## The unit tests and a few black-box tests, in under a minute
-	@tests=$$($(SUITE) --list) && for name in $(QUICK); do \
+	@tests=$$($(CARGO) test --locked --workspace --test suite -- --list) && for name in $(QUICK); do \
 		case "$$tests" in *"$$name"*) ;; *) echo "QUICK names $$name, which matches no test" >&2; exit 1 ;; esac; \
 	done
 	$(CARGO) test --locked --workspace --lib --quiet
 	@$(SUITE) --quiet $(QUICK)
 
 test: tools debug ## Every test
-	$(CARGO) test --locked --workspace --no-fail-fast
+	$(TEST) --no-fail-fast
 
 test-long: tools debug ## The long forms of the tests that `make test` runs with fewer turns
 	CAIRN_TEST_TURNS=1000 CAIRN_CHAOS_TURNS=60 CAIRN_CHAOS_FAULTS=12 \
@@ -51,7 +52,7 @@ test-long: tools debug ## The long forms of the tests that `make test` runs with
 
 test-upgrade: tools debug ## The last release's binaries and image beside today's
 	release=$$(scripts/build-release.sh $(RELEASE)) && \
-	CAIRN_TEST_RELEASE=$$release $(CARGO) test --locked --workspace --features upgrade --test upgrade
+	CAIRN_TEST_RELEASE=$$release $(TEST) --features upgrade --test upgrade
 
 properties: CASES ?= 200000
 properties: SEED ?= $(shell date +%s)
@@ -75,7 +76,7 @@ dist: build ## A release archive in dist/
 
 test-agentcore: tools debug ## The provider suite on a real runtime: make test-agentcore ARN=...
 	@test -n "$(ARN)" || { echo "give the runtime's ARN: make test-agentcore ARN=arn:aws:..." >&2; exit 2; }
-	CAIRN_TEST_RUNTIME_ARN=$(ARN) $(SUITE) providers::agentcore
+	CAIRN_TEST_RUNTIME_ARN=$(ARN) $(CARGO) test --locked --workspace --test suite -- providers::agentcore
 
 tools:
 	scripts/install-test-tools.sh

@@ -83,8 +83,15 @@ async fn empty_cluster() -> &'static [u8] {
         let folder = new_folder();
         let mut initdb = command("initdb", folder.path());
         initdb.args(["--no-sync", "--auth=trust", "--username=cairn", "--encoding=UTF8", "--no-locale"]);
+        // Dozens of tests unpack and remove the cluster, so it is cut to a quarter of its size. The benchmark's is not.
+        let is_small = !cfg!(feature = "bench");
+        initdb.args(is_small.then_some("--wal-segsize=1"));
         let made = tokio::process::Command::from(initdb).output().await.unwrap();
         assert!(made.status.success(), "initdb: {}", String::from_utf8_lossy(&made.stderr));
+        // These folders are the two template databases, which only `CREATE DATABASE` reads.
+        for template in ["data/base/1", "data/base/4"].into_iter().filter(|_| is_small) {
+            std::fs::remove_dir_all(folder.path().join(template)).unwrap();
+        }
         let mut archive = tar::Builder::new(Vec::new());
         archive.append_dir_all("data", folder.path().join("data")).unwrap();
         archive.into_inner().unwrap()

@@ -24,15 +24,24 @@ pub enum Capability {
     /// Its captures also find writes through a name that was since deleted, and writes through `mmap` that update none
     /// of the file's timestamps.
     TracksHiddenWrites,
+    /// It takes steers, interrupts and answers, opens requests, and knows every mode and `context_window`.
+    Inputs,
+    /// It can stop a turn on request, and capture one that has failed.
+    Salvage,
+    /// It can run a person's command instead of a turn.
+    Visits,
 }
 
 impl Capability {
-    pub const ALL: [Self; 1] = [Self::TracksHiddenWrites];
+    pub const ALL: [Self; 4] = [Self::TracksHiddenWrites, Self::Inputs, Self::Salvage, Self::Visits];
 
     /// Its name on the wire, which never changes.
     pub fn name(self) -> &'static str {
         match self {
             Self::TracksHiddenWrites => "tracks-hidden-writes",
+            Self::Inputs => "inputs",
+            Self::Salvage => "salvage",
+            Self::Visits => "visits",
         }
     }
 }

@@ -26,6 +26,15 @@ impl HarnessKind {
         }
     }
 
+    /// The values that its `reasoning_effort` may have.
+    pub fn reasoning_efforts(self) -> &'static [&'static str] {
+        match self {
+            Self::Claude => &["low", "medium", "high", "xhigh", "max"],
+            Self::Codex => &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
+            Self::Shell => &[],
+        }
+    }
+
     /// The folder, within the harness's own state folder, that holds its transcripts: a checkpoint's native root.
     pub fn transcript_folder(self) -> &'static str {
         match self {

@@ -1,4 +1,14 @@
-//! What a harness reports about a finished turn.
+//! The kinds of turn, and what a harness reports about a finished one.
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    #[default]
+    Work,
+    /// The agent proposes a plan, and works only once a person has accepted it.
+    Plan,
+    /// The conversation is replaced by a summary of itself.
+    Compact,
+}
 
 /// Why a turn that completed stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,6 +19,8 @@ pub enum StopReason {
     MaxSteps,
     /// The agent reached its `budget_usd`.
     Budget,
+    /// Somebody interrupted it.
+    Interrupted,
     /// A reason that a later release added, by its number in the API.
     Unknown(i32),
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 use std::{env, io};
 
 use cairn_shared::handshake;
-use cairn_supervisor::{Supervisor, agentcore, docker, process, procfs};
+use cairn_supervisor::interaction::client_tools;
+use cairn_supervisor::{Supervisor, agentcore, docker, process, procfs, relay};
 
 const USAGE: &str = "usage: cairn-supervisor docker | agentcore | relay | version";
 
@@ -13,8 +14,14 @@ fn main() -> ExitCode {
     let result = match arguments.next().unwrap_or_default().to_str() {
         Some("docker") => supervise(docker::serve),
         Some("agentcore") => supervise(agentcore::serve),
-        Some("relay") => docker::relay(),
-        Some(process::LAUNCH_MODE) => Err(process::launch(arguments)),
+        Some("relay") => relay::run(docker::SOCKET),
+        Some(client_tools::RELAY_MODE) => relay::run(client_tools::SOCKET),
+        Some(process::LAUNCH_MODE) => {
+            let error = process::launch(arguments);
+            eprintln!("cairn-supervisor: {error}");
+            // The codes that shells use for a program that is missing, and for one that cannot be run.
+            return ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
+        }
         Some("version") => {
             println!("cairn-supervisor {} protocol {}", env!("CARGO_PKG_VERSION"), handshake::VERSION);
             Ok(())

@@ -1,4 +1,4 @@
-//! The stages of a sandbox: at most one restore, and then one turn after another.
+//! The stages of a sandbox: at most one restore, and then one turn after another, or else one visit.
 //!
 //! A new turn is accepted only if the restore succeeded, or the previous turn was captured. Otherwise the files are in
 //! an unknown state, and the call fails with `sandbox_stale` so that the coordinator replaces the sandbox.
@@ -8,15 +8,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cairn_shared::Failure;
-use cairn_shared::proto::supervisor::v1::{PrepareRequest, RestoreRequest};
+use cairn_shared::proto::supervisor::v1::{PrepareRequest, RestoreRequest, StartVisitRequest};
 use cairn_shared::sync::lock;
 
+use crate::capture::Capture;
 use crate::checkpoint::Disk;
 use crate::failure::stale;
 use crate::gateway::Gateway;
+use crate::interaction::client_tools::ClientTools;
 use crate::process::Reaper;
 use crate::restore::Restore;
 use crate::turn::{SandboxState, Turn};
+use crate::visit::Visit;
 use crate::{layout, resources};
 
 pub struct Sandbox {
@@ -31,6 +34,7 @@ enum Stage {
     New,
     Restore(Arc<Restore>),
     Turn(Arc<Turn>),
+    Visit(Arc<Visit>),
 }
 
 impl Sandbox {
@@ -39,6 +43,7 @@ impl Sandbox {
             disk: Arc::new(Mutex::new(Disk::new(layout::WORKSPACE.into(), layout::HOME.into()))),
             reaper: Reaper::start()?,
             gateway: Gateway::bind()?,
+            client_tools: ClientTools::listen()?,
             idle_harness: Mutex::default(),
         };
         Ok(Self { state: Arc::new(state), stage: Mutex::new(Stage::New), is_idle: AtomicBool::new(false) })
@@ -54,7 +59,9 @@ impl Sandbox {
             let restore = match &*stage {
                 Stage::New => Arc::new(Restore::begin(self.state.disk.clone(), &mut request)?),
                 Stage::Restore(restore) => restore.clone(),
-                Stage::Turn(_) => return Err(stale("has had a turn, so nothing can be restored into it")),
+                Stage::Turn(_) | Stage::Visit(_) => {
+                    return Err(stale("has been used, so nothing can be restored into it"));
+                }
             };
             *stage = Stage::Restore(restore.clone());
             restore
@@ -68,8 +75,11 @@ impl Sandbox {
             let mut stage = lock(&self.stage);
             let turn = match &*stage {
                 Stage::Turn(turn) if turn.run == request.run => turn.clone(),
-                Stage::Turn(turn) if !turn.is_captured() => return Err(stale("holds a turn that was not committed")),
+                Stage::Turn(turn) if !turn.can_be_continued() => {
+                    return Err(stale("holds a turn that was not committed"));
+                }
                 Stage::Restore(restore) if !restore.has_succeeded() => return Err(stale("is only partly restored")),
+                Stage::Visit(_) => return Err(stale("belongs to a visit")),
                 _ => {
                     self.is_idle.store(false, Ordering::Relaxed);
                     Turn::begin(self.state.clone(), request)
@@ -88,10 +98,41 @@ impl Sandbox {
         }
     }
 
+    /// Begins a visit and waits until its command is running. A repeated call joins the same visit.
+    pub async fn start_visit(&self, request: StartVisitRequest) -> Result<(), Failure> {
+        let visit = {
+            let mut stage = lock(&self.stage);
+            let visit = match &*stage {
+                Stage::Visit(visit) => visit.clone(),
+                Stage::Restore(restore) if restore.has_succeeded() => Visit::begin(self.state.clone(), request),
+                _ => return Err(stale("is not newly restored")),
+            };
+            *stage = Stage::Visit(visit.clone());
+            visit
+        };
+        visit.started().await
+    }
+
+    pub fn visit(&self) -> Result<Arc<Visit>, Failure> {
+        match &*lock(&self.stage) {
+            Stage::Visit(visit) => Ok(visit.clone()),
+            _ => Err(stale("has no visit")),
+        }
+    }
+
+    /// The attempt with this name to capture the turn of `run`, or the visit if `run` is empty.
+    pub fn capture(&self, run: &str, name: &str, full: bool) -> Result<Arc<Capture>, Failure> {
+        if run.is_empty() {
+            self.visit()?.captures.attempt(name, full)
+        } else {
+            self.turn(run)?.captures.attempt(name, full)
+        }
+    }
+
     /// Handles `Park`: if the turn has ended, the sandbox no longer counts as busy. Returns the memory in use.
     pub fn mark_idle(&self) -> u64 {
         if let Stage::Turn(turn) = &*lock(&self.stage) {
-            self.is_idle.store(turn.events.is_finished(), Ordering::Relaxed);
+            self.is_idle.store(turn.channels.events.is_finished(), Ordering::Relaxed);
         }
         resources::memory_bytes()
     }
@@ -101,6 +142,7 @@ impl Sandbox {
             Stage::New => false,
             Stage::Restore(restore) => restore.is_running(),
             Stage::Turn(_) => !self.is_idle.load(Ordering::Relaxed),
+            Stage::Visit(_) => true,
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use cairn_shared::Failure;
 use cairn_shared::handshake::Capability;
 use cairn_shared::limits::{SUPERVISOR_MESSAGE_BYTES, SUPERVISOR_WINDOW_BYTES};
 use cairn_shared::proto::supervisor::v1::supervisor_service_server::{SupervisorService, SupervisorServiceServer};
 use cairn_shared::proto::supervisor::v1::*;
+use cairn_shared::{Failure, Reason};
 use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::gateway;
 use crate::supervisor::Supervisor;
 
 /// The most concurrent HTTP/2 streams. It is high because each of the agent's connections to the gateway takes one.
@@ -72,13 +73,67 @@ impl SupervisorService for Service {
     }
 
     async fn read_events(&self, request: Request<ReadEventsRequest>) -> Reply<ReadEventsResponse> {
-        let ReadEventsRequest { epoch, run, after } = request.into_inner();
-        self.reply(epoch, async { self.0.sandbox.turn(&run)?.events.read(after).await }).await
+        let ReadEventsRequest { epoch, run, after, waits_for_host } = request.into_inner();
+        self.reply(epoch, async {
+            let turn = self.0.sandbox.turn(&run)?;
+            turn.channels.requests.set_waits_for_host(waits_for_host);
+            turn.channels.events.read(after).await
+        })
+        .await
+    }
+
+    async fn send_input(&self, request: Request<SendInputRequest>) -> Reply<SendInputResponse> {
+        use send_input_request::Input;
+
+        let SendInputRequest { epoch, run, number, input } = request.into_inner();
+        self.reply(epoch, async {
+            let channels = &self.0.sandbox.turn(&run)?.channels;
+            let accepted = match input.ok_or_else(unknown_input)? {
+                Input::Steer(text) => channels.inputs.steer(number, text),
+                Input::Interrupt(_) => channels.inputs.interrupt(number),
+                Input::Answer(RequestAnswer { request, answer }) => {
+                    channels.requests.answer(request, answer.unwrap_or_default().try_into()?);
+                    true
+                }
+            };
+            Ok(SendInputResponse { accepted })
+        })
+        .await
+    }
+
+    async fn abort(&self, request: Request<AbortRequest>) -> Reply<AbortResponse> {
+        let AbortRequest { epoch, run, error } = request.into_inner();
+        let error = error.unwrap_or_default();
+        let failure = Reason::from_name(&error.reason).unwrap_or(Reason::Internal).because(error.message);
+        self.reply(epoch, async {
+            Ok(AbortResponse { conversation: self.0.sandbox.turn(&run)?.abort(failure).await? })
+        })
+        .await
+    }
+
+    async fn start_visit(&self, request: Request<StartVisitRequest>) -> Reply<StartVisitResponse> {
+        let request = request.into_inner();
+        self.reply(request.epoch, async { self.0.sandbox.start_visit(request).await.map(|()| StartVisitResponse {}) })
+            .await
+    }
+
+    async fn write_visit(&self, request: Request<WriteVisitRequest>) -> Reply<WriteVisitResponse> {
+        let WriteVisitRequest { epoch, number, input } = request.into_inner();
+        self.reply(epoch, async {
+            let accepted = self.0.sandbox.visit()?.write(number, input.ok_or_else(unknown_input)?).await;
+            Ok(WriteVisitResponse { accepted })
+        })
+        .await
+    }
+
+    async fn read_visit(&self, request: Request<ReadVisitRequest>) -> Reply<ReadVisitResponse> {
+        let ReadVisitRequest { epoch, after } = request.into_inner();
+        self.reply(epoch, async { self.0.sandbox.visit()?.read(after).await }).await
     }
 
     async fn read_capture(&self, request: Request<ReadCaptureRequest>) -> Reply<ReadCaptureResponse> {
         let ReadCaptureRequest { epoch, run, capture, after, full } = request.into_inner();
-        self.reply(epoch, async { self.0.sandbox.turn(&run)?.capture(&capture, full)?.read(after).await }).await
+        self.reply(epoch, async { self.0.sandbox.capture(&run, &capture, full)?.read(after).await }).await
     }
 
     async fn park(&self, request: Request<ParkRequest>) -> Reply<ParkResponse> {
@@ -90,17 +145,27 @@ impl SupervisorService for Service {
 
     async fn tunnel(&self, request: Request<Streaming<TunnelRequest>>) -> Reply<Self::TunnelStream> {
         let mut requests = request.into_inner();
-        let epoch = requests.message().await?.ok_or_else(|| Failure::internal("the tunnel has no epoch"))?.epoch;
+        let first = requests.message().await?.ok_or_else(|| Failure::internal("the tunnel has no epoch"))?;
+        let TunnelRequest { epoch, port, .. } = first;
         let (responses, stream) = mpsc::channel(TUNNEL_MESSAGES);
         let reply = self.reply(epoch, async { Ok(ReceiverStream::new(stream)) }).await?;
         let supervisor = self.0.clone();
         tokio::spawn(async move {
-            let carry =
-                async { supervisor.sandbox.gateway().carry(requests, &responses).await.map_err(Failure::internal) };
+            let carry = async {
+                let carried = match port {
+                    0 => supervisor.sandbox.gateway().carry(requests, &responses).await,
+                    port => gateway::carry_to_port(port, requests, &responses).await,
+                };
+                carried.map_err(Failure::internal)
+            };
             if let Err(failure) = supervisor.fenced(epoch, carry).await {
                 responses.send(Err(failure.into())).await.ok();
             }
         });
         Ok(reply)
     }
+}
+
+fn unknown_input() -> Failure {
+    Failure::internal("this supervisor does not know that kind of input")
 }

@@ -4,6 +4,7 @@
 
 mod alone;
 mod cases;
+mod interaction;
 mod peers;
 mod report;
 mod samples;
@@ -13,7 +14,8 @@ use std::path::PathBuf;
 use samples::Results;
 
 /// Agno comes between the groups that are compared with it, since a machine's speed drifts.
-const GROUPS: [&str; 9] = ["empty", "agno", "usual", "s3", "large", "insert", "clis", "load", "tools"];
+const GROUPS: [&str; 11] =
+    ["empty", "agno", "usual", "s3", "large", "insert", "clis", "load", "interaction", "waiting", "tools"];
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {
@@ -35,6 +37,8 @@ async fn main() {
             "s3" => cases::cold_from_s3(&mut results).await,
             "clis" => cases::real_clis(&mut results).await,
             "load" => cases::load(&mut results).await,
+            "interaction" => interaction::latencies(&mut results).await,
+            "waiting" => interaction::waiting(&mut results).await,
             "tools" => peers::tools(&mut results).await,
             _ => peers::agno(&mut results).await,
         }

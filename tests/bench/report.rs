@@ -63,6 +63,16 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         within("cold, usual, turn 1,000", "cold, usual", 1.5),
         at_most("coordinator's peak memory, large", 100, 256.0 * MIB),
         at_most("supervisor's peak memory, large", 100, 128.0 * MIB),
+        at_most("answer, same replica", 95, 0.05),
+        at_most("answer, other replica", 95, 0.05),
+        at_most("steer, same replica", 95, 0.05),
+        at_most("steer, other replica", 95, 0.05),
+        at_most("interrupt to commit, claude", 100, 1.0),
+        at_most("interrupt to commit, codex", 100, 1.0),
+        at_most("interrupt to commit, shell", 100, 1.0),
+        at_most("keystroke's echo", 95, 0.015),
+        within("warm, 500 runs waiting, 4 workers", "warm, no run waiting", 1.5),
+        at_most("500 waiting runs, queries a second", 100, 10.0),
         // Any failure would have ended the benchmark.
         results
             .at("50 sessions", 99)

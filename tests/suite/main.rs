@@ -9,6 +9,7 @@ mod docker;
 mod files;
 mod gateway;
 mod harnesses;
+mod interactive;
 mod limits;
 mod network;
 mod providers;

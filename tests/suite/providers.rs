@@ -109,7 +109,7 @@ async fn exercise(
     // Pipes are independent, and carry more than any buffer or frame holds.
     let mut client = ours.call(provider.connect(address).await?, &certificate).await?;
     drop(ours.call(peer.connect(address).await?, &certificate).await?);
-    let bulky = ReadEventsRequest { epoch: 1, run: "x".repeat(3 << 20), after: 0 };
+    let bulky = ReadEventsRequest { epoch: 1, run: "x".repeat(3 << 20), after: 0, waits_for_host: false };
     let answer = client.read_events(bulky).await.expect_err("there is no such run");
     assert!(Failure::from_status(&answer).is_some(), "the supervisor did not get it: {answer}");
 

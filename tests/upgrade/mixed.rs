@@ -1,8 +1,9 @@
 //! One part of the release with the other parts of today.
 
-use cairn_tests::rig::{Setup, tool};
+use cairn_tests::rig::v1::{ClientTool, Mode, Submission};
+use cairn_tests::rig::{Setup, reason, submission, tool, until, visit_of};
 
-use super::{released_cairn, with_released_image};
+use super::{released, released_cairn, upgraded, with_released_image};
 
 const EVERY_COMMAND: &str = r#"
     cd "$HOME"; mkdir in; echo one > in/file
@@ -47,5 +48,60 @@ async fn todays_cli_and_image_work_with_the_releases_server() {
     rig.cli_ok(&["run", "--agent", "claude", "--session", "s", "RUN: echo kept > file"]).await;
     rig.stop("s").await;
     assert!(rig.cli_ok(&["run", "--session", "s", "RUN: cat file"]).await.contains("kept"));
+    // The old server would ignore the option, and work without a plan.
+    assert!(!rig.cli(&["run", "--session", "s", "--plan", "RUN: rm file"]).await.status.success());
+    rig.read("s", "file").await.unwrap();
+    rig.finish().await;
+}
+
+const ASKING: &str = "agents.asking = { harness = 'claude', ask = ['Bash'] }";
+
+#[tokio::test]
+async fn the_releases_image_refuses_early_what_it_cannot_do() {
+    let rig = with_released_image(Setup::default().config(ASKING)).await.start().await;
+    let plain = submission("claude", "s", "RUN: touch ran");
+    for needing in [
+        submission("asking", "asked", "RUN: touch ran"),
+        Submission { mode: Mode::Plan.into(), ..plain.clone() },
+        Submission { client_tools: vec![ClientTool { name: "tool".into(), ..ClientTool::default() }], ..plain.clone() },
+    ] {
+        assert!(rig.take(needing).await.failed("image_incompatible").contains("cairn image build"));
+    }
+    assert!(rig.model.requests().is_empty());
+
+    // Having a person there asks nothing of the image.
+    let watch = rig
+        .watch(&rig.submit(Submission { interactive: true, prompt: "HOLD: old".into(), ..plain }).await.unwrap())
+        .await;
+    rig.model.held("old").await;
+    assert_eq!(reason(rig.steer(&watch.run, "PS: hello").await), "image_incompatible");
+    assert_eq!(reason(rig.interrupt(&watch.run).await), "image_incompatible");
+    rig.model.release("old");
+    watch.end().await.completed();
+    assert_eq!(reason(rig.visit(visit_of("s", "true")).await), "image_incompatible");
+    assert!(
+        rig.turn("shell", "failing", "touch file; exit 1").await.failed("script_failed").contains("cairn image build")
+    );
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn an_agent_with_ask_never_runs_on_a_released_replica() {
+    let mut rig = released(Setup::postgres()).await.start().await;
+    let today = upgraded(rig.setup.clone())
+        .config(ASKING)
+        .every_agent(&format!("image = '{}'", cairn_tests::rig::image().await));
+    let new = rig.try_replica(&today).await.unwrap();
+    let asking = submission("asking", "s", "RUN: touch ran");
+    assert_eq!(reason(new.submit(asking.clone()).await), "upgrade_unfinished");
+    let planning = Submission { mode: Mode::Plan.into(), ..submission("claude", "s", "hello") };
+    assert_eq!(reason(new.submit(planning).await), "upgrade_unfinished");
+    assert!(rig.model.requests().is_empty());
+
+    rig.terminate().await;
+    let asking = Submission { run_id: "asking".into(), ..asking };
+    until("the upgrade to finish", async || new.submit(asking.clone()).await.is_ok()).await;
+    until("the request", async || new.open_requests().await.len() == 1).await;
+    rig.setup = today;
     rig.finish().await;
 }

@@ -21,6 +21,8 @@ pub enum Error {
     Reported,
     /// Exit 2, for options or arguments that cannot be used.
     Misuse(String),
+    /// Exit with this code, and print nothing. It passes on the outcome of a command in a sandbox.
+    Exit(u8),
     /// Exit 0 and print nothing. The reader of stdout has closed it, as `head` does.
     PipeClosed,
 }
@@ -45,6 +47,7 @@ impl Error {
         match self {
             Self::PipeClosed => ExitCode::SUCCESS,
             Self::Reported => ExitCode::FAILURE,
+            Self::Exit(code) => code.into(),
             Self::Failed(error) => {
                 output.error(&error);
                 ExitCode::FAILURE

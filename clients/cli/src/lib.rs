@@ -4,17 +4,20 @@
 
 #![forbid(unsafe_code)]
 
+mod chat;
 mod connect;
 mod error;
 mod files;
 mod output;
 mod remedy;
+mod requests;
 mod run;
 mod schedule;
 mod sessions;
 mod store;
 pub mod text;
 mod token;
+mod visit;
 
 pub use connect::{ConnectionOptions, Connector, LocalServer};
 pub use error::{Error, Result};
@@ -26,6 +29,12 @@ pub use output::Output;
 pub enum Command {
     #[command(flatten)]
     Run(run::Command),
+    /// Hold a conversation in the terminal: steer, interrupt and answer the agent while it works
+    Chat(chat::Command),
+    #[command(flatten)]
+    Requests(requests::Command),
+    #[command(flatten)]
+    Visit(visit::Command),
     #[command(flatten)]
     Sessions(sessions::Command),
     #[command(flatten)]
@@ -44,6 +53,9 @@ impl Command {
     pub async fn run(self, connector: &Connector, output: Output) -> Result {
         match self {
             Self::Run(command) => command.run(connector, output).await,
+            Self::Chat(command) => command.run(connector, output).await,
+            Self::Requests(command) => command.run(&connector.open().await?, output).await,
+            Self::Visit(command) => command.run(connector, output).await,
             Self::Sessions(command) => command.run(connector, output).await,
             Self::Files(command) => command.run(&connector.open().await?, output).await,
             Self::Schedule(command) => command.run(&connector.open().await?, output).await,

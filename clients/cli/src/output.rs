@@ -51,19 +51,26 @@ impl Output {
         }
     }
 
-    /// Prints an error with the command that may help. It cleans the message, which may quote an agent.
     pub fn error(&self, error: &RunError) {
-        let RunError { reason, message } = error;
+        let _ = io::stderr().write_all(format!("{}\n", self.describe_error(error)).as_bytes());
+    }
+
+    /// An error with the command that may help. It cleans the message, which may quote an agent.
+    pub fn describe_error(&self, RunError { reason, message }: &RunError) -> String {
         let hint = remedy::hint(reason);
-        let line = if self.json {
+        if self.json {
             let message = hint.map_or_else(|| message.clone(), |hint| format!("{message}; {hint}"));
-            text::escape_json(&serde_json::json!({ "error": { "reason": reason, "message": message } }).to_string())
-        } else {
-            let reason = style(format!("({})", text::one_line(reason))).for_stderr().dim();
-            let hint = hint.map(|hint| format!("\n{} {hint}", style("hint:").for_stderr().cyan())).unwrap_or_default();
-            format!("{} {} {reason}{hint}", style("error:").for_stderr().red().bold(), text::clean(message).trim_end())
-        };
-        let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+            let error = serde_json::json!({ "error": { "reason": reason, "message": message } });
+            return text::escape_json(&error.to_string());
+        }
+        let reason = style(format!("({})", text::one_line(reason))).for_stderr().dim();
+        let hint = hint.map(|hint| format!("\n{} {hint}", style("hint:").for_stderr().cyan())).unwrap_or_default();
+        format!("{} {} {reason}{hint}", style("error:").for_stderr().red().bold(), text::clean(message).trim_end())
+    }
+
+    /// Whether a person is there to read a question and to type its answer.
+    pub fn can_ask(&self) -> bool {
+        !self.json && self.stderr_is_terminal && io::stdin().is_terminal()
     }
 
     /// One line of JSON, with the API's field names and with every field present.

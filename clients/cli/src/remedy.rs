@@ -11,6 +11,10 @@ pub fn hint(reason: &str) -> Option<&'static str> {
         Reason::CheckpointNotFound | Reason::CheckpointExpired => "`cairn log SESSION` lists a session's turns",
         Reason::PathNotFound => "`cairn ls REF` lists a turn's files",
         Reason::NotAFile => "`cairn ls -l REF PATH` describes it, and `cairn export` copies a folder",
+        Reason::RequestNotFound => "`cairn requests` lists the open requests",
+        Reason::SalvageNotFound => "`cairn show RUN` says whether a run's work was saved",
+        Reason::HeadMoved => "`cairn fork REF NEW` continues from a turn, or from salvage:RUN, in a new session",
+        Reason::SteerTooLate => "`cairn run --session SESSION TEXT` sends a prompt",
         Reason::ScheduleNotFound => "`cairn schedule list` lists your schedules",
         Reason::TokenNotFound => "`cairn token list` lists the tokens",
         Reason::SessionBusy | Reason::PreviousRunUnfinished => {

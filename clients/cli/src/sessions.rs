@@ -2,10 +2,10 @@
 
 use cairn_client::v1::{
     Checkpoint, DeleteSessionRequest, ForkSessionRequest, GetCheckpointRequest, GetSessionRequest, ListAgentsRequest,
-    ListRunsRequest, ListSessionsRequest, Origin, RewindSessionRequest, Run, Session, StopSessionRequest,
+    ListCheckpointsRequest, ListRunsRequest, ListSessionsRequest, Origin, RewindSessionRequest, Run, Session,
+    StopSessionRequest,
 };
 use cairn_client::{Client, PAGE_SIZE, pages, required};
-use cairn_shared::Reason;
 use console::style;
 
 use super::{run, text};
@@ -27,7 +27,7 @@ pub enum Command {
     },
     /// Start a new session from a turn's files and conversation
     Fork {
-        /// SESSION (its head), SESSION@N (its Nth turn) or run:ID
+        /// SESSION (its head), SESSION@N (its Nth turn), run:ID or salvage:RUN
         #[arg(value_name = "REF")]
         reference: String,
         /// The new session's name
@@ -116,7 +116,7 @@ async fn list(client: &Client, output: Output) -> Result {
     })
 }
 
-async fn log(client: &Client, output: Output, session: &str, limit: usize) -> Result {
+pub async fn log(client: &Client, output: Output, session: &str, limit: usize) -> Result {
     let runs = pages(limit, async |page_token| {
         let page_size = i32::try_from(limit).unwrap_or(PAGE_SIZE).min(PAGE_SIZE);
         let request = ListRunsRequest { parent: session.to_owned(), page_size, page_token };
@@ -128,26 +128,36 @@ async fn log(client: &Client, output: Output, session: &str, limit: usize) -> Re
         return runs.iter().try_for_each(|run| output.message(run));
     }
     let session = get(client, session).await?;
-    let mut rows: Vec<_> = runs.iter().map(|run| run_row(run, &session)).collect();
-    if rows.len() < limit {
-        let request = GetCheckpointRequest { name: format!("{}/checkpoints/0", session.name) };
-        match client.checkpoints().get_checkpoint(request).await.map_err(Error::from) {
-            Ok(reply) => rows.push(origin_row(&required(reply.into_inner().checkpoint)?, &session)),
-            Err(error) if error.is(Reason::CheckpointNotFound) || error.is(Reason::CheckpointExpired) => {}
-            Err(error) => return Err(error),
-        }
+    let checkpoints = pages(limit, async |page_token| {
+        let request = ListCheckpointsRequest { parent: session.name.clone(), page_size: PAGE_SIZE, page_token };
+        let page = client.checkpoints().list_checkpoints(request).await?.into_inner();
+        Ok((page.checkpoints, page.next_page_token))
+    })
+    .await?;
+    // Runs stay in their order, and each other turn goes above the first run that was submitted before it.
+    let mut others = checkpoints.iter().filter(|checkpoint| checkpoint.origin() != Origin::Turn).peekable();
+    let mut rows = Vec::new();
+    for run in &runs {
+        let is_later =
+            |other: &&Checkpoint| other.turn > 0 && text::instant(other.create_time) > text::instant(run.create_time);
+        rows.extend(std::iter::from_fn(|| others.next_if(is_later)).map(|other| origin_row(other, &session)));
+        rows.push(run_row(run, &session));
     }
+    rows.extend(others.map(|other| origin_row(other, &session)));
+    rows.truncate(limit);
     output.table("the session has no turns", ["TURN", "RUN", "OUTCOME", "CHANGED", "WHEN", "PROMPT"], rows)
 }
 
 fn run_row(run: &Run, session: &Session) -> [String; 6] {
     let outcome = match &run.error {
-        Some(error) => style(format!("{} ({})", run::state(run.state()), text::one_line(&error.reason))).red(),
-        None => style(run::state(run.state())),
+        Some(error) => style(format!("{} ({})", run::outcome(run), text::one_line(&error.reason))).red(),
+        None => style(run::outcome(run)),
     };
     let checkpoint = run.checkpoint.as_ref();
     [
-        checkpoint.map_or("-".to_owned(), |checkpoint| turn(checkpoint, session)),
+        checkpoint.map_or(if run.salvage.is_some() { "salvage" } else { "-" }.to_owned(), |checkpoint| {
+            turn(checkpoint, session)
+        }),
         text::id(&run.name).to_owned(),
         outcome.to_string(),
         checkpoint.map_or("-".to_owned(), |checkpoint| text::count(checkpoint.changed_files, "file")),
@@ -156,15 +166,18 @@ fn run_row(run: &Run, session: &Session) -> [String; 6] {
     ]
 }
 
-/// The row for turn 0, which an imported or forked session starts with and which has no run.
+/// The row for a turn that no run completed.
 fn origin_row(checkpoint: &Checkpoint, session: &Session) -> [String; 6] {
     let (outcome, source) = match checkpoint.origin() {
         Origin::Fork if checkpoint.parent.is_empty() => ("forked", String::new()),
         Origin::Fork => ("forked", format!("from {}", text::reference(&checkpoint.parent))),
+        Origin::Salvage => ("recovered", format!("from run {}", text::id(&checkpoint.run))),
+        Origin::Visit => ("edited", format!("by {}", checkpoint.author)),
         _ => ("imported", text::size(checkpoint.size_bytes)),
     };
-    let (none, when) = ("-".to_owned(), text::ago(checkpoint.create_time));
-    [turn(checkpoint, session), none.clone(), outcome.to_owned(), none, when, style(source).dim().to_string()]
+    let changed = if checkpoint.turn > 0 { text::count(checkpoint.changed_files, "file") } else { "-".to_owned() };
+    let when = text::ago(checkpoint.create_time);
+    [turn(checkpoint, session), "-".to_owned(), outcome.to_owned(), changed, when, style(source).dim().to_string()]
 }
 
 fn turn(checkpoint: &Checkpoint, session: &Session) -> String {
@@ -178,7 +191,7 @@ fn turn(checkpoint: &Checkpoint, session: &Session) -> String {
     }
 }
 
-async fn rewind(client: &Client, output: Output, reference: String) -> Result {
+pub async fn rewind(client: &Client, output: Output, reference: String) -> Result {
     let reply = client.checkpoints().get_checkpoint(GetCheckpointRequest { name: reference }).await?;
     let checkpoint = required(reply.into_inner().checkpoint)?.name;
     let before = get(client, checkpoint.split("/checkpoints/").next().unwrap_or_default()).await?.head;

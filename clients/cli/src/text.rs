@@ -43,6 +43,13 @@ pub fn one_line(text: &str) -> String {
     clean(text).split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// Spells out control characters, except newlines and tabs. It is for text that a person approves: cleaning would drop
+/// whatever stands inside a control sequence, and a shell would still run that.
+pub fn reveal(text: &str) -> String {
+    let is_hidden = |c: char| is_control(c) && !"\n\t".contains(c);
+    text.chars().map(|c| if is_hidden(c) { c.escape_unicode().to_string() } else { c.to_string() }).collect()
+}
+
 /// Escapes the remaining control characters in JSON text. JSON requires that only for C0, but terminals obey others.
 pub fn escape_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
@@ -61,9 +68,12 @@ pub fn id(name: &str) -> &str {
     name.split_once('/').map_or(name, |(_, id)| id)
 }
 
-/// `app@3` for `sessions/app/checkpoints/3`. The API takes either.
+/// `app@3` for `sessions/app/checkpoints/3`, and `salvage:run` for `sessions/app/salvages/run`. The API takes either.
 pub fn reference(checkpoint: &str) -> String {
-    id(checkpoint).replace("/checkpoints/", "@")
+    match id(checkpoint).split_once("/salvages/") {
+        Some((_, run)) => format!("salvage:{run}"),
+        None => id(checkpoint).replace("/checkpoints/", "@"),
+    }
 }
 
 /// `read-only` for `ROLE_READ_ONLY`, given `ROLE_`. An unspecified value is empty.

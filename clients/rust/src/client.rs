@@ -2,11 +2,13 @@
 
 use crate::v1::agent_service_client::AgentServiceClient;
 use crate::v1::checkpoint_service_client::CheckpointServiceClient;
+use crate::v1::request_service_client::RequestServiceClient;
 use crate::v1::run_service_client::RunServiceClient;
 use crate::v1::schedule_service_client::ScheduleServiceClient;
 use crate::v1::session_service_client::SessionServiceClient;
 use crate::v1::store_service_client::StoreServiceClient;
 use crate::v1::token_service_client::TokenServiceClient;
+use crate::v1::visit_service_client::VisitServiceClient;
 use crate::{Error, Result, Transport};
 
 /// The most items that the server puts in a page.
@@ -27,6 +29,14 @@ impl Client {
 
     pub fn runs(&self) -> RunServiceClient<Transport> {
         RunServiceClient::new(self.0.clone())
+    }
+
+    pub fn requests(&self) -> RequestServiceClient<Transport> {
+        RequestServiceClient::new(self.0.clone())
+    }
+
+    pub fn visits(&self) -> VisitServiceClient<Transport> {
+        VisitServiceClient::new(self.0.clone())
     }
 
     pub fn checkpoints(&self) -> CheckpointServiceClient<Transport> {

@@ -45,7 +45,7 @@ impl Follower {
     /// Submits a prompt and follows its run. A submission without a run id is given one, so that it can be sent again.
     pub fn submitting(client: &Client, mut submission: Submission) -> Self {
         if submission.run_id.is_empty() {
-            submission.run_id = new_run_id();
+            submission.run_id = new_id();
         }
         let follower = Self::watching(client, &submission.run_id, 0);
         Self { submission: Some(submission), ..follower }
@@ -141,7 +141,7 @@ impl Follower {
     }
 }
 
-/// A random run id. Sending a submission twice with the same id starts only one run.
-pub fn new_run_id() -> String {
+/// A random id for a run, a steer or an answer. A call that is sent twice with the same id takes effect once.
+pub fn new_id() -> String {
     format!("{:016x}", rand::random::<u64>())
 }

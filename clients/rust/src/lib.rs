@@ -14,7 +14,7 @@ mod retry;
 pub use client::{Client, PAGE_SIZE, pages, required};
 pub use connection::{ClientCertificate, Connection, Transport};
 pub use error::{Error, Result};
-pub use follower::{Follower, Item, new_run_id};
+pub use follower::{Follower, Item, new_id};
 pub use retry::Retry;
 
 /// The messages and stubs that are generated from `proto/cairn/v1`.

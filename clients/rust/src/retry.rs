@@ -23,8 +23,8 @@ impl Retry {
         Self::lasting(Duration::from_secs(5))
     }
 
-    /// Retries for 10 minutes. It suits following an accepted run, which goes on without the client.
-    pub(crate) fn patiently() -> Self {
+    /// Retries for 10 minutes. It suits the calls about an accepted run, which goes on without the client.
+    pub fn patiently() -> Self {
         Self::lasting(Duration::from_secs(600))
     }
 

@@ -15,6 +15,10 @@ const OWNER_HEADER: &str = "cairn-owner";
 #[derive(Clone)]
 pub(super) struct Owner(pub Name);
 
+/// The owner of a request's token. It differs from the `Owner` when an administrator acts for somebody else.
+#[derive(Clone)]
+pub(super) struct Author(pub Name);
+
 pub(super) struct Access {
     db: Database,
     admin_digest: Vec<u8>,
@@ -35,6 +39,8 @@ pub(super) fn role_needed(path: &str) -> Option<Role> {
         "cairn.v1.AgentService"
         | "cairn.v1.SessionService"
         | "cairn.v1.RunService"
+        | "cairn.v1.RequestService"
+        | "cairn.v1.VisitService"
         | "cairn.v1.CheckpointService"
         | "cairn.v1.ScheduleService" => Some(if only_reads { Role::ReadOnly } else { Role::User }),
         _ => Some(Role::Admin),
@@ -46,8 +52,8 @@ impl Access {
         Self { db, admin_digest: digest(admin_token) }
     }
 
-    /// Checks that the request's token has the `needed` role, and returns the owner that the request acts for.
-    pub async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<Owner, Failure> {
+    /// Checks that the request's token has the `needed` role, and returns who it acts for, and who sent it.
+    pub async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<(Owner, Author), Failure> {
         let (owner, role) = self.authenticate(headers).await?;
         if role < Some(needed) {
             let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
@@ -59,7 +65,7 @@ impl Access {
             Some(other) if other != owner && role != Some(Role::Admin) => {
                 Err(Reason::PermissionDenied.because("only an admin token can act for another owner"))
             }
-            other => Ok(Owner(other.unwrap_or(owner))),
+            other => Ok((Owner(other.unwrap_or_else(|| owner.clone())), Author(owner))),
         }
     }
 

@@ -20,6 +20,8 @@ use crate::support::reply::SMALL_MESSAGE_BYTES;
 
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
 const NEXT_MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The same for a call that may fall silent. In effect there is no limit.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The slowest upload allowed: a message's deadline is extended by the time that its length takes at this rate.
 const SLOWEST_BYTES_PER_SECOND: u32 = 16 << 10;
 /// gRPC puts a flag and a 32-bit length before each message.
@@ -45,6 +47,8 @@ pub struct RequestBody {
     missing: usize,
     /// How much longer the client may keep the server waiting. Time in which the server is not reading is free.
     time_left: Duration,
+    /// What `time_left` becomes after each message.
+    time_between_messages: Duration,
     /// Set while the server is waiting.
     timer: Option<Pin<Box<Sleep>>>,
 }
@@ -62,8 +66,17 @@ struct Unread {
 }
 
 impl RequestBody {
-    pub fn new(inner: Incoming, call: Arc<Call>) -> Self {
-        Self { inner, call, prefix: Vec::new(), missing: 0, time_left: FIRST_MESSAGE_TIMEOUT, timer: None }
+    pub fn new(inner: Incoming, call: Arc<Call>, may_fall_silent: bool) -> Self {
+        let time_between_messages = if may_fall_silent { SILENCE_TIMEOUT } else { NEXT_MESSAGE_TIMEOUT };
+        Self {
+            inner,
+            call,
+            prefix: Vec::new(),
+            missing: 0,
+            time_left: FIRST_MESSAGE_TIMEOUT,
+            time_between_messages,
+            timer: None,
+        }
     }
 
     /// Follows gRPC's framing through `data`, to give each message its deadline and charge it to the quota.
@@ -80,7 +93,7 @@ impl RequestBody {
                 self.begin_message(u32::from_be_bytes(length))?;
             }
             if self.missing == 0 && self.prefix.is_empty() {
-                self.time_left = NEXT_MESSAGE_TIMEOUT;
+                self.time_left = self.time_between_messages;
             }
             data = &data[step..];
         }

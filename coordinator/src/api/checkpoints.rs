@@ -11,7 +11,7 @@ use crate::files::archive::Export;
 use crate::files::content::FileBytes;
 use crate::files::diff::{Diff, Side};
 use crate::files::lookup;
-use crate::model::{Checkpoint, CheckpointName, CheckpointRef, Name};
+use crate::model::{Checkpoint, CheckpointRef, Name};
 use crate::storage::{Change, Reader};
 use crate::support::reply::ReplyWriter;
 
@@ -33,7 +33,7 @@ impl CheckpointService for Api {
         let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
         let found = db.checkpoints(session.id, page.before_number()?, page.limit()).await?;
         let (checkpoints, next_page_token) =
-            page.fill(found.iter().map(|it| (it.turn().to_string(), (&it.summary).into())));
+            page.fill(found.iter().map(|it| (it.turn().unwrap_or_default().to_string(), (&it.summary).into())));
         reply(ListCheckpointsResponse { checkpoints, next_page_token })
     }
 
@@ -138,7 +138,7 @@ impl Api {
             let workspace = child.manifest.parent.map(|_| child.manifest.roots.workspace.clone());
             return Ok(Side { reader: reader.clone(), workspace });
         };
-        let parent = CheckpointRef::Turn(CheckpointName { turn, ..child.summary.name.clone() });
+        let parent = CheckpointRef::Turn(child.summary.name.session.clone(), turn);
         let (parent, reader) = self.coordinator.storage.open_checkpoint(&child.owner, &parent).await?;
         Ok(side(parent, reader))
     }

@@ -60,7 +60,9 @@ impl Dispatcher {
             Ok(call) => Arc::new(call),
             Err(failure) => return Status::from(failure).into_http(),
         };
-        let request = request.map(|body| Body::new(RequestBody::new(body, call.clone())));
+        // A visitor may type nothing for hours while a command prints. A visit has a limit of its own on idle time.
+        let may_fall_silent = request.uri().path() == "/cairn.v1.VisitService/Visit";
+        let request = request.map(|body| Body::new(RequestBody::new(body, call.clone(), may_fall_silent)));
         let Ok(response) = self.routes.clone().oneshot(request).await;
         *lock(&call.request_bytes) = None;
         response.map(|body| Body::new(ResponseBody::new(body, call)))
@@ -73,11 +75,12 @@ impl Dispatcher {
         let (mut caller, mut share) = (String::new(), None);
         if let Some(role) = role {
             let _lookup = self.quotas.token_lookups.try_take(&connection.peer.to_string(), 1)?;
-            let owner = self.access.admit(request.headers(), role).await?;
+            let (owner, author) = self.access.admit(request.headers(), role).await?;
             connection.assign_to(&owner.0)?;
             caller = owner.0.to_string();
             share = Some(self.quotas.calls.try_take(&caller, 1)?);
             request.extensions_mut().insert(owner);
+            request.extensions_mut().insert(author);
         }
         Ok(Call { caller, quotas: self.quotas.clone(), _slots: (guard, share), request_bytes: Mutex::default() })
     }

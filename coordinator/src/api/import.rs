@@ -19,7 +19,7 @@ use crate::db::{NewCheckpoint, NewSession};
 use crate::engine::submission::DEFAULT_AGENT;
 use crate::files::archive;
 use crate::files::archive::{ImportLimits, Imported};
-use crate::model::Name;
+use crate::model::{CheckpointOrigin, Name};
 use crate::storage::require_restorable;
 use crate::support::compute::ARCHIVES;
 
@@ -83,7 +83,14 @@ impl Api {
         let reader = upload.reader().clone();
         let stored_bytes = upload.finish(&manifest).await?;
         require_restorable(&reader.cached(), &manifest, None, agent.provider.capacity()).await?;
-        let checkpoint = NewCheckpoint { pin: reader.pin(), manifest: &manifest, stored_bytes, changed_files: files };
+        let checkpoint = NewCheckpoint {
+            pin: reader.pin(),
+            manifest: &manifest,
+            stored_bytes,
+            changed_files: files,
+            origin: CheckpointOrigin::Import,
+            edited_paths: Vec::new(),
+        };
         let created = db.create_session(&NewSession { owner, agent: &agent_name, parent: None, checkpoint }).await?;
         Ok(ImportSessionResponse { session: Some(messages::session(&created, 0)), skipped_paths })
     }

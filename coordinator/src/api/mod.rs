@@ -10,11 +10,13 @@ mod import;
 mod messages;
 mod paging;
 mod quotas;
+mod requests;
 mod runs;
 mod schedules;
 mod sessions;
 mod store;
 mod tokens;
+mod visits;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -22,11 +24,13 @@ use std::sync::Arc;
 use cairn_shared::limits::MIB;
 use cairn_shared::proto::v1::agent_service_server::AgentServiceServer;
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
+use cairn_shared::proto::v1::request_service_server::RequestServiceServer;
 use cairn_shared::proto::v1::run_service_server::RunServiceServer;
 use cairn_shared::proto::v1::schedule_service_server::ScheduleServiceServer;
 use cairn_shared::proto::v1::session_service_server::SessionServiceServer;
 use cairn_shared::proto::v1::store_service_server::StoreServiceServer;
 use cairn_shared::proto::v1::token_service_server::TokenServiceServer;
+use cairn_shared::proto::v1::visit_service_server::VisitServiceServer;
 use cairn_shared::{Failure, Reason};
 pub use connections::{Connection, Connections};
 pub use dispatcher::Dispatcher;
@@ -58,6 +62,8 @@ fn routes(api: Api) -> Routes {
     Routes::new(AgentServiceServer::new(api.clone()))
         .add_service(SessionServiceServer::new(api.clone()))
         .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(RequestServiceServer::new(api.clone()))
+        .add_service(VisitServiceServer::new(api.clone()))
         .add_service(CheckpointServiceServer::new(api.clone()))
         .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(TokenServiceServer::new(api.clone()))
@@ -73,6 +79,12 @@ fn open<T>(request: Request<T>) -> Result<(Name, T), Failure> {
         .0
         .clone();
     Ok((owner, request.into_inner()))
+}
+
+/// Who sent a request, for the events that record it.
+fn author<T>(request: &Request<T>) -> Result<Name, Failure> {
+    let author = request.extensions().get::<access::Author>().map(|author| author.0.clone());
+    author.ok_or_else(|| Failure::internal("the request reached its handler without an author"))
 }
 
 fn reply<T>(message: T) -> Reply<T> {

@@ -18,6 +18,7 @@ pub struct Quotas {
     pub imports: Arc<Quota>,
     /// Imports that are being unpacked, or that have sent data and are waiting for a slot in `imports`.
     pub open_imports: Arc<Quota>,
+    pub visits: Arc<Quota>,
 }
 
 impl Quotas {
@@ -30,6 +31,7 @@ impl Quotas {
             downloads: Quota::new("downloads", 128),
             imports: Quota::new("imports", 16),
             open_imports: Quota::new("running or waiting imports", 128),
+            visits: Quota::new("visits (see limits.visits)", limits.visits),
         }
     }
 }

@@ -8,9 +8,9 @@ use prost::Message;
 use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
-use super::{Api, Reply, ReplyStream, open, reply};
+use super::{Api, Reply, ReplyStream, author, open, reply};
 use crate::db::{Database, Signal, retry_while_down};
-use crate::engine::submission;
+use crate::engine::{input, submission};
 use crate::model::{EventNumber, Excerpt, Name, Run, RunStatus, Work};
 use crate::support::reply::{ReplySender, SMALL_MESSAGE_BYTES};
 
@@ -54,6 +54,7 @@ impl RunService for Api {
             run.prompt = Excerpt { text: self.coordinator.db.prompt(&run).await?, is_truncated: false };
         }
         self.coordinator.db.mark_expired(std::slice::from_mut(&mut run)).await?;
+        self.coordinator.db.mark_waiting(std::slice::from_mut(&mut run)).await?;
         reply(GetRunResponse { run: Some((&run).into()) })
     }
 
@@ -63,6 +64,7 @@ impl RunService for Api {
         let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
         let mut runs = db.runs(session.id, page.before_number()?, page.limit(), PAGE_BYTES).await?;
         db.mark_expired(&mut runs).await?;
+        db.mark_waiting(&mut runs).await?;
         let (runs, next_page_token) = page.fill(runs.iter().map(|run| (run.position.to_string(), run.into())));
         reply(ListRunsResponse { runs, next_page_token })
     }
@@ -72,12 +74,44 @@ impl RunService for Api {
         let db = &self.coordinator.db;
         let (run, was_cancelled_now) = db.cancel(&db.run(&owner, &Name::parse("runs", &request.name)?).await?).await?;
         if was_cancelled_now {
-            tracing::info!(run = %run.name, "cancelled");
-            self.coordinator
-                .metrics
-                .count_run(RunStatus::Cancelled.name(), run.state.work().into_iter().flat_map(Work::phase_times));
+            self.count_cancel(&run);
         }
         reply(CancelRunResponse { run: Some((&run).into()) })
+    }
+
+    async fn steer_run(&self, request: Request<SteerRunRequest>) -> Reply<SteerRunResponse> {
+        let (author, (owner, request)) = (author(&request)?, open(request)?);
+        let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        let id = Name::parse_optional("steers", &request.steer_id)?.unwrap_or_else(Name::random);
+        reply(SteerRunResponse { delivered: input::steer(&self.coordinator, &run, &id, author, request.text).await? })
+    }
+
+    async fn interrupt_run(&self, request: Request<InterruptRunRequest>) -> Reply<InterruptRunResponse> {
+        let (author, (owner, request)) = (author(&request)?, open(request)?);
+        let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        let (run, was_cancelled_now) = input::interrupt(&self.coordinator, &run, author).await?;
+        if was_cancelled_now {
+            self.count_cancel(&run);
+        }
+        reply(InterruptRunResponse { run: Some((&run).into()) })
+    }
+
+    async fn recover_run(&self, request: Request<RecoverRunRequest>) -> Reply<RecoverRunResponse> {
+        let (owner, request) = open(request)?;
+        let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        // If the agent has left the configuration, nothing says how many checkpoints to keep, so all are.
+        let keep_checkpoints =
+            self.coordinator.config.agent(&run.agent).map_or(u32::MAX, |agent| agent.keep_checkpoints);
+        let recovered = self.coordinator.db.recover(&run, keep_checkpoints).await?;
+        reply(RecoverRunResponse { checkpoint: Some((&recovered).into()) })
+    }
+}
+
+impl Api {
+    fn count_cancel(&self, run: &Run) {
+        tracing::info!(run = %run.name, "cancelled");
+        let phases = run.state.work().into_iter().flat_map(Work::phase_times);
+        self.coordinator.metrics.count_run(RunStatus::Cancelled.name(), phases);
     }
 }
 

@@ -12,7 +12,7 @@ use super::paging::Page;
 use super::{Api, Reply, messages, open, reply};
 use crate::db::Database;
 use crate::model::{CheckpointRef, Name, Session, SessionId};
-use crate::storage::without_conversation;
+use crate::storage::{Fork, without_conversation};
 
 const DESTRUCTION_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -71,7 +71,11 @@ impl SessionService for Api {
             }
             _ => source.manifest.clone(),
         };
-        let session = self.coordinator.storage.fork(&source, manifest, &name, &agent).await?;
+        self.coordinator.db.require_new_session(&owner, &name).await?;
+        let reader = self.coordinator.storage.read_checkpoint(&source).await?;
+        let edited_paths = if request.files_only { Vec::new() } else { source.summary.edited_paths.clone() };
+        let fork = Fork { source: &source, manifest, edited_paths, session: &name, agent: &agent };
+        let session = self.coordinator.storage.fork(&reader, fork).await?;
         reply(ForkSessionResponse { session: Some(messages::session(&session, 0)) })
     }
 

@@ -111,6 +111,7 @@ impl Config {
         check(self.limits.attachments <= ceiling.count, "limits.attachments", "can be at most 256")?;
         check(self.limits.connections >= 8, "limits.connections", "must be at least 8")?;
         check(self.limits.calls >= 8, "limits.calls", "must be at least 8")?;
+        check(!self.limits.visit_idle.0.is_zero(), "limits.visit_idle", "must be more than 0s")?;
         let fits = self.limits.attachment_size.as_usize() <= ceiling.bytes;
         check(fits, "limits.attachment_size", "can be at most \"3MiB\"")
     }

@@ -128,6 +128,10 @@ pub struct Limits {
     pub calls: usize,
     /// The memory that the warm sandboxes of one place may use together. The default is half of the host's.
     pub warm_memory: Option<Size>,
+    /// Visits that one replica has in progress.
+    pub visits: usize,
+    /// How long a visit may go without input or output.
+    pub visit_idle: Span,
 }
 
 impl Default for Config {
@@ -210,6 +214,8 @@ impl Default for Limits {
             connections: 10_000,
             calls: 20_000,
             warm_memory: None,
+            visits: 16,
+            visit_idle: Span::seconds(30 * 60),
         }
     }
 }

@@ -2,12 +2,12 @@
 
 use std::time::SystemTime;
 
-use cairn_shared::format::{Digest, Kind, Manifest, Origin};
+use cairn_shared::format::{Digest, Kind, Manifest};
 
 use super::{Database, Pin, Row, Tx, each, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{
-    Checkpoint, CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Name, SessionId, TurnNumber,
+    Checkpoint, CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Name, Place, SessionId, TurnNumber,
 };
 use crate::support::error::ErrorKind;
 
@@ -21,6 +21,30 @@ pub struct NewCheckpoint<'a> {
     pub manifest: &'a Manifest,
     pub stored_bytes: u64,
     pub changed_files: u64,
+    pub origin: CheckpointOrigin,
+    /// See [`CheckpointSummary::edited_paths`].
+    pub edited_paths: Vec<Vec<u8>>,
+}
+
+impl NewCheckpoint<'_> {
+    pub(super) fn summary(&self, place: Place, parent: Option<&Checkpoint>) -> CheckpointSummary {
+        let (manifest, workspace) = (self.manifest, self.manifest.roots.workspace.link());
+        CheckpointSummary {
+            name: CheckpointName { session: Name::trusted(manifest.session.clone()), place },
+            origin: self.origin.clone(),
+            parent: parent.map(|parent| parent.summary.name.clone()),
+            conversation: manifest.conversation.clone().and_then(|it| Some((it.harness.parse().ok()?, it.native_id))),
+            repository: manifest.repository.clone(),
+            entry_count: workspace.map_or(0, |link| link.entries),
+            size_bytes: workspace.map_or(0, |link| link.data_bytes),
+            stored_bytes: self.stored_bytes,
+            changed_files: self.changed_files,
+            edited_paths: self.edited_paths.clone(),
+            digest: Digest::of(Kind::Manifest, &manifest.encode()),
+            is_expired: false,
+            created_at: SystemTime::now(),
+        }
+    }
 }
 
 impl Checkpoint {
@@ -29,11 +53,11 @@ impl Checkpoint {
         if !self.summary.is_expired {
             return Ok(());
         }
-        Err(DbErrorKind::CheckpointExpired.because(format!(
-            "{}@{} has expired; use a newer turn, and raise the agent's keep_checkpoints to keep more",
-            self.summary.name.session,
-            self.turn()
-        )))
+        let remedy = match self.turn() {
+            Some(_) => "use a newer turn, and raise the agent's keep_checkpoints to keep more",
+            None => "raise the agent's keep_salvage to keep them longer",
+        };
+        Err(DbErrorKind::CheckpointExpired.because(format!("{} has expired; {remedy}", self.summary.name.short())))
     }
 }
 
@@ -47,18 +71,31 @@ impl Database {
                 .await?
                 .head
                 .ok_or_else(|| missing(format!("session {name} has no completed turn yet"))),
-            CheckpointRef::Turn(CheckpointName { session: name, turn }) => {
+            CheckpointRef::Turn(name, turn) => {
                 let found = self.checkpoint_at(self.session(owner, name).await?.id, *turn).await?;
                 found.ok_or_else(|| missing(format!("session {name} has no turn {turn}")))
             }
             CheckpointRef::Run(name) => {
                 let run = self.run(owner, name).await?;
-                let found = match run.state.checkpoint() {
-                    Some(committed) => self.checkpoint_at(run.session_id, committed.name.turn).await?,
+                let turn = match run.state.checkpoint() {
+                    Some(committed) => committed.name.turn(),
+                    None => self.recovered_turn(run.id).await?,
+                };
+                let found = match turn {
+                    Some(turn) => self.checkpoint_at(run.session_id, turn).await?,
                     None => None,
                 };
                 found.ok_or_else(|| missing(format!("run {name} has not completed")))
             }
+            CheckpointRef::Salvage(run) => self.salvage(&self.run(owner, run).await?).await,
+        }
+    }
+
+    /// Reads a checkpoint again, to see whether it has expired. `None` if its session is gone.
+    pub async fn refresh_checkpoint(&self, known: &Checkpoint) -> Result<Option<Checkpoint>, DbError> {
+        match &known.summary.name.place {
+            Place::Turn(turn) => self.checkpoint_at(known.session_id, *turn).await,
+            Place::Salvage(run) => self.salvage(&self.run(&known.owner, run).await?).await.map(Some),
         }
     }
 
@@ -97,34 +134,24 @@ impl Tx {
         parent: Option<&Checkpoint>,
         new: &NewCheckpoint<'_>,
     ) -> Result<CheckpointSummary, DbError> {
-        let (manifest, encoded) = (new.manifest, new.manifest.encode());
-        let digest = Digest::of(Kind::Manifest, &encoded);
-        let workspace = manifest.roots.workspace.link();
-        let origin = match manifest.origin {
-            Origin::Unspecified | Origin::Turn => CheckpointOrigin::Turn { run: Name::trusted(manifest.run.clone()) },
-            Origin::Import => CheckpointOrigin::Import,
-            Origin::Fork => CheckpointOrigin::Fork,
-        };
-        let summary = CheckpointSummary {
-            name: CheckpointName { session: Name::trusted(manifest.session.clone()), turn },
-            origin,
-            parent: parent.map(|parent| parent.summary.name.clone()),
-            conversation: manifest.conversation.clone().and_then(|it| Some((it.harness.parse().ok()?, it.native_id))),
-            repository: manifest.repository.clone(),
-            entry_count: workspace.map_or(0, |link| link.entries),
-            size_bytes: workspace.map_or(0, |link| link.data_bytes),
-            stored_bytes: new.stored_bytes,
-            changed_files: new.changed_files,
-            digest,
-            is_expired: false,
-            created_at: SystemTime::now(),
-        };
-        let parent_turn = parent.filter(|parent| parent.session_id == session_id).map(Checkpoint::turn);
+        let summary = new.summary(Place::Turn(turn), parent);
+        let parent_turn = parent.filter(|parent| parent.session_id == session_id).and_then(Checkpoint::turn);
+        self.insert_turn(session_id, parent_turn, new.manifest, &summary).await.map(|()| summary)
+    }
+
+    pub(super) async fn insert_turn(
+        &mut self,
+        session_id: SessionId,
+        parent_turn: Option<TurnNumber>,
+        manifest: &Manifest,
+        summary: &CheckpointSummary,
+    ) -> Result<(), DbError> {
         let insert = "INSERT INTO checkpoints (session_id, turn, parent_turn, digest, manifest, summary)
                       VALUES ($1, $2, $3, $4, $5, $6)";
-        self.run(sql!(insert, session_id, turn, parent_turn, digest, encoded, stored::encode_checkpoint(&summary)))
-            .await?;
-        Ok(summary)
+        let (turn, encoded) = (summary.name.turn(), stored::encode_checkpoint(summary));
+        self.run(sql!(insert, session_id, turn, parent_turn, summary.digest, manifest.encode(), encoded))
+            .await
+            .map(drop)
     }
 }
 

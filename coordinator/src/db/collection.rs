@@ -18,6 +18,7 @@ use cairn_shared::format::{Digest, Kind, Manifest};
 use super::checkpoints::{SELECT_CHECKPOINTS, checkpoint};
 use super::objects::pack;
 use super::pins::uncancellable;
+use super::salvages::SELECT_SALVAGES;
 use super::{Database, Pack, Pin, PinScope, Row, Tx, each, one, sql};
 use crate::db::DbError;
 use crate::model::{Checkpoint, LineageId, LineageVersion, PackId, PinId};
@@ -74,9 +75,14 @@ impl Database {
         rows.first().map_or(Ok(LineageVersion(0)), |row| row.get("version"))
     }
 
+    /// The lineage's unexpired checkpoints and salvages.
     pub async fn kept_checkpoints(&self, pin: &Pin) -> Result<Vec<Checkpoint>, DbError> {
-        let select = format!("{SELECT_CHECKPOINTS} WHERE s.lineage_id = $1 AND NOT c.expired ORDER BY s.name, c.turn");
-        each(&self.read(sql!(select, pin.lineage)).await?, checkpoint)
+        // Salvages are read first, so that one which is recovered and then expires in between is found as a turn.
+        let salvages =
+            format!("{SELECT_SALVAGES} WHERE s.lineage_id = $1 AND NOT v.expired ORDER BY s.name, v.expires_at");
+        let salvages = self.read(sql!(salvages, pin.lineage)).await?;
+        let turns = format!("{SELECT_CHECKPOINTS} WHERE s.lineage_id = $1 AND NOT c.expired ORDER BY s.name, c.turn");
+        self.read(sql!(turns, pin.lineage)).await?.iter().chain(&salvages).map(checkpoint).collect()
     }
 
     /// The checkpoints that are being read, each with its digest.

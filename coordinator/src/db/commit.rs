@@ -19,7 +19,7 @@ use cairn_shared::Reason;
 use cairn_shared::format::{Digest, Kind};
 use cairn_shared::turn::StopReason;
 
-use super::{Database, Lease, NewCheckpoint, Signal, Tx, one, sql, stored};
+use super::{Database, Lease, NewCheckpoint, NewSalvage, Signal, Tx, one, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{Checkpoint, CheckpointName, DamageCount, Run, RunFailure, RunState, TurnNumber, Work};
 
@@ -68,16 +68,8 @@ impl Database {
             Some(_) => {}
         }
         let session_id = lease.session_id;
-        let advance = "UPDATE sessions SET last_turn = last_turn + 1, head = last_turn + 1, damage_seen = $2,
-                       updated_at = {now} WHERE id = $1 RETURNING last_turn";
-        let turn: TurnNumber =
-            one(tx.run(sql!(advance, session_id, completion.damage_seen)).await?)?.get("last_turn")?;
+        let turn = tx.advance_head(session_id, completion.keep_checkpoints, Some(completion.damage_seen)).await?;
         let checkpoint = tx.insert_checkpoint(session_id, turn, completion.parent, &completion.checkpoint).await?;
-        if let last_expired @ 0.. = turn.0 - i64::from(completion.keep_checkpoints) {
-            // The new head has the highest turn, so it never expires here.
-            let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
-            tx.run(sql!(expire, session_id, last_expired)).await?;
-        }
 
         let Completion { run, stop_reason, .. } = *completion;
         let (work, checkpoint, ended_at) = (run.state.clone(), Box::new(checkpoint), SystemTime::now());
@@ -92,23 +84,44 @@ impl Database {
         Ok(Commit::Done)
     }
 
-    /// Fails a run. The head stays where it is.
-    pub async fn fail(&self, lease: &Lease, run: &Run<Work>, failure: &RunFailure) -> Result<(), DbError> {
+    /// Fails a run, and keeps its salvage if it has one. The head stays where it is. Returns false, having written
+    /// nothing, if the salvage's data was collected or found damaged during its capture.
+    pub async fn fail(
+        &self,
+        lease: &Lease,
+        run: &Run<Work>,
+        failure: &RunFailure,
+        salvage: Option<&NewSalvage<'_>>,
+    ) -> Result<bool, DbError> {
         let mut tx = self.begin_fenced(lease).await?;
+        let salvage = match salvage {
+            Some(new) if tx.hold_packs(new.checkpoint.pin).await? != Some(new.damage_seen) => return Ok(false),
+            Some(new) => Some(Box::new(tx.insert_salvage(run, new).await?)),
+            None => None,
+        };
         // The prompt may have been recorded by a write whose reply was lost, so trust the row over `run`.
         let is_prompted = tx.refresh(run).await?.state.work().is_some_and(|stored| stored.is_prompted);
         let (work, head) = (Work { is_prompted, ..run.state.clone() }, tx.head_of(run).await?);
-        let failed = RunState::Failed { work, failure: failure.clone(), head, ended_at: SystemTime::now() };
+        let failed = RunState::Failed { work, failure: failure.clone(), salvage, head, ended_at: SystemTime::now() };
         tx.abandon(&mut run.with_state(failed)).await?;
-        tx.commit().await
+        tx.commit().await.map(|()| true)
     }
 
     /// Cancels a run, from any replica. Returns the run, and whether it was this call that ended it.
     pub async fn cancel(&self, known: &Run) -> Result<(Run, bool), DbError> {
+        self.cancel_if(known, |state| !state.is_finished()).await
+    }
+
+    /// Like `cancel`, for a run that has not left the queue.
+    pub async fn cancel_if_queued(&self, known: &Run) -> Result<(Run, bool), DbError> {
+        self.cancel_if(known, |state| matches!(state, RunState::Queued)).await
+    }
+
+    async fn cancel_if(&self, known: &Run, is_wanted: fn(&RunState) -> bool) -> Result<(Run, bool), DbError> {
         let mut tx = self.begin().await?;
-        tx.run(sql!("SELECT id FROM sessions WHERE id = $1 {lock}", known.session_id)).await?;
+        tx.lock_session_by_id(known.session_id).await?;
         let mut run = tx.refresh(known).await?;
-        if run.state.is_finished() {
+        if !is_wanted(&run.state) {
             return Ok((run, false));
         }
         let (work, head) = (run.state.work().cloned(), tx.head_of(&run).await?);
@@ -122,7 +135,7 @@ impl Database {
 impl Tx {
     async fn head_of<State>(&mut self, run: &Run<State>) -> Result<Option<CheckpointName>, DbError> {
         let session = one(self.run(sql!("SELECT head FROM sessions WHERE id = $1", run.session_id)).await?)?;
-        Ok(session.get::<Option<TurnNumber>>("head")?.map(|turn| CheckpointName { session: run.session.clone(), turn }))
+        Ok(session.get::<Option<TurnNumber>>("head")?.map(|turn| CheckpointName::of_turn(run.session.clone(), turn)))
     }
 
     /// Stores a failed or cancelled run. If it had begun, this also ends its lease and retires its sandbox.
@@ -145,11 +158,18 @@ impl Tx {
 
     /// Stores a run that has reached its final state, with its last events.
     async fn finish(&mut self, run: &mut Run) -> Result<(), DbError> {
-        let events = super::events::ending(run);
+        let mut events = super::events::ending(run, Vec::new());
         let update = "UPDATE runs SET state = $2, summary = $3, last_event = last_event + $4 WHERE id = $1
-                      RETURNING last_event";
+                      RETURNING last_event, EXISTS (SELECT 1 FROM requests WHERE run_id = $1 AND NOT is_settled) AS has_requests";
         let values = sql!(update, run.id, run.state.status().name(), stored::encode_run(run), events.len());
-        run.last_event = one(self.run(values).await?)?.get("last_event")?;
+        let finished = one(self.run(values).await?)?;
+        run.last_event = finished.get("last_event")?;
+        if finished.get("has_requests")? {
+            let resolutions = self.settle_all_requests(run.id).await?;
+            run.last_event.0 += resolutions.len() as i64;
+            self.run(sql!("UPDATE runs SET last_event = $2 WHERE id = $1", run.id, run.last_event)).await?;
+            events = super::events::ending(run, resolutions);
+        }
         self.insert_events(run.id, run.last_event, &events).await
     }
 }

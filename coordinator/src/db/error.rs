@@ -32,6 +32,12 @@ pub enum DbErrorKind {
     ScheduleNotFound,
     ScheduleExists,
     TokenNotFound,
+    RequestNotFound,
+    RequestResolved,
+    SalvageNotFound,
+    HeadMoved,
+    /// The request makes no sense for what the database holds.
+    Unsuitable,
     Internal,
 }
 
@@ -64,6 +70,11 @@ impl ErrorKind for DbErrorKind {
             Self::ScheduleNotFound => Reason::ScheduleNotFound,
             Self::ScheduleExists => Reason::ScheduleExists,
             Self::TokenNotFound => Reason::TokenNotFound,
+            Self::RequestNotFound => Reason::RequestNotFound,
+            Self::RequestResolved => Reason::RequestResolved,
+            Self::SalvageNotFound => Reason::SalvageNotFound,
+            Self::HeadMoved => Reason::HeadMoved,
+            Self::Unsuitable => Reason::InvalidArgument,
             Self::Internal => Reason::Internal,
         }
     }

@@ -7,9 +7,9 @@ use cairn_shared::proto::v1::{Event, event};
 use prost::Message;
 
 use super::sql::Query;
-use super::{Database, Lease, Signal, Tx, each, sql, stored};
+use super::{Database, HeldRequest, Lease, Signal, Tx, each, sql, stored};
 use crate::db::DbError;
-use crate::model::{EventNumber, Run, RunId};
+use crate::model::{Delivery, EventNumber, Input, InputNumber, Name, Resolution, Run, RunId};
 
 /// How far a run's events have been stored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,15 +21,35 @@ pub struct Progress {
     pub event_bytes: u64,
 }
 
+/// A change that is stored together with the event that tells of it.
+#[derive(Clone, Debug)]
+pub enum Change {
+    OpenRequest(Box<HeldRequest>),
+    /// The harness no longer needs an answer.
+    WithdrawRequest(Name),
+    SettleRequest(Name),
+    SettleInput(InputNumber, Delivery),
+    Waiting(bool),
+}
+
 impl Database {
-    /// Stores the events that bring the run to `progress`. Repeating it changes nothing.
-    pub async fn append(&self, lease: &Lease, events: &[event::Kind], progress: Progress) -> Result<(), DbError> {
+    /// Stores the events and the changes that bring the run to `progress`. Repeating it changes nothing.
+    pub async fn append(
+        &self,
+        lease: &Lease,
+        events: &[event::Kind],
+        changes: &[Change],
+        progress: Progress,
+    ) -> Result<(), DbError> {
         let mut tx = self.begin_fenced(lease).await?;
         let Progress { last_event, journal_offset, event_bytes } = progress;
         let update = "UPDATE runs SET last_event = $2, journal_offset = $3, event_bytes = $4
                       WHERE id = $1 AND (last_event < $2 OR journal_offset < $3) RETURNING id";
         if !tx.run(sql!(update, lease.run_id, last_event, journal_offset, event_bytes)).await?.is_empty() {
             tx.insert_events(lease.run_id, last_event, events).await?;
+            for change in changes {
+                tx.apply(lease, change).await?;
+            }
         }
         tx.commit().await
     }
@@ -49,6 +69,16 @@ impl Database {
 }
 
 impl Tx {
+    async fn apply(&mut self, lease: &Lease, change: &Change) -> Result<(), DbError> {
+        match change {
+            Change::OpenRequest(request) => self.open_request(lease, request).await,
+            Change::WithdrawRequest(name) => self.resolve(lease.run_id, name, &Resolution::Withdrawn, "").await,
+            Change::SettleRequest(name) => self.settle_request(name).await,
+            Change::SettleInput(number, delivery) => self.settle_input(lease.run_id, *number, *delivery).await,
+            Change::Waiting(is_waiting) => self.set_waiting(lease.run_id, *is_waiting).await,
+        }
+    }
+
     /// Inserts the events, numbered so that the last is `last_event`, and wakes the run's watchers.
     pub(super) async fn insert_events(
         &mut self,
@@ -70,8 +100,8 @@ impl Tx {
     }
 }
 
-/// The last events of a run that has ended.
-pub(super) fn ending(run: &Run) -> Vec<event::Kind> {
+/// The last events of a run that has ended. `resolutions` are those of its requests that have no event yet.
+pub(super) fn ending(run: &Run, resolutions: Vec<Input>) -> Vec<event::Kind> {
     let checkpoint = run.state.checkpoint().map(|checkpoint| event::Kind::Checkpoint(checkpoint.into()));
-    checkpoint.into_iter().chain([event::Kind::End(run.into())]).collect()
+    resolutions.into_iter().map(Into::into).chain(checkpoint).chain([event::Kind::End(run.into())]).collect()
 }

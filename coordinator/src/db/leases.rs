@@ -14,8 +14,9 @@
 
 use std::time::Duration;
 
+use super::inputs::has_pending_input;
 use super::runs::COLUMNS;
-use super::{Crashes, Database, Progress, Row, Signal, StoredSandbox, Tx, one, sql, stored};
+use super::{Crashes, Database, HeldRequest, Progress, Row, Signal, StoredSandbox, Tx, one, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::repository::Revision;
 use crate::model::{Agent, DamageCount, Epoch, Run, RunId, RunState, Session, SessionId, Submission, Work};
@@ -69,6 +70,10 @@ pub struct LeasedRun {
     pub damage: DamageCount,
     pub has_new_damage: bool,
     pub crashes: Crashes,
+    /// Whether an input is waiting to be delivered.
+    pub has_input: bool,
+    /// The requests that an earlier lease holder opened, and that still matter.
+    pub requests: Vec<HeldRequest>,
 }
 
 impl Database {
@@ -127,10 +132,18 @@ impl Database {
         Ok(Some(leased))
     }
 
-    /// Extends the lease by one period from now. False if it has been lost.
+    /// Extends the lease by one period from now. False if it has been lost. It also serves as the poll for inputs.
     pub async fn renew(&self, lease: &Lease) -> Result<bool, DbError> {
-        let update = "UPDATE sessions SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 RETURNING id";
-        Ok(!self.write(sql!(update, lease.session_id, lease.epoch, self.lease)).await?.is_empty())
+        let update = format!(
+            "UPDATE sessions SET due_at = {{now}} + $3 WHERE id = $1 AND epoch = $2 RETURNING {} AS has_input",
+            has_pending_input("$4")
+        );
+        let renewed = self.write(sql!(update, lease.session_id, lease.epoch, self.lease, lease.run_id)).await?.pop();
+        let Some(renewed) = renewed else { return Ok(false) };
+        if renewed.get("has_input")? {
+            self.local.subscribers.wake(Signal::Input(lease.run_id));
+        }
+        Ok(true)
     }
 
     /// Records that the harness is about to get the prompt. From here on the run is never repeated.
@@ -197,8 +210,10 @@ impl Tx {
                  attempts = attempts + CASE WHEN deadline_at IS NULL THEN 1 ELSE 0 END
              WHERE id = (SELECT id FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')
                          ORDER BY position LIMIT 1)
-             RETURNING {COLUMNS}, repository, journal_offset, event_bytes,
-                 deadline_at - {{now}} AS time_left, started_at - created_at AS queued_for"
+             RETURNING {COLUMNS}, repository, journal_offset, event_bytes, started_at - created_at AS queued_for,
+                 deadline_at - COALESCE((SELECT since FROM waits WHERE run_id = runs.id), {{now}}) AS time_left,
+                 {} AS has_input",
+            has_pending_input("runs.id")
         );
         let begun = one(self.run(sql!(begin, session_id)).await?)?;
         let run = stored::run(&begun)?;
@@ -212,6 +227,8 @@ impl Tx {
             crashes: if is_resumed { self.record_takeover(&lease, saw_outage).await? } else { Crashes::default() },
             sandbox: self.take_sandbox_of(session_id, run.state.is_prompted).await?,
             session: self.session(session_id).await?,
+            has_input: begun.get("has_input")?,
+            requests: if run.state.is_prompted { self.held_requests(run.id).await? } else { Vec::new() },
             agent: stored::agent(&submitted)?,
             submission: stored::submission(&submitted)?,
             progress: Progress {

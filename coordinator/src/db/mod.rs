@@ -12,6 +12,7 @@ mod commit;
 mod error;
 mod events;
 pub mod failpoint;
+mod inputs;
 mod leases;
 mod migrate;
 mod objects;
@@ -20,7 +21,9 @@ mod pins;
 mod queue;
 mod removal;
 mod replicas;
+mod requests;
 mod runs;
+mod salvages;
 mod sandboxes;
 mod schedules;
 mod sessions;
@@ -29,6 +32,7 @@ mod sql;
 mod stored;
 mod takeovers;
 mod tokens;
+mod waiting;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,12 +41,14 @@ pub use checkpoints::NewCheckpoint;
 pub use collection::{Sweep, Swept};
 pub use commit::{Commit, Completion};
 pub use error::{DbError, DbErrorKind};
-pub use events::Progress;
+pub use events::{Change, Progress};
 pub use leases::{Applicant, Lease, LeasedRun};
 pub use objects::{Location, Pack};
 pub use pins::{Pin, PinScope};
 pub use replicas::Capability;
+pub use requests::HeldRequest;
 pub use runs::NewRun;
+pub use salvages::NewSalvage;
 pub use sandboxes::{NewSandbox, StoredSandbox};
 pub use schedules::{Due, LockedSchedule};
 pub use sessions::NewSession;
@@ -77,6 +83,7 @@ pub struct Database {
 #[derive(Default)]
 struct LocalState {
     subscribers: signal::Subscribers,
+    waiting_leases: waiting::WaitingLeases,
     /// The deployment's number of queued runs, and the size of its committed packs.
     queued: cached_total::CachedTotal,
     held_bytes: cached_total::CachedTotal,

@@ -29,6 +29,7 @@ impl Database {
         let hidden = one(tx.run(sql!(hide, id, REMOVED, id.to_string())).await?)?;
         tx.run(sql!("UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
         tx.touch_lineage(hidden.get("lineage_id")?).await?;
+        tx.run(sql!("UPDATE salvages SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
         tx.retire_sandbox_of(id).await?;
         tx.signal(Signal::Fenced(id));
         tx.commit().await.map(|()| id)

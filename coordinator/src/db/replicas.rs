@@ -14,15 +14,22 @@ const SILENT_LEASES: u32 = 3;
 pub enum Capability {
     /// Reads cron spellings such as `0/15`. An older replica would fire such a schedule once and then disarm it.
     CronSpellings,
+    /// Delivers inputs, stores requests, and obeys the settings and the options of a turn that came with them. An older
+    /// replica would run such a turn without them, or leave it waiting.
+    Inputs,
+    /// Keeps salvages from the garbage collector.
+    Salvages,
 }
 
 impl Capability {
-    const ALL: [Self; 1] = [Self::CronSpellings];
+    const ALL: [Self; 3] = [Self::CronSpellings, Self::Inputs, Self::Salvages];
 
     /// Its name in the database, which never changes.
     fn name(self) -> &'static str {
         match self {
             Self::CronSpellings => "cron-spellings",
+            Self::Inputs => "inputs",
+            Self::Salvages => "salvages",
         }
     }
 }

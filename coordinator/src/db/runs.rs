@@ -108,8 +108,12 @@ impl Database {
         let select = "SELECT MIN(turn) AS oldest FROM checkpoints WHERE session_id = $1 AND NOT expired";
         let oldest: Option<TurnNumber> = one(self.read(sql!(select, session_id)).await?)?.get("oldest")?;
         for run in runs {
-            if let RunState::Completed { checkpoint, .. } = &mut run.state {
-                checkpoint.is_expired = Some(checkpoint.name.turn) < oldest;
+            match &mut run.state {
+                RunState::Completed { checkpoint, .. } => checkpoint.is_expired = checkpoint.name.turn() < oldest,
+                RunState::Failed { salvage: Some(salvage), .. } => {
+                    salvage.checkpoint.is_expired = salvage.expires_at <= SystemTime::now();
+                }
+                _ => {}
             }
         }
         Ok(())

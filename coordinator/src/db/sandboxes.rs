@@ -1,11 +1,12 @@
 //! The record of each sandbox, and its states.
 //!
 //! ```text
-//! spare ──► active ◄──► warm         any state ──► retired ──► destroyed, and its row removed
+//! spare ──► active ◄──► warm      visit      any state ──► retired ──► destroyed, and its row removed
 //! ```
 //! Only a session's lease holder makes a sandbox active or warm. Any replica may retire a warm or spare one, since a
 //! single `UPDATE` decides between that and a lease holder taking it. Nothing here destroys a sandbox. The reconciler
-//! does, and it destroys only those that are retired or have no row.
+//! does, and it destroys only those that are retired or have no row. A visit's sandbox belongs to no session, and is
+//! retired when its visit or its replica ends.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -53,7 +54,7 @@ impl Database {
     /// Records a session's next sandbox before it is created, and retires the last. Returns its generation.
     pub async fn record_sandbox(&self, lease: &Lease, new: &NewSandbox<'_>) -> Result<Generation, DbError> {
         let mut tx = self.begin_fenced(lease).await?;
-        tx.run(self.insert_sandbox(new, None)?).await?;
+        tx.run(self.insert_sandbox(new, "spare", None)?).await?;
         let assigned = tx.assign(lease, &new.address.id).await?;
         tx.commit().await?;
         Ok(assigned.generation)
@@ -61,15 +62,24 @@ impl Database {
 
     /// Records a spare before it is created. It can be taken once it has a certificate.
     pub async fn record_spare(&self, new: &NewSandbox<'_>, keep: Duration) -> Result<(), DbError> {
-        self.write(self.insert_sandbox(new, Some(keep))?).await.map(drop)
+        self.write(self.insert_sandbox(new, "spare", Some(keep))?).await.map(drop)
     }
 
-    fn insert_sandbox(&self, new: &NewSandbox<'_>, keep: Option<Duration>) -> Result<Query, DbError> {
+    /// Records a visit's sandbox before it is created.
+    pub async fn record_visit(&self, new: &NewSandbox<'_>) -> Result<(), DbError> {
+        self.write(self.insert_sandbox(new, "visit", None)?).await.map(drop)
+    }
+
+    pub async fn retire_visit(&self, id: &str) -> Result<(), DbError> {
+        self.retire(sql!(format!("{RETIRE} WHERE state = 'visit' AND id = $1 RETURNING id"), id)).await
+    }
+
+    fn insert_sandbox(&self, new: &NewSandbox<'_>, state: &str, keep: Option<Duration>) -> Result<Query, DbError> {
         let NewSandbox { address, agent, place, fingerprint, lifetime, nonce, identity } = *new;
         Ok(sql!(
             "INSERT INTO sandboxes (id, state, agent, address, place, fingerprint, replica_id, nonce,
                                     client_certificate, client_key, expires_at, ends_at, changed_at)
-             VALUES ($1, 'spare', $2, $3, $4, $5, $6, $7, $8, $9, {now} + $10, {now} + $11, {now})
+             VALUES ($1, $12, $2, $3, $4, $5, $6, $7, $8, $9, {now} + $10, {now} + $11, {now})
              ON CONFLICT DO NOTHING",
             &*address.id,
             agent,
@@ -82,6 +92,7 @@ impl Database {
             &*identity.key,
             keep.map(time::millis),
             lifetime.map(time::millis),
+            state,
         ))
     }
 
@@ -131,11 +142,13 @@ impl Database {
         self.retire(sql!(format!("{RETIRE} WHERE state = 'warm' AND id IN ({over}) RETURNING id"), place, bytes)).await
     }
 
-    /// Retires idle sandboxes whose time is up, and spares whose replica is gone.
-    pub async fn retire_expired(&self) -> Result<(), DbError> {
+    /// Retires idle sandboxes whose time is up, and the spares and visits of replicas that are gone. Just after a database
+    /// outage every replica looks gone, so visits are spared unless the caller `trusts_heartbeats`.
+    pub async fn retire_expired(&self, trusts_heartbeats: bool) -> Result<(), DbError> {
         let expired = "(state IN ('warm', 'spare') AND expires_at <= {now})
-                       OR (state = 'spare' AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now}))";
-        self.retire(sql!(format!("{RETIRE} WHERE {expired} RETURNING id"))).await?;
+                       OR ((state = 'spare' OR (state = 'visit' AND $1))
+                           AND replica_id NOT IN (SELECT id FROM replicas WHERE expires_at > {now}))";
+        self.retire(sql!(format!("{RETIRE} WHERE {expired} RETURNING id"), trusts_heartbeats)).await?;
         // Forget retired sandboxes that no replica could destroy for a day. If their Docker daemon comes back, the
         // reconciler destroys them for having no row.
         self.write(sql!("DELETE FROM sandboxes WHERE state = 'retired' AND changed_at < {now} - 86400000"))

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::checkpoints::checkpoint;
 use super::{Database, NewCheckpoint, Row, Tx, each, new_id, one, sql};
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{Checkpoint, Name, Session, SessionId, SessionSandbox, TurnNumber};
+use crate::model::{Checkpoint, CheckpointSummary, DamageCount, Name, Session, SessionId, SessionSandbox, TurnNumber};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
@@ -85,17 +85,85 @@ impl Database {
 
     pub async fn rewind(&self, target: &Checkpoint) -> Result<Session, DbError> {
         let (id, name) = (target.session_id, &target.summary.name.session);
+        let not_a_turn = || DbErrorKind::Unsuitable.because("a salvage is not one of the session's turns; recover it");
+        let turn = target.turn().ok_or_else(not_a_turn)?;
         let mut tx = self.begin().await?;
         tx.lock_session(&target.owner, name).await?;
         tx.require_idle(id, name).await?;
-        tx.checkpoint_at(id, target.turn()).await?.ok_or_else(|| not_found(name))?.require_kept()?;
-        tx.run(sql!("UPDATE sessions SET head = $2, updated_at = {now} WHERE id = $1", id, target.turn())).await?;
+        tx.checkpoint_at(id, turn).await?.ok_or_else(|| not_found(name))?.require_kept()?;
+        tx.run(sql!("UPDATE sessions SET head = $2, updated_at = {now} WHERE id = $1", id, turn)).await?;
         tx.retire_sandbox_of(id).await?;
         tx.commit_returning_session(id).await
+    }
+
+    /// Commits a visit's files as the turn after `base`, which must still be the head. `None`, with nothing written, if
+    /// the collector has dropped objects that the upload relied on.
+    pub async fn keep_visit(
+        &self,
+        base: &Checkpoint,
+        new: &NewCheckpoint<'_>,
+        keep_checkpoints: u32,
+    ) -> Result<Option<CheckpointSummary>, DbError> {
+        let mut tx = self.begin().await?;
+        tx.lock_idle_at(base, base.turn()).await?;
+        if tx.hold_packs(new.pin).await?.is_none() {
+            return Ok(None);
+        }
+        let turn = tx.advance_head(base.session_id, keep_checkpoints, None).await?;
+        let kept = tx.insert_checkpoint(base.session_id, turn, Some(base), new).await?;
+        tx.retire_sandbox_of(base.session_id).await?;
+        tx.commit().await.map(|()| Some(kept))
+    }
+
+    /// Fails as `keep_visit` would at this moment.
+    pub async fn require_idle_at(&self, head: &Checkpoint) -> Result<(), DbError> {
+        self.begin().await?.lock_idle_at(head, head.turn()).await
     }
 }
 
 impl Tx {
+    /// Locks the session of `checkpoint`. Fails unless it has no unfinished run and its head is `expected`.
+    pub(super) async fn lock_idle_at(
+        &mut self,
+        checkpoint: &Checkpoint,
+        expected: Option<TurnNumber>,
+    ) -> Result<(), DbError> {
+        let (id, name) = (checkpoint.session_id, &checkpoint.summary.name.session);
+        let select = "SELECT head FROM sessions WHERE id = $1 AND owner = $2 {lock}";
+        let session = self.run(sql!(select, id, &checkpoint.owner)).await?.pop().ok_or_else(|| not_found(name))?;
+        self.require_idle(id, name).await?;
+        match session.get::<Option<TurnNumber>>("head")? {
+            Some(head) if Some(head) != expected => Err(DbErrorKind::HeadMoved.because(format!(
+                "session {name} is now at {name}@{head}, which {} does not build on; fork that to a new session instead",
+                checkpoint.summary.name.short()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the session a new turn as its head, and expires the checkpoints that it no longer keeps. A run's commit
+    /// also passes the lineage's damage count, as of its capture.
+    pub(super) async fn advance_head(
+        &mut self,
+        id: SessionId,
+        keep_checkpoints: u32,
+        damage_seen: Option<DamageCount>,
+    ) -> Result<TurnNumber, DbError> {
+        let advance = "UPDATE sessions SET last_turn = last_turn + 1, head = last_turn + 1, updated_at = {now},
+                       damage_seen = COALESCE($2, damage_seen) WHERE id = $1 RETURNING last_turn";
+        let turn: TurnNumber = one(self.run(sql!(advance, id, damage_seen)).await?)?.get("last_turn")?;
+        if let last_expired @ 0.. = turn.0 - i64::from(keep_checkpoints) {
+            // The new head has the highest turn, so it never expires here.
+            let expire = "UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired AND turn <= $2";
+            self.run(sql!(expire, id, last_expired)).await?;
+        }
+        Ok(turn)
+    }
+
+    pub(super) async fn lock_session_by_id(&mut self, id: SessionId) -> Result<(), DbError> {
+        self.run(sql!("SELECT id FROM sessions WHERE id = $1 {lock}", id)).await.map(drop)
+    }
+
     pub(super) async fn session(&mut self, id: SessionId) -> Result<Session, DbError> {
         session(&one(self.run(sql!(format!("{SELECT_SESSIONS} WHERE s.id = $1"), id)).await?)?)
     }

@@ -27,6 +27,8 @@ pub enum Signal {
     Queue,
     /// This run has new events.
     Run(RunId),
+    /// This run has a new input.
+    Input(RunId),
     /// This session's lease was taken from its holder.
     Fenced(SessionId),
     /// A sandbox was retired.
@@ -59,6 +61,11 @@ impl Subscription {
         let _ = tokio::time::timeout(poll, self.sent.changed()).await;
     }
 
+    /// Returns when the signal has been sent since the last call. Use it only where something else does the polling.
+    pub async fn sent(&mut self) {
+        let _ = self.sent.changed().await;
+    }
+
     /// Returns when the run may have an event after `cursor`, or may have ended. Only for a [`Signal::Run`].
     pub async fn wait_for_events(&mut self, cursor: EventNumber) {
         tokio::select! {
@@ -81,7 +88,7 @@ impl Drop for Subscription {
 }
 
 impl Subscribers {
-    fn wake(&self, signal: Signal) {
+    pub(super) fn wake(&self, signal: Signal) {
         if let Some(topic) = lock(&self.0).get(&signal) {
             topic.sent.send_replace(());
         }

@@ -5,13 +5,18 @@
 //! 3. [`turn`] prepares a sandbox, runs the harness, captures its files and commits them.
 //!
 //! The client's stream reads the run's events from the database, so it needs no contact with the replica that does
-//! the work.
+//! the work. [`input`] sends a steer or an interrupt to a turn in progress. [`visit`] runs a person's command on a
+//! checkpoint, with the [`steps`] that it shares with a turn.
 
 mod coordinator;
+pub mod input;
+mod options;
 pub mod queue;
 pub mod schedule;
 pub mod schema;
+mod steps;
 pub mod submission;
 mod turn;
+pub mod visit;
 
 pub use coordinator::Coordinator;

@@ -1,16 +1,18 @@
 //! The worker loop: while a worker slot is free, it acquires the lease of a session that has a run due, and starts that
 //! run's turn in a task. Every replica runs this loop, and `db/leases.rs` decides which one gets a session.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use crate::db::{Applicant, DbErrorKind, Signal};
 use crate::engine::{Coordinator, turn};
 use crate::model::ProviderKind;
+use crate::support::metrics::{Counted, Metrics};
 
 /// How often the queue is read without a wake-up. That covers lost wake-ups, expired leases and retries that fall due.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -49,11 +51,11 @@ pub async fn work(coordinator: Arc<Coordinator>) {
         };
         let coordinator = coordinator.clone();
         turns.spawn(async move {
-            coordinator.metrics.active_runs.inc();
-            let epoch = leased.lease.epoch;
-            let warm = turn::run(coordinator.clone(), leased).await;
-            coordinator.metrics.active_runs.dec();
-            drop(slot);
+            let (epoch, (waiting, is_waiting)) = (leased.lease.epoch, watch::channel(false));
+            let warm = tokio::select! {
+                warm = turn::run(coordinator.clone(), leased, waiting) => warm,
+                never = hold_slot(slot, is_waiting, &coordinator.metrics) => match never {},
+            };
             if let Some(sandbox) = warm
                 && let Err(error) = coordinator.sandboxes.pause_after_turn(&sandbox.connection, epoch).await
             {
@@ -63,4 +65,32 @@ pub async fn work(coordinator: Arc<Coordinator>) {
     }
     turns.close();
     turns.wait().await;
+}
+
+/// Holds a worker slot for a turn, except while it waits for a person. A turn that has its answer goes on at once, and
+/// takes the next slot that comes free, ahead of the queue.
+async fn hold_slot(slot: OwnedSemaphorePermit, mut is_waiting: watch::Receiver<bool>, metrics: &Metrics) -> Infallible {
+    let (slots, mut slot) = (slot.semaphore().clone(), Some(slot));
+    let mut until = async |wanted: bool| {
+        if is_waiting.wait_for(|is_waiting| *is_waiting == wanted).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+    };
+    loop {
+        let occupy = async {
+            let _active = Counted::new(&metrics.active_runs);
+            let _slot = match slot.take() {
+                None => slots.clone().acquire_owned().await.ok(),
+                first => first,
+            };
+            std::future::pending::<()>().await;
+        };
+        tokio::select! {
+            biased;
+            () = occupy => {}
+            () = until(true) => {}
+        }
+        let _waiting = Counted::new(&metrics.waiting_runs);
+        until(false).await;
+    }
 }

@@ -2,13 +2,14 @@
 
 use cairn_shared::format::Manifest;
 use cairn_shared::limits::KIB;
+use cairn_shared::turn::Mode;
 use cairn_shared::{Failure, Reason, attachment};
 
 use crate::config::Limits;
-use crate::db::{NewRun, failpoint};
-use crate::engine::{Coordinator, schema};
+use crate::db::{Capability, NewRun, failpoint};
+use crate::engine::{Coordinator, options, schema};
 use crate::model::repository::{RepositoryRequest, Revision};
-use crate::model::{Agent, Name, Run, Session, SessionSandbox, Submission};
+use crate::model::{Agent, Name, Run, Session, SessionSandbox, Submission, TurnOptions};
 
 pub const DEFAULT_AGENT: &str = "claude";
 const MAX_METADATA_PAIRS: usize = 64;
@@ -53,8 +54,13 @@ pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submis
     if let Some(session) = &session {
         require_same_harness(session, &agent)?;
     }
-    let head = session.as_ref().and_then(|session| session.head.as_ref()).map(|head| &head.manifest);
-    repository_for(&agent, submission.repository.as_ref(), head)?;
+    let head = session.as_ref().and_then(|session| session.head.as_ref());
+    repository_for(&agent, submission.repository.as_ref(), head.map(|head| &head.manifest))?;
+    options::check(&submission, &agent, head)?;
+    if agent.needs_current_replicas || submission.options != TurnOptions::default() {
+        let feature = "a turn with requests, with options of its own or with a newer setting of its agent";
+        coordinator.db.require_of_all_replicas(Capability::Inputs, feature).await?;
+    }
     Ok(NewRun {
         owner: owner.clone(),
         name: submission.run.clone().unwrap_or_else(Name::random),
@@ -110,7 +116,9 @@ fn check_prompt(prompt: &str, limits: &Limits) -> Result<(), Failure> {
 }
 
 fn check_content(submission: &Submission, limits: &Limits) -> Result<(), Failure> {
-    check_prompt(&submission.prompt, limits)?;
+    if submission.options.mode != Mode::Compact || !submission.prompt.is_empty() {
+        check_prompt(&submission.prompt, limits)?;
+    }
     attachment::validate(&submission.attachments, limits.for_attachments())?;
     let metadata_bytes: usize = submission.metadata.iter().map(|(key, value)| key.len() + value.len()).sum();
     if submission.metadata.len() > MAX_METADATA_PAIRS || metadata_bytes > MAX_METADATA_BYTES {

@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use self::budget::{Budget, Pool};
 use self::clients::Clients;
 use self::egress::{Egress, Policy};
-pub use self::egress::{Network, SystemNetwork};
+pub use self::egress::{HostQuestion, Network, SystemNetwork};
 use self::git::Remote;
 pub use self::git::{RemoteError, RemoteErrorKind};
 use self::model::Model;

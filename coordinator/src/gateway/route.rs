@@ -11,10 +11,10 @@ use http::{HeaderValue, Method, StatusCode};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc};
 
 use super::budget::Budget;
-use super::egress::Egress;
+use super::egress::{Egress, HostQuestion};
 use super::git::Remote;
 use super::message::{Rejection, Request, Response};
 use super::model::Model;
@@ -38,6 +38,12 @@ pub struct Route {
 }
 
 impl Route {
+    /// From now on, if the agent has `ask_hosts`, a connection to an unlisted public host waits for the answer to a
+    /// question that is sent here. Until then such a host is refused.
+    pub fn host_questions(&self) -> mpsc::Receiver<HostQuestion> {
+        self.egress.questions()
+    }
+
     /// Serves one connection to its end. Dropping the future ends all of its work.
     pub async fn serve(self: Arc<Self>, connection: impl Pipe + 'static) {
         let tunnel = Mutex::new(None);

@@ -25,8 +25,14 @@ pub struct Agent {
     /// How many sandboxes each replica starts ahead of need.
     pub spare: u32,
     pub keep_checkpoints: u32,
+    /// How long a failed run's work is kept. Zero keeps none.
+    pub keep_salvage: Span,
+    /// How long a request waits before the answer is no.
+    pub answer_within: Span,
     /// Patterns of the paths that checkpoints leave out.
     pub exclude: Vec<String>,
+    /// Whether it has a setting that replicas of the first release do not know.
+    pub needs_current_replicas: bool,
     /// All of the above as JSON. A run stores it, so that any replica uses the settings that it was submitted with.
     pub json: String,
 }
@@ -44,6 +50,8 @@ pub struct HarnessSettings {
     pub max_steps: Option<u32>,
     pub budget_usd: Option<f64>,
     pub reasoning_effort: Option<String>,
+    pub ask: Vec<String>,
+    pub context_window: Option<u32>,
     pub env: BTreeMap<String, String>,
     /// Variables of the coordinator that are passed into the sandbox.
     pub env_from: Vec<String>,
@@ -71,6 +79,15 @@ pub struct AccessPolicy {
     pub model_of: Option<HarnessKind>,
     pub public_hosts: HostList,
     pub private_hosts: HostList,
+    /// Whether a person is asked about a public host that is not listed.
+    pub ask_hosts: bool,
     pub web_fetch: bool,
     pub repository: RepositoryPolicy,
+}
+
+impl HarnessSettings {
+    /// Whether `ask` covers the agent's own questions, so that it may put them in any run.
+    pub fn always_allows_questions(&self) -> bool {
+        self.ask.iter().any(|tool| tool == "*" || tool == "AskUserQuestion")
+    }
 }

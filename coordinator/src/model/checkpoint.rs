@@ -38,6 +38,8 @@ pub struct CheckpointSummary {
     /// What it added to the store, compressed.
     pub stored_bytes: u64,
     pub changed_files: u64,
+    /// The files that people have changed in visits since the conversation's last turn.
+    pub edited_paths: Vec<Vec<u8>>,
     /// The digest of its manifest.
     pub digest: Digest,
     /// Whether its data has been given up, because the session has `keep_checkpoints` newer ones.
@@ -52,6 +54,13 @@ pub enum CheckpointOrigin {
     },
     Import,
     Fork,
+    /// A failed run's salvage, or the turn that it was recovered as.
+    Salvage {
+        run: Name,
+    },
+    Visit {
+        author: Name,
+    },
     /// An origin that a later release added, by its number in the API.
     Unknown {
         number: i32,
@@ -62,7 +71,15 @@ pub enum CheckpointOrigin {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CheckpointName {
     pub session: Name,
-    pub turn: TurnNumber,
+    pub place: Place,
+}
+
+/// Where a checkpoint stands in its session.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Place {
+    Turn(TurnNumber),
+    /// Outside the session's turns, as the salvage of this run.
+    Salvage(Name),
 }
 
 /// The ways in which a request can name a checkpoint.
@@ -70,9 +87,12 @@ pub struct CheckpointName {
 pub enum CheckpointRef {
     /// The head of this session.
     Head(Name),
-    Turn(CheckpointName),
-    /// The one that this run committed.
+    /// A session, and one of its turns.
+    Turn(Name, TurnNumber),
+    /// The one that this run committed, or that its salvage was recovered as.
     Run(Name),
+    /// The salvage of this run.
+    Salvage(Name),
 }
 
 impl CheckpointRef {
@@ -80,19 +100,24 @@ impl CheckpointRef {
         if let Some(run) = text.strip_prefix("run:").or(text.strip_prefix("runs/")) {
             return Name::parse("runs", run).map(Self::Run);
         }
+        if let Some(run) = text.strip_prefix("salvage:").or(text.split_once("/salvages/").map(|(_, run)| run)) {
+            return Name::parse("runs", run).map(Self::Salvage);
+        }
         let Some((session, turn)) = text.rsplit_once("/checkpoints/").or(text.rsplit_once('@')) else {
             return Name::parse("sessions", text).map(Self::Head);
         };
         let turn = turn.parse::<u32>().map_err(|_| {
-            Reason::InvalidArgument.because("a checkpoint is SESSION, SESSION@N with a turn number, or run:ID")
+            Reason::InvalidArgument
+                .because("a checkpoint is SESSION, SESSION@N with a turn number, run:ID or salvage:ID")
         })?;
-        Ok(Self::Turn(CheckpointName { session: Name::parse("sessions", session)?, turn: TurnNumber(turn.into()) }))
+        Ok(Self::Turn(Name::parse("sessions", session)?, TurnNumber(turn.into())))
     }
 }
 
 impl Checkpoint {
-    pub fn turn(&self) -> TurnNumber {
-        self.summary.name.turn
+    /// `None` for a salvage.
+    pub fn turn(&self) -> Option<TurnNumber> {
+        self.summary.name.turn()
     }
 
     /// The harness of its conversation, if it has one.
@@ -101,9 +126,30 @@ impl Checkpoint {
     }
 }
 
+impl CheckpointName {
+    pub fn of_turn(session: Name, turn: TurnNumber) -> Self {
+        Self { session, place: Place::Turn(turn) }
+    }
+
+    pub fn turn(&self) -> Option<TurnNumber> {
+        if let Place::Turn(turn) = self.place { Some(turn) } else { None }
+    }
+
+    /// The form that people type, such as `app@3`.
+    pub fn short(&self) -> String {
+        match &self.place {
+            Place::Turn(turn) => format!("{}@{turn}", self.session),
+            Place::Salvage(run) => format!("salvage:{run}"),
+        }
+    }
+}
+
 /// Its full name in the API.
 impl fmt::Display for CheckpointName {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "sessions/{}/checkpoints/{}", self.session, self.turn)
+        match &self.place {
+            Place::Turn(turn) => write!(formatter, "sessions/{}/checkpoints/{turn}", self.session),
+            Place::Salvage(run) => write!(formatter, "sessions/{}/salvages/{run}", self.session),
+        }
     }
 }

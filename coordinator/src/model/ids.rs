@@ -58,6 +58,8 @@ numbers! {
     QueuePosition;
     /// An event's number in its run, from 1 and without gaps. As a cursor, it is the last event that was seen.
     EventNumber;
+    /// An input's number in its run, from 1.
+    InputNumber;
     /// Counts a schedule's firings, from 1.
     FiringNumber;
     /// Rises whenever the checkpoints that a lineage keeps change.

@@ -5,13 +5,14 @@ mod ids;
 mod name;
 mod provider;
 pub mod repository;
+mod request;
 mod run;
 mod schedule;
 mod session;
 mod token;
 
 pub use agent::{AccessPolicy, Agent, HarnessSettings, McpServer};
-pub use checkpoint::{Checkpoint, CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary};
+pub use checkpoint::{Checkpoint, CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Place};
 pub use hosts::{HostList, parse_host};
 pub use ids::*;
 pub use name::Name;
@@ -19,7 +20,10 @@ pub use provider::{
     Address, AgentCoreRuntime, AgentCoreSettings, Capacity, DockerSettings, ProviderKind, ProviderSettings,
     WorkspaceStorage,
 };
-pub use run::{Excerpt, Phase, Run, RunFailure, RunState, RunStatus, SandboxUse, Submission, Work};
+pub use request::{Delivery, Input, Request, Resolution};
+pub use run::{
+    Excerpt, Phase, Run, RunFailure, RunState, RunStatus, Salvage, SandboxUse, Submission, TurnOptions, Work,
+};
 pub use schedule::{Firing, FiringOutcome, Schedule, ScheduleDefinition};
 pub use session::{Session, SessionSandbox};
 pub use token::{Role, Token};

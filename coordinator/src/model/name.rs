@@ -63,13 +63,13 @@ mod properties {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::{CheckpointName, CheckpointRef};
+    use crate::model::CheckpointRef;
 
     proptest! {
         #[test]
-        fn a_reference_is_refused_or_names_something_safe(text in "(sessions/|run:)?[a0._/@:é\0 -]{0,6}(/checkpoints/|@)?-?[0-9]{0,20}") {
+        fn a_reference_is_refused_or_names_something_safe(text in "(sessions/|run:|salvage:)?[a0._/@:é\0 -]{0,6}(/checkpoints/|@)?-?[0-9]{0,20}") {
             match CheckpointRef::parse(&text) {
-                Ok(CheckpointRef::Head(name) | CheckpointRef::Turn(CheckpointName { session: name, .. }) | CheckpointRef::Run(name)) => {
+                Ok(CheckpointRef::Head(name) | CheckpointRef::Turn(name, _) | CheckpointRef::Run(name) | CheckpointRef::Salvage(name)) => {
                     prop_assert!(cairn_shared::format::is_valid_name(name.as_str().as_bytes()));
                     prop_assert_eq!(Name::parse("sessions", name.as_str()), Ok(name));
                 }

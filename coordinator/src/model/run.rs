@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 use cairn_shared::Failure;
 use cairn_shared::attachment::Attachment;
 use cairn_shared::limits::truncate;
-use cairn_shared::turn::{StopReason, Usage};
+use cairn_shared::request::ClientTool;
+use cairn_shared::turn::{Mode, StopReason, Usage};
 
 use super::repository::RepositoryRequest;
 use crate::model::{CheckpointName, CheckpointSummary, EventNumber, Generation, Name, QueuePosition, RunId, SessionId};
@@ -23,6 +24,19 @@ pub struct Submission {
     /// A JSON schema that the answer must match.
     pub output_schema: Option<String>,
     pub repository: Option<RepositoryRequest>,
+    /// Whether somebody will answer the agent's questions. Where that cannot work, the agent just has no way to ask.
+    pub is_interactive: bool,
+    pub options: TurnOptions,
+}
+
+/// How one turn differs from its agent's usual ones. None of this lasts to the next.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TurnOptions {
+    pub model: Option<String>,
+    pub reasoning_effort: Option<String>,
+    pub mode: Mode,
+    pub client_tools: Vec<ClientTool>,
+    pub new_conversation: bool,
 }
 
 /// A run in any state. The replica that is working on one knows that it is running, and holds a `Run<Work>`.
@@ -56,6 +70,7 @@ pub enum RunState {
     Failed {
         work: Work,
         failure: RunFailure,
+        salvage: Option<Box<Salvage>>,
         head: Option<CheckpointName>,
         ended_at: SystemTime,
     },
@@ -65,6 +80,15 @@ pub enum RunState {
         head: Option<CheckpointName>,
         ended_at: SystemTime,
     },
+}
+
+/// What was saved of a failed run's work.
+#[derive(Clone, Debug)]
+pub struct Salvage {
+    pub checkpoint: CheckpointSummary,
+    /// If not, it has the conversation that the turn began with.
+    pub has_conversation: bool,
+    pub expires_at: SystemTime,
 }
 
 /// Which [`RunState`] a run is in, without the details.
@@ -85,6 +109,8 @@ pub struct Work {
     pub attempts: u32,
     /// Whether the harness may have the prompt, and so may have run tools.
     pub is_prompted: bool,
+    /// Whether it has an open request. It is filled in only for a client that asks about the run.
+    pub is_waiting: bool,
     pub sandbox: Option<SandboxUse>,
     /// The phases that have ended, in order.
     pub phases: Vec<(Phase, Duration)>,
@@ -113,6 +139,7 @@ pub enum Phase {
     Preparing,
     Executing,
     Capturing,
+    Waiting,
     /// A phase that a later release added, by its number in the API.
     Unknown(i32),
 }
@@ -205,6 +232,7 @@ impl Work {
                 Phase::Preparing => "preparing",
                 Phase::Executing => "executing",
                 Phase::Capturing => "capturing",
+                Phase::Waiting => "waiting",
                 Phase::Unknown(_) => "unspecified",
             };
             (name, *duration)

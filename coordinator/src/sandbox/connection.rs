@@ -37,6 +37,8 @@ pub const LONG_CALL_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a call that is waiting asks the provider whether the sandbox is paused or gone.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// The same for `call_patiently`. It is longer than a long poll, so a sandbox that answers is never asked about.
+const PATIENT_POLL_INTERVAL: Duration = Duration::from_secs(8);
 
 /// A resume is skipped if the last was this recent: no other replica can have run a turn and paused the sandbox since.
 const RECENT_RESUME: Duration = Duration::from_millis(50);
@@ -84,6 +86,26 @@ impl SupervisorConnection {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
+        self.call_and_poll(limit, POLL_INTERVAL, call).await
+    }
+
+    /// Like `call`, for a long poll of a sandbox that is expected to be quiet for hours.
+    pub async fn call_patiently<T, F>(&self, call: impl Fn(Client) -> F) -> Result<T, SandboxError>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        self.call_and_poll(CALL_TIMEOUT, PATIENT_POLL_INTERVAL, call).await
+    }
+
+    async fn call_and_poll<T, F>(
+        &self,
+        limit: Duration,
+        poll: Duration,
+        call: impl Fn(Client) -> F,
+    ) -> Result<T, SandboxError>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
         let (begun, mut backoff, mut failing_since) = (Instant::now(), Backoff::default(), None);
         loop {
             let started = Instant::now();
@@ -92,7 +114,7 @@ impl SupervisorConnection {
                     Err(error) if error.is_transient() => error,
                     answer => return answer,
                 },
-                gone = self.wait_until_gone() => return Err(gone),
+                gone = self.wait_until_gone(poll) => return Err(gone),
             };
             self.check_condition().await?;
             // A pipe that lasted a while and was then cut is a new fault, not more of the last one.
@@ -198,9 +220,9 @@ impl SupervisorConnection {
         Ok(Arc::new(Client::new(channel).max_decoding_message_size(SUPERVISOR_MESSAGE_BYTES)))
     }
 
-    async fn wait_until_gone(&self) -> SandboxError {
+    async fn wait_until_gone(&self, poll: Duration) -> SandboxError {
         loop {
-            sleep(POLL_INTERVAL).await;
+            sleep(poll).await;
             if let Err(gone) = self.check_condition().await {
                 return gone;
             }

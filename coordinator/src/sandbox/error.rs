@@ -69,6 +69,13 @@ impl SandboxError {
             .with_remedy("send the prompt again, and the head is restored")
     }
 
+    /// `feature` completes the sentence "the image cannot ...".
+    pub fn image_too_old(feature: &str) -> Self {
+        SandboxErrorKind::ImageIncompatible
+            .because(format!("the sandbox's image is from an older release, and cannot {feature}"))
+            .with_remedy("rebuild it with `cairn image build`")
+    }
+
     pub fn out_of_memory() -> Self {
         SandboxErrorKind::OutOfMemory
             .because("the sandbox ran out of memory, which counts files on tmpfs")
@@ -82,7 +89,7 @@ impl SandboxError {
         truncate(&mut message, MAX_REPORTED_MESSAGE_BYTES);
         let reason = match reason {
             AttachmentInvalid | AttachmentsTooLarge | CheckoutFailed | CheckpointInvalid | CheckpointTooLarge
-            | CommitNotFound | HarnessCrashed | ModelError | ModelKeyRejected | ModelUnavailable
+            | CommitNotFound | HarnessCrashed | InterruptIgnored | ModelError | ModelKeyRejected | ModelUnavailable
             | NativeStateMissing | ObjectDamaged | ObjectMissing | OutOfMemory | OutputInvalid | OutputTooLarge
             | SandboxLost | SandboxStale | ScriptFailed | Superseded | TurnTimeout | WorkspaceFull => reason,
             _ => HarnessFailed,

@@ -5,6 +5,7 @@ mod error;
 pub mod provider;
 mod reconcile;
 mod spares;
+mod visit;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -14,9 +15,11 @@ use cairn_shared::handshake;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::supervisor::v1::{Claim, ParkRequest, PingRequest};
 use cairn_shared::sync::lock;
-pub use connection::{CALL_TIMEOUT, LONG_CALL_TIMEOUT, SupervisorConnection};
+pub use connection::{CALL_TIMEOUT, Client, LONG_CALL_TIMEOUT, SupervisorConnection};
 pub use error::{SandboxError, SandboxErrorKind};
 use tokio::sync::Notify;
+use tokio::time::Instant;
+pub use visit::VisitSandbox;
 
 use crate::config::Config;
 use crate::db::{Database, Lease, NewSandbox, StoredSandbox, failpoint, retry_while_down};
@@ -46,6 +49,8 @@ pub struct Sandboxes {
 pub struct Sandbox {
     pub connection: Arc<SupervisorConnection>,
     pub generation: Generation,
+    /// When its provider ends it, if it does.
+    pub ends_at: Option<Instant>,
 }
 
 /// The sandbox that this replica would create for an agent now. Existing ones are compared with it before reuse.
@@ -112,7 +117,11 @@ impl Sandboxes {
         } else {
             connection.resume().await;
         }
-        Ok(Sandbox { connection, generation: stored.generation })
+        Ok(Sandbox {
+            connection,
+            generation: stored.generation,
+            ends_at: stored.life_left.map(|left| Instant::now() + left),
+        })
     }
 
     /// Begins to resume a warm sandbox while its next run is still being queued. That needs no lease, since the agent's
@@ -144,7 +153,8 @@ impl Sandboxes {
         failpoint::hit("before_record_sandbox").await?;
         let generation = retry_while_down(|| self.db.record_sandbox(lease, &record)).await?;
         failpoint::hit("before_create_sandbox").await?;
-        Ok(Sandbox { connection: self.start(registration, plan).await?, generation })
+        let ends_at = plan.blueprint.lifetime.map(|lifetime| Instant::now() + lifetime);
+        Ok(Sandbox { connection: self.start(registration, plan).await?, generation, ends_at })
     }
 
     /// Starts and claims a sandbox that is already recorded, and stores its supervisor's certificate.

@@ -26,13 +26,16 @@ impl Sandboxes {
         let task = Mutex::new(task);
         let mut retired = self.db.subscribe(Signal::Retired);
         let (mut next_listing, mut begun, mut destroys) = (Instant::now(), HashSet::new(), FuturesUnordered::new());
+        let mut last_failure = None::<Instant>;
         loop {
             let look = async {
                 let is_listing = Instant::now() >= next_listing;
                 if is_listing {
                     next_listing = Instant::now() + list_every;
                 }
-                let unwanted = self.unwanted(is_listing).await;
+                let unwanted =
+                    self.unwanted(is_listing, last_failure.is_none_or(|time| time.elapsed() > list_every)).await;
+                last_failure = unwanted.is_err().then(Instant::now).or(last_failure);
                 lock(&task).report(unwanted)
             };
             for address in while_destroying(look, &mut destroys, &mut begun).await.unwrap_or_default() {
@@ -44,9 +47,9 @@ impl Sandboxes {
         }
     }
 
-    /// Before a replica exits: destroys what is retired, and with that the replica's spares.
+    /// Before a replica exits: destroys what is retired, and with that the replica's spares and visits.
     pub async fn destroy_unwanted(&self) -> Result<(), SandboxError> {
-        let unwanted = self.unwanted(false).await?;
+        let unwanted = self.unwanted(false, true).await?;
         futures::stream::iter(unwanted)
             .map(async |address| self.destroy(&address).await)
             .buffer_unordered(MAX_PARALLEL_DESTROYS)
@@ -56,8 +59,8 @@ impl Sandboxes {
     }
 
     /// The sandboxes to destroy: the retired ones that this replica reaches and, if `is_listing`, unrecorded ones.
-    async fn unwanted(&self, is_listing: bool) -> Result<Vec<Address>, SandboxError> {
-        self.db.retire_expired().await?;
+    async fn unwanted(&self, is_listing: bool, trusts_heartbeats: bool) -> Result<Vec<Address>, SandboxError> {
+        self.db.retire_expired(trusts_heartbeats).await?;
         let mut unwanted = Vec::new();
         for retired in self.db.retired_sandboxes().await? {
             if self.place(retired.address.provider).await == retired.place {

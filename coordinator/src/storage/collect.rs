@@ -76,6 +76,9 @@ impl Storage {
     ) -> Result<(), StorageError> {
         self.verify_store().await?;
         let (mut after, mut first_error) = (LineageId::default(), None);
+        if !dry_run {
+            self.db.expire_salvages().await?;
+        }
         loop {
             let lineages = self.db.lineages_to_collect(after).await?;
             let Some(last) = lineages.last() else { break };

@@ -30,7 +30,7 @@ pub use collect::CollectionReport;
 pub use content::{Content, Piece};
 pub use error::{StorageError, StorageErrorKind};
 pub use footprint::require_restorable;
-pub use fork::without_conversation;
+pub use fork::{Fork, without_conversation};
 pub use reader::Reader;
 pub use restore::Restore;
 pub use transcript::verify_transcript;
@@ -121,7 +121,7 @@ impl Storage {
             DbErrorKind::SessionNotFound
                 .because(format!("session {} was just removed", checkpoint.summary.name.session))
         };
-        self.db.checkpoint_at(checkpoint.session_id, checkpoint.turn()).await?.ok_or_else(removed)?.require_kept()?;
+        self.db.refresh_checkpoint(checkpoint).await?.ok_or_else(removed)?.require_kept()?;
         Ok(reader)
     }
 

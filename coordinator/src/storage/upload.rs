@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::mem;
 
-use cairn_shared::format::{Digest, Kind, Link, Manifest, OBJECT_BYTES, Object};
+use cairn_shared::format::{Digest, Entry, Kind, Link, Manifest, Node, OBJECT_BYTES, Object, Roots};
 use cairn_shared::limits::MIB;
 use tokio::task::JoinSet;
 
@@ -84,6 +84,15 @@ impl Upload {
             self.accept(verified?).await?;
         }
         Ok(())
+    }
+
+    /// If `root` is [`Roots::empty_root`], adds its listing, which no sandbox has sent.
+    pub async fn add_if_empty(&mut self, root: &Entry) -> Result<(), StorageError> {
+        if *root != Roots::empty_root() {
+            return Ok(());
+        }
+        let empty = Node::Directory(Vec::new()).encode();
+        self.add(vec![Object::seal(Kind::Directory, Digest::of(Kind::Directory, &empty), &empty)]).await
     }
 
     /// Checks the roots, adds the manifest, and returns once all is durable. The result is the bytes stored.

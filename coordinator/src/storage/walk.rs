@@ -125,13 +125,19 @@ impl Walk {
     }
 
     /// How many files differ, leaving out `.git`.
-    pub async fn count_files(mut self) -> Result<u64, StorageError> {
+    pub async fn count_files(self) -> Result<u64, StorageError> {
+        self.list_files(&mut Vec::new(), 0).await
+    }
+
+    /// Like `count_files`, and adds their paths to `paths` until that has `limit`.
+    pub async fn list_files(mut self, paths: &mut Vec<Vec<u8>>, limit: usize) -> Result<u64, StorageError> {
         let mut count = 0;
         while let Some(change) = self.next().await? {
             if change.is_git_folder() {
                 self.skip_inside();
             } else if change.alters_a_file() {
                 count += 1;
+                paths.extend((paths.len() < limit).then_some(change.path));
             }
         }
         Ok(count)

@@ -20,6 +20,8 @@ pub struct Metrics {
     pub queue_age: Gauge<f64, AtomicU64>,
     pub store_bytes: Gauge,
     pub active_runs: Gauge,
+    pub waiting_runs: Gauge,
+    pub visits: Gauge,
     pub takeovers: Counter,
     pub stored_bytes: Counter,
     pub scans: Counter,
@@ -52,6 +54,8 @@ impl Default for Metrics {
             queue_age: add(to, "queue_age_seconds", "How long the oldest queued run has waited", Gauge::default()),
             store_bytes: add(to, "store_bytes", "Bytes of the deployment's held packs", Gauge::default()),
             active_runs: add(to, "active_runs", "Runs that this replica is working on", Gauge::default()),
+            waiting_runs: add(to, "waiting_runs", "Runs of this replica that wait for an answer", Gauge::default()),
+            visits: add(to, "visits", "Visits that this replica is serving", Gauge::default()),
             takeovers: add(to, "takeovers", "Turns taken over in progress", Counter::default()),
             stored_bytes: add(to, "stored_bytes", "Bytes that completed turns added to the store", Counter::default()),
             scans: add(to, "workspace_scans", "Captures that had to scan the workspace", Counter::default()),
@@ -92,6 +96,22 @@ impl Metrics {
         let mut text = String::new();
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
         text
+    }
+}
+
+/// Adds one to a gauge for as long as it lives.
+pub struct Counted(Gauge);
+
+impl Counted {
+    pub fn new(gauge: &Gauge) -> Self {
+        gauge.inc();
+        Self(gauge.clone())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.dec();
     }
 }
 

@@ -1,10 +1,11 @@
 //! Converts the types that the coordinator and the supervisor share to and from their protobuf messages.
 
 use super::v1;
-use crate::Failure;
 use crate::attachment::Attachment;
 use crate::harness::HarnessKind;
-use crate::turn::{StopReason, Usage};
+use crate::request::Answer;
+use crate::turn::{Mode, StopReason, Usage};
+use crate::{Failure, Reason};
 
 impl From<Attachment> for v1::Attachment {
     fn from(Attachment { filename, content }: Attachment) -> Self {
@@ -38,6 +39,7 @@ impl From<StopReason> for i32 {
             StopReason::EndTurn => v1::StopReason::EndTurn.into(),
             StopReason::MaxSteps => v1::StopReason::MaxSteps.into(),
             StopReason::Budget => v1::StopReason::Budget.into(),
+            StopReason::Interrupted => v1::StopReason::Interrupted.into(),
             StopReason::Unknown(number) => number,
         }
     }
@@ -49,7 +51,60 @@ impl From<i32> for StopReason {
             Ok(v1::StopReason::Unspecified | v1::StopReason::EndTurn) => Self::EndTurn,
             Ok(v1::StopReason::MaxSteps) => Self::MaxSteps,
             Ok(v1::StopReason::Budget) => Self::Budget,
+            Ok(v1::StopReason::Interrupted) => Self::Interrupted,
             Err(_) => Self::Unknown(number),
+        }
+    }
+}
+
+/// The value of a `cairn.v1.Mode` field.
+impl From<Mode> for i32 {
+    fn from(mode: Mode) -> Self {
+        match mode {
+            Mode::Work => v1::Mode::Unspecified.into(),
+            Mode::Plan => v1::Mode::Plan.into(),
+            Mode::Compact => v1::Mode::Compact.into(),
+        }
+    }
+}
+
+impl TryFrom<i32> for Mode {
+    type Error = Failure;
+
+    fn try_from(number: i32) -> Result<Self, Failure> {
+        match v1::Mode::try_from(number) {
+            Ok(v1::Mode::Unspecified) => Ok(Self::Work),
+            Ok(v1::Mode::Plan) => Ok(Self::Plan),
+            Ok(v1::Mode::Compact) => Ok(Self::Compact),
+            Err(_) => Err(Reason::InvalidArgument.because(format!("there is no mode {number}; leave it out"))),
+        }
+    }
+}
+
+impl From<Answer> for v1::Answer {
+    fn from(answer: Answer) -> Self {
+        let (decision, text) = match answer {
+            Answer::Allow => (v1::Decision::Allow, String::new()),
+            Answer::AllowForRun => (v1::Decision::AllowForRun, String::new()),
+            Answer::Deny(message) => (v1::Decision::Deny, message),
+            Answer::Reply(text) => (v1::Decision::Reply, text),
+        };
+        Self { decision: decision.into(), text }
+    }
+}
+
+impl TryFrom<v1::Answer> for Answer {
+    type Error = Failure;
+
+    fn try_from(answer: v1::Answer) -> Result<Self, Failure> {
+        let invalid = |message| Err(Reason::InvalidArgument.because(message));
+        match answer.decision() {
+            v1::Decision::Unspecified => invalid("the answer has no decision; allow, deny or reply"),
+            v1::Decision::Deny => Ok(Self::Deny(answer.text)),
+            v1::Decision::Reply => Ok(Self::Reply(answer.text)),
+            _ if !answer.text.is_empty() => invalid("only a denial or a reply has text; send it as a steer instead"),
+            v1::Decision::Allow => Ok(Self::Allow),
+            v1::Decision::AllowForRun => Ok(Self::AllowForRun),
         }
     }
 }

@@ -14,11 +14,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::json_line;
-use crate::job::blocking;
+use crate::layout::PROGRAMS;
 use crate::process::{Environment, Exited, Output, Reaper, Tail};
 
-/// Where the CLIs are installed. `PATH` is not searched, because the agent may be able to write to folders on it.
-const PROGRAMS: &str = "/usr/local/bin";
 const QUEUED_MESSAGES: usize = 16;
 /// A line longer than this is parsed on a blocking thread, so that it does not stall the runtime's only thread.
 const INLINE_PARSE_BYTES: usize = 256 * KIB;
@@ -32,6 +30,8 @@ pub struct Cli {
     errors: JoinHandle<Tail>,
     lines: VecDeque<Vec<u8>>,
     unfinished_line: Vec<u8>,
+    /// A long line that is being parsed. It is kept here so that a cancelled `receive` does not lose it.
+    parsing: Option<JoinHandle<Option<Value>>>,
 }
 
 impl Cli {
@@ -60,6 +60,7 @@ impl Cli {
             errors: tokio::spawn(child.stderr.tail()),
             lines: VecDeque::new(),
             unfinished_line: Vec::new(),
+            parsing: None,
         })
     }
 
@@ -76,14 +77,20 @@ impl Cli {
         self.input.send(format!("{message}\n")).await.ok();
     }
 
-    /// The next message. Lines that are not JSON are passed over.
+    /// The next message. Lines that are not JSON are passed over. It is cancel safe.
     pub async fn receive(&mut self) -> Result<Value, Failure> {
         loop {
-            let message = match self.lines.pop_front() {
-                Some(line) if line.len() <= INLINE_PARSE_BYTES => json_line::parse(line),
-                Some(line) => blocking(|| Ok(json_line::parse(line))).await?,
-                None => self.read_more().await.map(|()| None)?,
-            };
+            let mut message = None;
+            if let Some(parsing) = &mut self.parsing {
+                message = parsing.await?;
+                self.parsing = None;
+            } else {
+                match self.lines.pop_front() {
+                    Some(line) if line.len() <= INLINE_PARSE_BYTES => message = json_line::parse(line),
+                    Some(line) => self.parsing = Some(tokio::task::spawn_blocking(|| json_line::parse(line))),
+                    None => self.read_more().await?,
+                }
+            }
             if let Some(message) = message {
                 return Ok(message);
             }
@@ -151,7 +158,17 @@ pub fn model_failure(status: Option<i64>, cause: &str) -> Failure {
         Some(_) if is_transient(status) => {
             Reason::ModelUnavailable.because(format!("the model is unavailable: {cause}; run the turn again later"))
         }
-        _ => Reason::ModelError
-            .because(format!("the model request failed: {cause}; check the prompt and the agent's model")),
+        _ => Reason::ModelError.because(format!(
+            "the model request failed: {cause}; check the prompt and the agent's model, \
+                 and if the session's history is the cause, start a new conversation on its files"
+        )),
     }
+}
+
+/// The failure for a request that does not fit the model even after compaction.
+pub fn context_exceeded() -> Failure {
+    Reason::ModelError.because(
+        "the request does not fit in the model's context window, even with the conversation compacted; \
+         put long text in a file, use a larger model, or start a new conversation on the session's files",
+    )
 }

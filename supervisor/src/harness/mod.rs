@@ -4,12 +4,15 @@ mod claude;
 mod cli;
 mod codex;
 mod json_line;
+mod patch;
+mod pending;
 mod shell;
 pub mod transcript;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use base64::Engine;
@@ -19,11 +22,14 @@ use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::ANSWER_BYTES;
 use cairn_shared::proto::supervisor::v1::{McpServer, Settings};
-use cairn_shared::turn::StopReason;
+use cairn_shared::request::CLIENT_SERVER;
+use cairn_shared::turn::{Mode, StopReason};
 use cairn_shared::{Failure, Reason, gateway};
 use rustix::process::Pid;
 
-use crate::events::{Events, cut};
+use crate::events::cut;
+use crate::interaction::{Channels, client_tools};
+use crate::layout;
 use crate::process::{Environment, Reaper};
 
 /// How many times a CLI may retry a model request. The gateway retries failed requests itself, so these are for
@@ -31,12 +37,23 @@ use crate::process::{Environment, Reaper};
 const RETRIES: u32 = 10;
 /// The name of the MCP server through which the gateway offers its own tools.
 const GATEWAY_MCP_SERVER: &str = "cairn";
+/// How long a CLI lets a call of a client's tool take. In effect there is no limit but the agent's `answer_within`.
+const CLIENT_TOOL_TIMEOUT: Duration = Duration::from_secs(20 * 24 * 3600);
+
+pub const STEER_DROPPED: &str = "the turn was interrupted before the model read a steer";
+const EMPTY_REPLY: &str = "the model's last reply has no text; it may have declined to answer";
+const REPLY_CUT: &str = "the model's reply reached its limit on length; asking it to go on";
 
 /// A harness that holds one conversation. After a failure it is not used again.
 #[async_trait]
 pub trait Harness: Send {
-    /// Runs one prompt, reporting its progress to `events`. It returns once the transcript holds the whole turn.
-    async fn take_turn(&mut self, prompt: &Prompt, events: &Events) -> Result<Answer, Failure>;
+    /// Runs one prompt, reporting its progress and obeying its inputs. It returns once the transcript holds the whole
+    /// turn, and no steer can arrive any more.
+    async fn take_turn(&mut self, prompt: &Prompt, channels: &Channels) -> Result<Answer, Failure>;
+
+    /// After a turn that failed: text that the transcript holds if it has that turn. `None` if the turn's conversation
+    /// is not worth going on from, because the model never replied or its API refused the conversation.
+    fn salvage_marker(&self) -> Option<String>;
 
     /// Whether this running harness can take `prompt` as its next turn. If not, it is replaced by a new one.
     fn can_take(&self, prompt: &Prompt) -> bool;
@@ -66,7 +83,13 @@ impl Launch<'_> {
             url: format!("{}{}", self.gateway_url, gateway::MCP),
             ..McpServer::default()
         });
-        self.settings.mcp_servers.iter().cloned().chain(own)
+        let clients = (!self.settings.client_tools.is_empty()).then(|| McpServer {
+            name: CLIENT_SERVER.to_owned(),
+            command: format!("{}/cairn-supervisor", layout::PROGRAMS),
+            args: vec![client_tools::RELAY_MODE.to_owned()],
+            ..McpServer::default()
+        });
+        self.settings.mcp_servers.iter().cloned().chain(own).chain(clients)
     }
 }
 
@@ -84,6 +107,7 @@ pub struct Prompt {
     pub attachments: Vec<StagedFile>,
     /// JSON text, or empty.
     pub output_schema: String,
+    pub mode: Mode,
 }
 
 impl Prompt {
@@ -102,6 +126,11 @@ impl Prompt {
             .iter()
             .filter_map(|file| Some((image_type(&file.content)?, BASE64_STANDARD.encode(&file.content))))
     }
+}
+
+/// Whether this MCP server is the one with the client's tools.
+fn serves_client_tools(server: &McpServer) -> bool {
+    server.args == [client_tools::RELAY_MODE]
 }
 
 pub struct StagedFile {

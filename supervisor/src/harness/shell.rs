@@ -2,6 +2,7 @@
 //! standard error is reported as status events.
 
 use std::io::Write;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use cairn_shared::format::Conversation;
@@ -10,20 +11,23 @@ use cairn_shared::limits::{ANSWER_BYTES, KIB};
 use cairn_shared::turn::StopReason;
 use cairn_shared::{Failure, Reason};
 use rustix::fs::OFlags;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use uuid::Uuid;
 
 use super::{Answer, Harness, Launch, Prompt, transcript};
 use crate::events::Events;
+use crate::interaction::Channels;
 use crate::job::blocking;
 use crate::layout;
-use crate::process::{Environment, Output, Reaper, Tail};
+use crate::process::{Environment, Exited, Output, Reaper, Tail, tree};
 
 const KIND: HarnessKind = HarnessKind::Shell;
 const MESSAGE_ID: &str = "stdout";
 /// Standard error is reported in whole lines, unless one is longer than this.
 const LINE_BYTES: usize = 16 * KIB;
+/// How long an interrupted script has to clean up after SIGTERM.
+const TERMINATION_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct Shell {
     reaper: Reaper,
@@ -49,7 +53,8 @@ impl Shell {
 
 #[async_trait]
 impl Harness for Shell {
-    async fn take_turn(&mut self, prompt: &Prompt, events: &Events) -> Result<Answer, Failure> {
+    async fn take_turn(&mut self, prompt: &Prompt, channels: &Channels) -> Result<Answer, Failure> {
+        let Channels { events, inputs, .. } = channels;
         let mut environment = self.environment.clone();
         if let Some(folder) = prompt.attachments.first().and_then(|file| file.path.parent()) {
             environment.insert("CAIRN_ATTACHMENTS".to_owned(), folder.display().to_string());
@@ -63,14 +68,30 @@ impl Harness for Shell {
                 .map_err(|error| Reason::HarnessFailed.because(format!("cannot start bash: {error}; run it again")))?;
         drop(child.stdin);
 
-        let (exit, output, errors) =
-            tokio::join!(child.exit, stream_output(child.stdout, events), stream_errors(child.stderr, events));
-        if !exit.is_success() {
+        let (output, errors) = (stream_output(child.stdout, events), stream_errors(child.stderr, events));
+        let end = async {
+            tokio::select! {
+                _ = child.exit.clone() => Ok(()),
+                () = inputs.interrupted() => stop(child.pid, child.exit.clone()).await,
+            }
+        };
+        let (stopped, output, errors) = tokio::join!(end, output, errors);
+        stopped?;
+        inputs.close();
+        let exit = child.exit.await;
+        let stop_reason = if inputs.is_interrupted() { StopReason::Interrupted } else { StopReason::EndTurn };
+        if !exit.is_success() && stop_reason == StopReason::EndTurn {
             return Err(Reason::ScriptFailed.because(format!("the script {exit}{}", errors.as_suffix())));
         }
-        let answer = Answer::new(StopReason::EndTurn, &output);
+        let answer = Answer::new(stop_reason, &output);
         append(&self.conversation, OFlags::empty(), json!({ "prompt": prompt.text, "answer": answer.text })).await?;
-        if prompt.output_schema.is_empty() { Ok(answer) } else { answer.with_structured_output(&output) }
+        let is_structured = !prompt.output_schema.is_empty() && stop_reason == StopReason::EndTurn;
+        if is_structured { answer.with_structured_output(&output) } else { Ok(answer) }
+    }
+
+    /// The transcript lists only the scripts that ran to their end or were interrupted.
+    fn salvage_marker(&self) -> Option<String> {
+        None
     }
 
     fn can_take(&self, _: &Prompt) -> bool {
@@ -84,6 +105,15 @@ impl Harness for Shell {
     fn unix_session(&self) -> Option<Pid> {
         None
     }
+}
+
+/// Asks a script to end, and then kills it with all that has not detached from it.
+async fn stop(script: Pid, exit: Exited) -> Result<(), Failure> {
+    let mut sessions = tree::sessions_below(script);
+    sessions.push(script);
+    kill_process_group(script, Signal::TERM).ok();
+    tokio::time::timeout(TERMINATION_TIMEOUT, exit).await.ok();
+    blocking(move || tree::kill_sessions(&sessions).map_err(Failure::internal)).await
 }
 
 async fn append(conversation: &Conversation, flags: OFlags, record: serde_json::Value) -> Result<(), Failure> {

@@ -7,12 +7,14 @@ use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use cairn_shared::attachment::image_type;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::KIB;
 use cairn_shared::{Failure, Reason};
 use rustix::fs::{Mode, OFlags};
 
+use super::Prompt;
 use crate::job::blocking;
 use crate::layout;
 
@@ -48,7 +50,7 @@ pub(super) async fn await_record(
     let (path, began) = (path(kind, conversation), Instant::now());
     blocking(move || {
         loop {
-            match find_record(&path, marker.as_bytes()) {
+            match find_record(&path, marker.as_bytes(), 0) {
                 Err(_) if began.elapsed() < FLUSH_TIMEOUT => std::thread::sleep(FLUSH_TIMEOUT / 50),
                 found => return found.map_err(|error| lost(kind, error)),
             }
@@ -57,15 +59,39 @@ pub(super) async fn await_record(
     .await
 }
 
-/// Searches backwards from the end of the file, so the cost does not grow with the conversation.
-fn find_record(path: &Path, marker: &[u8]) -> io::Result<()> {
+/// Whether the transcript holds `marker` somewhere after the offset `from`, and ends with a whole line.
+pub async fn holds(kind: HarnessKind, conversation: &Conversation, marker: String, from: u64) -> bool {
+    let path = path(kind, conversation);
+    blocking(move || Ok(find_record(&path, marker.as_bytes(), from).is_ok())).await.unwrap_or(false)
+}
+
+/// The transcript's length before a turn, if its prompt has images.
+pub async fn length_if_images(kind: HarnessKind, conversation: &Conversation, prompt: &Prompt) -> Option<u64> {
+    prompt.attachments.iter().find_map(|file| image_type(&file.content))?;
+    Some(tokio::fs::metadata(path(kind, conversation)).await.map_or(0, |file| file.len()))
+}
+
+/// Whether the harness left out an image since the transcript had the length `from`. Both CLIs replace one that they
+/// cannot decode with a note to the model, and say nothing else.
+pub async fn lacks_an_image(kind: HarnessKind, conversation: &Conversation, from: Option<u64>) -> bool {
+    let note = match kind {
+        HarnessKind::Claude => "\"text\":\"[Image could not be processed",
+        HarnessKind::Codex => "\"text\":\"image content omitted",
+        HarnessKind::Shell => return false,
+    };
+    let Some(from) = from else { return false };
+    holds(kind, conversation, note.to_owned(), from).await
+}
+
+/// Searches backwards from the end of the file to the offset `from`, so the cost does not grow with the conversation.
+fn find_record(path: &Path, marker: &[u8], from: u64) -> io::Result<()> {
     let file = open(path, OFlags::RDONLY)?;
     let length = file.metadata()?.len();
     let mut buffer = vec![0; WINDOW_BYTES + marker.len()];
     let mut start = length;
-    while start > 0 {
+    while start > from {
         let is_last_window = start == length;
-        start = start.saturating_sub(WINDOW_BYTES as u64);
+        start = start.saturating_sub(WINDOW_BYTES as u64).max(from);
         let read = file.read_at(&mut buffer, start)?;
         if is_last_window && !buffer[..read].ends_with(b"\n") {
             return Err(io::Error::other("its last line is incomplete"));

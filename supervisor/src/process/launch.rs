@@ -21,7 +21,11 @@ pub fn launch(mut arguments: impl Iterator<Item = OsString>) -> io::Error {
     fs::write("/proc/self/oom_score_adj", "1000").ok();
     super::harden::restore_signals();
     let error = match rustix::process::setsid() {
-        Ok(_) => Command::new(&program).args(arguments).current_dir(&folder).exec(),
+        Ok(_) => {
+            // If standard input is a terminal, make it the session's, so that Ctrl-C and job control work.
+            rustix::process::ioctl_tiocsctty(io::stdin()).ok();
+            Command::new(&program).args(arguments).current_dir(&folder).exec()
+        }
         Err(error) => error.into(),
     };
     io::Error::new(error.kind(), format!("cannot run {} in {}: {error}", program.display(), folder.display()))

@@ -3,15 +3,17 @@
 mod harden;
 mod launch;
 mod output;
+pub mod terminal;
 pub mod tree;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
+use cairn_shared::proto::v1::TerminalSize;
 use cairn_shared::sync::lock;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -79,9 +81,33 @@ impl Reaper {
     pub fn spawn(&self, command: &[impl AsRef<OsStr>], environment: &Environment) -> io::Result<Child> {
         let ((child_stdin, stdin), (stdout, child_stdout)) = (io::pipe()?, io::pipe()?);
         let (stderr, child_stderr) = io::pipe()?;
+        let childs_ends = [child_stdin.into(), child_stdout.into(), child_stderr.into()];
+        self.start_child(command, environment, childs_ends, [stdin.into(), stdout.into(), stderr.into()])
+    }
+
+    /// Like `spawn`, on a new terminal. The child's `stdin` and `stdout` are the terminal, and its `stderr` is empty.
+    pub fn spawn_on_terminal(
+        &self,
+        command: &[impl AsRef<OsStr>],
+        environment: &Environment,
+        size: TerminalSize,
+    ) -> io::Result<Child> {
+        let (ours, childs) = terminal::open(size)?;
+        let childs_ends = [childs.try_clone()?, childs.try_clone()?, childs];
+        self.start_child(command, environment, childs_ends, [ours.try_clone()?, ours, io::pipe()?.0.into()])
+    }
+
+    fn start_child(
+        &self,
+        command: &[impl AsRef<OsStr>],
+        environment: &Environment,
+        [child_stdin, child_stdout, child_stderr]: [OwnedFd; 3],
+        [stdin, stdout, stderr]: [OwnedFd; 3],
+    ) -> io::Result<Child> {
         let mut launcher = Command::new("/proc/self/exe");
         launcher.args([LAUNCH_MODE, layout::WORKSPACE]).args(command).env_clear().envs(environment);
-        launcher.stdin(Stdio::from(child_stdin)).stdout(child_stdout).stderr(child_stderr);
+        launcher.stdin(child_stdin).stdout(child_stdout).stderr(child_stderr);
+        rustix::io::ioctl_fionbio(&stdin, true)?;
 
         // Lock before spawning, so that `reap` cannot collect the child's status before it is registered here.
         let mut watched = lock(&self.watched);
@@ -91,9 +117,9 @@ impl Reaper {
         let exit = exit.map(|exit| exit.unwrap_or(Exit::Code(-1))).boxed().shared();
         Ok(Child {
             pid,
-            stdin: pipe::Sender::from_owned_fd(OwnedFd::from(stdin))?,
-            stdout: Output::new(stdout.into(), exit.clone())?,
-            stderr: Output::new(stderr.into(), exit.clone())?,
+            stdin: pipe::Sender::from_owned_fd_unchecked(stdin)?,
+            stdout: Output::new(stdout, exit.clone())?,
+            stderr: Output::new(stderr, exit.clone())?,
             exit,
         })
     }
@@ -102,6 +128,14 @@ impl Reaper {
 impl Exit {
     pub fn is_success(self) -> bool {
         self == Self::Code(0)
+    }
+
+    /// The status as a shell reports it.
+    pub fn code(self) -> i32 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal,
+        }
     }
 }
 

@@ -31,8 +31,10 @@ pub struct Output {
 
 impl Output {
     pub(super) fn new(pipe: OwnedFd, exit: Exited) -> io::Result<Self> {
+        // Unchecked, because it may be a terminal, which reads like a pipe.
+        rustix::io::ioctl_fionbio(&pipe, true)?;
         Ok(Self {
-            pipe: Some(pipe::Receiver::from_owned_fd(pipe)?),
+            pipe: Some(pipe::Receiver::from_owned_fd_unchecked(pipe)?),
             cutoff: Box::pin(exit.then(|_| tokio::time::sleep(GRACE_PERIOD))),
             unread: None,
             buffer: Vec::with_capacity(READ_BYTES),

@@ -81,6 +81,25 @@ pub fn kill_session(leader: Pid) -> io::Result<()> {
     poll_until("exit", || Ok((!targets.iter().any(Process::is_alive)).then_some(())))
 }
 
+/// The Unix sessions of a harness's descendants, apart from its own: those of the commands that it is running.
+pub fn sessions_below(leader: Pid) -> Vec<Pid> {
+    let processes = list().unwrap_or_default();
+    let family = family(leader, &processes);
+    let sessions =
+        processes.iter().filter(|process| family.contains(&process.pid)).filter_map(|process| process.session);
+    sessions.filter(|session| *session != leader).collect()
+}
+
+/// Kills every process in these Unix sessions, including any that they fork meanwhile.
+pub fn kill_sessions(sessions: &[Pid]) -> io::Result<()> {
+    poll_until("exit", || {
+        let mut targets = list()?;
+        targets.retain(|process| process.session.is_some_and(|it| sessions.contains(&it)) && process.is_alive());
+        targets.iter().for_each(|process| _ = kill_process(process.pid, Signal::KILL));
+        Ok(targets.is_empty().then_some(()))
+    })
+}
+
 /// Repeats `attempt` until it returns a value. Polling is needed because the kernel reports state changes only for
 /// direct children. The delay starts near zero, since a signal usually takes effect within microseconds.
 fn poll_until<T>(verb: &str, mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<T> {

@@ -5,28 +5,30 @@
 //!
 //! The agent's processes are thawed during the preparation and run until the harness answers. Then they are frozen, or
 //! killed if the turn failed. The outcome is published only after that, so the files are no longer changing when the
-//! coordinator asks for a capture.
+//! coordinator asks for a capture. A failed turn is captured as a salvage.
 
 mod attachments;
-mod capture;
-mod environment;
-mod git;
+mod limits;
 mod prepare;
 mod state;
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use cairn_shared::Failure;
+use cairn_shared::format::Conversation;
 use cairn_shared::limits::LISTED_ITEMS;
 use cairn_shared::proto::supervisor::v1::{Outcome, PrepareRequest};
 use cairn_shared::sync::lock;
-use tokio::sync::Notify;
+use cairn_shared::turn::StopReason;
+use cairn_shared::{Failure, Reason};
+use tokio::sync::{Notify, SetOnce};
 
-use self::capture::{Capture, Completed};
 use self::prepare::Prepared;
+use self::state::RunningHarness;
 pub use self::state::SandboxState;
-use crate::events::Events;
-use crate::failure::{stale, timed_out};
+use crate::capture::Captures;
+use crate::harness::{Answer, Prompt, transcript};
+use crate::interaction::Channels;
 use crate::job::{Job, blocking, catch_panic};
 use crate::layout;
 use crate::process::tree;
@@ -34,13 +36,16 @@ use crate::resources::{self, Baseline};
 
 pub struct Turn {
     pub run: String,
-    pub events: Events,
+    pub channels: Channels,
+    pub captures: Captures,
     state: Arc<SandboxState>,
     preparation: Job,
     start_requested: Notify,
-    /// Set only if the turn succeeded.
-    completed: OnceLock<Completed>,
-    capture: Mutex<Option<Arc<Capture>>>,
+    /// The failure with which the coordinator wants the turn to end.
+    abort: SetOnce<Failure>,
+    /// Set when the turn has ended, to its conversation if that can be resumed.
+    ended: SetOnce<Option<Conversation>>,
+    has_completed: OnceLock<()>,
 }
 
 impl Turn {
@@ -48,12 +53,14 @@ impl Turn {
         let (report_prepared, preparation) = Job::pending();
         let turn = Arc::new(Self {
             run: request.run.clone(),
-            events: Events::new(),
+            channels: Channels::new(),
+            captures: Captures::new(state.disk.clone()),
             state,
             preparation,
             start_requested: Notify::new(),
-            completed: OnceLock::new(),
-            capture: Mutex::default(),
+            abort: SetOnce::new(),
+            ended: SetOnce::new(),
+            has_completed: OnceLock::new(),
         });
         tokio::spawn(turn.clone().run(request, report_prepared));
         turn
@@ -68,40 +75,55 @@ impl Turn {
         self.prepared().await.map(|()| self.start_requested.notify_one())
     }
 
-    /// Returns the capture attempt with this name. A new name abandons the current attempt and starts another.
-    pub fn capture(&self, name: &str, full: bool) -> Result<Arc<Capture>, Failure> {
-        let completed = self.completed.get().ok_or_else(|| stale("holds no completed turn"))?;
-        let mut current = lock(&self.capture);
-        if let Some(replaced) = current.take_if(|capture| capture.name != name) {
-            replaced.abandon();
-        }
-        let begin = || Capture::begin(name, self.state.disk.clone(), completed.clone(), full);
-        Ok(current.get_or_insert_with(begin).clone())
+    /// Fails the turn unless it has ended, and returns its conversation if that can be resumed.
+    pub async fn abort(&self, failure: Failure) -> Result<Option<Conversation>, Failure> {
+        self.prepared().await?;
+        self.abort.set(failure).ok();
+        Ok(self.ended.wait().await.clone())
     }
 
-    pub fn is_captured(&self) -> bool {
-        lock(&self.capture).as_ref().is_some_and(|capture| capture.has_succeeded())
+    /// Whether the turn completed and was captured, so that another may follow it.
+    pub fn can_be_continued(&self) -> bool {
+        self.has_completed.get().is_some() && self.captures.has_succeeded()
     }
 
     async fn run(self: Arc<Self>, request: PrepareRequest, report_prepared: impl FnOnce(Result<(), Failure>)) {
         let baseline = Baseline::take();
-        let prepared = match catch_panic(prepare::prepare(&self.state, request)).await {
+        let prepared = catch_panic(prepare::prepare(&self.state, request, &self.channels.requests)).await;
+        let Prepared { mut running, prompt, timeout } = match prepared {
             Ok(prepared) => prepared,
-            Err(failure) => return report_prepared(Err(self.fail(baseline.explain(failure)).await)),
+            Err(failure) => return report_prepared(Err(self.fail(baseline.explain(failure), None).await)),
         };
         report_prepared(Ok(()));
-        self.start_requested.notified().await;
-        match catch_panic(self.execute(prepared)).await {
-            Ok(outcome) => self.events.finish(&resources::disk_full_warnings(), outcome),
-            Err(failure) => _ = self.fail(baseline.explain(failure)).await,
+        let execute = async {
+            self.start_requested.notified().await;
+            catch_panic(self.execute(&mut running, &prompt, timeout)).await.map_err(|failure| baseline.explain(failure))
+        };
+        let executed = tokio::select! {
+            executed = execute => executed,
+            failure = self.abort.wait() => Err(failure.clone()),
+        };
+        match executed {
+            Ok(outcome) => {
+                *lock(&self.state.idle_harness) = Some(running);
+                self.has_completed.get_or_init(|| ());
+                self.ended.set(outcome.conversation.clone()).ok();
+                self.channels.events.finish(&resources::disk_full_warnings(), outcome);
+            }
+            Err(failure) => _ = self.fail(failure, Some(running)).await,
         }
     }
 
-    async fn execute(&self, prepared: Prepared) -> Result<Outcome, Failure> {
-        let Prepared { mut running, prompt, timeout } = prepared;
-        let turn = running.harness.take_turn(&prompt, &self.events);
-        let answer = tokio::time::timeout(timeout, turn).await.map_err(|_| timed_out(timeout))??;
-
+    async fn execute(
+        &self,
+        running: &mut RunningHarness,
+        prompt: &Prompt,
+        limit: Duration,
+    ) -> Result<Outcome, Failure> {
+        let answer = tokio::select! {
+            answer = self.converse(running, prompt) => answer?,
+            failure = limits::exceeded(&self.channels, limit) => return Err(failure),
+        };
         let own_session = running.harness.unix_session();
         let (frozen, left_processes) = blocking(move || {
             let frozen = tree::freeze().map_err(Failure::internal)?;
@@ -113,7 +135,8 @@ impl Turn {
         self.state.gateway.close_connections();
         resources::require_room_for_transcripts()?;
 
-        let outcome = Outcome {
+        self.captures.allow(layout::native_root(running.kind), frozen);
+        Ok(Outcome {
             error: None,
             stop_reason: answer.stop_reason.into(),
             answer: answer.text,
@@ -122,20 +145,63 @@ impl Turn {
             usage: None,
             conversation: Some(running.harness.conversation()),
             left_processes,
+        })
+    }
+
+    /// Lets the harness take its turn. After an interrupt it also kills the commands that were running, since Codex
+    /// leaves them alone and a command can ignore the signal that Claude Code sends.
+    async fn converse(&self, running: &mut RunningHarness, prompt: &Prompt) -> Result<Answer, Failure> {
+        let Channels { events, inputs, requests } = &self.channels;
+        let own_session = running.harness.unix_session();
+        let tool_sessions = || own_session.map(tree::sessions_below).unwrap_or_default();
+        let transcript_start =
+            transcript::length_if_images(running.kind, &running.harness.conversation(), prompt).await;
+
+        // Look before the harness acts on the interrupt, while the commands are still its descendants.
+        let mut interrupted_tools = Vec::new();
+        let note_tools = async {
+            inputs.interrupted().await;
+            interrupted_tools = tool_sessions();
+            std::future::pending().await
         };
-        self.completed.get_or_init(|| Completed { native_root: layout::native_root(running.kind), frozen });
-        *lock(&self.state.idle_harness) = Some(running);
-        Ok(outcome)
+        let answer = tokio::select! {
+            biased;
+            never = note_tools => never,
+            answer = running.harness.take_turn(prompt, &self.channels) => answer?,
+        };
+        requests.close();
+        if inputs.close() > 0 {
+            events.status(crate::harness::STEER_DROPPED).await;
+        }
+        if answer.stop_reason == StopReason::Interrupted {
+            interrupted_tools.extend(tool_sessions());
+            blocking(move || tree::kill_sessions(&interrupted_tools).map_err(Failure::internal)).await?;
+        }
+        if transcript::lacks_an_image(running.kind, &running.harness.conversation(), transcript_start).await {
+            events.status("an image could not be read, so the model was not shown it; attach it as PNG or JPEG").await;
+        }
+        Ok(answer)
     }
 
     /// Ends the turn with `failure`. It first kills the agent's processes and closes their connections, so that a
-    /// failed turn has no further effects.
-    async fn fail(&self, failure: Failure) -> Failure {
-        if let Err(error) = blocking(|| tree::kill_all().map_err(Failure::internal)).await {
-            eprintln!("cairn-supervisor: {error}");
-        }
+    /// failed turn has no further effects. If the harness was `running`, the files can then be salvaged.
+    async fn fail(&self, failure: Failure, running: Option<RunningHarness>) -> Failure {
+        self.channels.inputs.close();
+        let killed = blocking(|| tree::kill_all().map_err(Failure::internal)).await;
+        self.channels.requests.close();
         self.state.gateway.close_connections();
-        self.events.finish(&[], Outcome { error: Some(failure.clone().into()), ..Outcome::default() });
+        let mut conversation = None;
+        match (killed, running) {
+            (Err(error), _) => eprintln!("cairn-supervisor: {error}"),
+            (Ok(()), Some(running)) => {
+                self.captures.allow(layout::native_root(running.kind), Vec::new());
+                let may_have_gaps = matches!(failure.reason, Reason::WorkspaceFull | Reason::NativeStateMissing);
+                conversation = running.resumable_conversation().await.filter(|_| !may_have_gaps);
+            }
+            (Ok(()), None) => {}
+        }
+        self.ended.set(conversation).ok();
+        self.channels.events.finish(&[], Outcome { error: Some(failure.clone().into()), ..Outcome::default() });
         failure
     }
 }

@@ -1,9 +1,6 @@
 //! Everything in a turn that comes before the prompt: checking the files against the head, checking out the repository,
 //! writing attachments and starting the harness. No model is called here, so the coordinator can retry any failure.
 
-use std::fs::{self, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,13 +11,14 @@ use cairn_shared::proto::supervisor::v1::PrepareRequest;
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 
+use super::attachments;
 use super::state::{RunningHarness, SandboxState};
-use super::{attachments, environment, git};
 use crate::failure::timed_out;
 use crate::harness::{self, Launch, Prompt, transcript};
+use crate::interaction::Requests;
 use crate::job::blocking;
-use crate::layout;
 use crate::process::tree;
+use crate::{environment, git, layout};
 
 const HARNESS_START_TIMEOUT: Duration = Duration::from_secs(120);
 /// A checkout may take as long as the turn's timeout, or this long if that is shorter.
@@ -32,7 +30,7 @@ pub struct Prepared {
     pub timeout: Duration,
 }
 
-pub async fn prepare(state: &SandboxState, request: PrepareRequest) -> Result<Prepared, Failure> {
+pub async fn prepare(state: &SandboxState, request: PrepareRequest, requests: &Requests) -> Result<Prepared, Failure> {
     let PrepareRequest { run, base, conversation, settings, attachments, checkout, exclude, .. } = request;
     let settings = settings.ok_or_else(|| Failure::internal("the turn has no settings"))?;
     let kind: HarnessKind = settings.harness.parse()?;
@@ -43,13 +41,12 @@ pub async fn prepare(state: &SandboxState, request: PrepareRequest) -> Result<Pr
     let (disk, base, expected) = (state.disk.clone(), base.map(Roots::try_from).transpose()?, conversation.clone());
     blocking(move || {
         lock(&disk).begin_turn(base.as_ref(), &exclude)?;
-        fs::create_dir_all(layout::native_root(kind)).and(make_workspace_enterable()).map_err(Failure::internal)?;
+        layout::make_ready(kind).map_err(Failure::internal)?;
         expected.map_or(Ok(()), |conversation| transcript::require(kind, &conversation))
     })
     .await?;
 
-    let git_config = git::configure(state.gateway.url(), &settings.repository_url).await?;
-    let environment = environment::for_agent(&settings, state.gateway.url(), &git_config);
+    let environment = environment::for_agent(&settings, state.gateway.url()).await?;
     if let Some(checkout) = checkout {
         let checkout_timeout = timeout.max(MIN_CHECKOUT_TIMEOUT);
         let work = git::check_out(&state.reaper, &environment, &checkout);
@@ -62,7 +59,9 @@ pub async fn prepare(state: &SandboxState, request: PrepareRequest) -> Result<Pr
         Ok((attachments::stage(workspace, &run, attachments)?, harness::InstructionFiles::inspect(workspace)))
     })
     .await?;
-    let prompt = Prompt { text: request.prompt, attachments, output_schema: request.output_schema };
+    let mode = request.mode.try_into()?;
+    let prompt = Prompt { text: request.prompt, attachments, output_schema: request.output_schema, mode };
+    state.client_tools.offer(&settings.client_tools, requests);
 
     let mut kept = lock(&state.idle_harness).take();
     let outdated =
@@ -93,12 +92,4 @@ pub async fn prepare(state: &SandboxState, request: PrepareRequest) -> Result<Pr
         }
     };
     Ok(Prepared { running, prompt, timeout })
-}
-
-/// Every child starts in the workspace. Without this, no later turn could start once the agent had run `chmod 0 .`.
-fn make_workspace_enterable() -> io::Result<()> {
-    match fs::metadata(layout::WORKSPACE)?.permissions().mode() {
-        mode if mode & 0o100 == 0 => fs::set_permissions(layout::WORKSPACE, Permissions::from_mode(mode | 0o700)),
-        _ => Ok(()),
-    }
 }

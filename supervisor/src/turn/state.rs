@@ -8,7 +8,8 @@ use cairn_shared::proto::supervisor::v1::Settings;
 
 use crate::checkpoint::Disk;
 use crate::gateway::Gateway;
-use crate::harness::{Harness, InstructionFiles, Prompt};
+use crate::harness::{Harness, InstructionFiles, Prompt, transcript};
+use crate::interaction::client_tools::ClientTools;
 use crate::process::Reaper;
 
 /// The parts of a sandbox that all of its turns share.
@@ -16,6 +17,7 @@ pub struct SandboxState {
     pub disk: Arc<Mutex<Disk>>,
     pub reaper: Reaper,
     pub gateway: Gateway,
+    pub client_tools: ClientTools,
     /// The previous turn's harness, frozen, which the next turn reuses if it can.
     pub idle_harness: Mutex<Option<RunningHarness>>,
 }
@@ -41,5 +43,11 @@ impl RunningHarness {
             && self.instruction_files == *instruction_files
             && conversation.is_some_and(|wanted| wanted.native_id == self.harness.conversation().native_id)
             && self.harness.can_take(prompt)
+    }
+
+    /// After the harness was killed: its conversation, if the transcript holds part of the turn and is not torn.
+    pub async fn resumable_conversation(self) -> Option<Conversation> {
+        let (marker, conversation) = (self.harness.salvage_marker()?, self.harness.conversation());
+        transcript::holds(self.kind, &conversation, marker, 0).await.then_some(conversation)
     }
 }

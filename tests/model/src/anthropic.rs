@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::script::{Action, Conversation, Event, Reply, fresh_id, items, pieces};
+use crate::script::{Action, Call, Conversation, Ending, Event, Reply, checklist, fresh_id, items, pieces, question};
 use crate::{INPUT_TOKENS, OUTPUT_TOKENS};
 
 const SIGNATURE: &str = "c2NyaXB0ZWQ=";
@@ -16,18 +16,59 @@ struct Block {
 
 pub fn conversation(request: &Value) -> Conversation {
     let mut conversation = Conversation::default();
-    for message in items(&request["messages"]).filter(|message| message["role"] == "user") {
-        conversation.add_user_message(&message["content"]);
+    for message in items(&request["messages"]) {
+        match message["role"].as_str() {
+            Some("user") => conversation.add_user_message(&message["content"]),
+            Some("system") => conversation.add_system_message(&message["content"]),
+            _ => conversation.add_assistant_message(&message["content"]),
+        }
     }
     conversation
 }
 
+pub fn translate(request: &Value, directive: &str, argument: &str) -> Vec<Call> {
+    let call = |name: &str, input| Call { name: name.to_owned(), input };
+    let write = |path: &str, text: &str| call("Write", json!({ "file_path": path, "content": format!("{text}\n") }));
+    vec![match directive {
+        "WRITE" => {
+            let (path, text) = argument.split_once(' ').unwrap_or((argument, ""));
+            write(&format!("/workspace/{path}"), text)
+        }
+        "ASK" => call("AskUserQuestion", json!({ "questions": [question(argument)] })),
+        // The plan goes in a file, which Claude Code has named to the model.
+        "PLAN" => {
+            let messages = request["messages"].to_string();
+            let is_plan_file = |word: &&str| word.contains("/plans/") && word.ends_with(".md");
+            let path = messages.split([' ', '\\', '"']).find(is_plan_file).unwrap_or("/tmp/plan.md");
+            return vec![write(path, argument), call("ExitPlanMode", json!({}))];
+        }
+        "TODO" => {
+            let todos = checklist(argument)
+                .map(|(item, status)| json!({ "content": item, "activeForm": item, "status": status }));
+            call("TodoWrite", json!({ "todos": todos.collect::<Value>() }))
+        }
+        "SPAWN" => {
+            let prompt = argument.replace("\\n", "\n");
+            call("Agent", json!({ "description": "helper", "prompt": prompt, "subagent_type": "general-purpose" }))
+        }
+        _ => call("Bash", json!({ "command": argument })),
+    }]
+}
+
 pub fn reply(request: &Value, action: Action) -> Reply {
-    let (stop_reason, blocks) = match action {
-        Action::Shell(command) => ("tool_use", vec![tool_use("Bash", &json!({ "command": command }))]),
-        Action::Tool { name, input } => ("tool_use", vec![tool_use(&name, &input)]),
-        Action::Answer { reasoning, text: answer } => {
-            ("end_turn", reasoning.as_deref().map(thinking).into_iter().chain([text(&answer)]).collect())
+    let (stop_reason, blocks, ending): (_, Vec<_>, _) = match action {
+        Action::Calls(calls) => {
+            ("tool_use", calls.iter().map(|call| tool_use(&call.name, &call.input)).collect(), None)
+        }
+        Action::Answer { reasoning, text: answer, ending } => {
+            let stop_reason = match ending {
+                Some(Ending::MaxTokens) => "max_tokens",
+                Some(Ending::Filter) => "refusal",
+                Some(Ending::Unknown) => "novel_reason",
+                _ => "end_turn",
+            };
+            let answer = (!answer.is_empty()).then(|| text(&answer));
+            (stop_reason, reasoning.as_deref().map(thinking).into_iter().chain(answer).collect(), ending)
         }
     };
     let mut message = json!({
@@ -51,6 +92,12 @@ pub fn reply(request: &Value, action: Action) -> Reply {
         "usage": { "output_tokens": OUTPUT_TOKENS },
     })));
     events.push(Event::Other(json!({ "type": "message_stop" })));
+    if let Some(Ending::Overloaded | Ending::Cut) = ending {
+        // Up to the last piece of text.
+        events.truncate(events.len() - 3);
+        let error = json!({ "type": "error", "error": { "type": "overloaded_error", "message": "Overloaded" } });
+        events.extend((ending == Some(Ending::Overloaded)).then_some(Event::Other(error)));
+    }
     message["content"] = blocks.into_iter().map(|block| block.finished).collect();
     message["stop_reason"] = stop_reason.into();
     Reply { whole: message, events }

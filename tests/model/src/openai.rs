@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
-use crate::script::{Action, Conversation, Event, Reply, fresh_id, items, pieces};
+use crate::script::{Action, Call, Conversation, Ending, Event, Reply, checklist, fresh_id, items, pieces, question};
 use crate::{INPUT_TOKENS, OUTPUT_TOKENS};
 
 /// How long Codex waits for a command before it leaves it running and reports back.
 const COMMAND_WAIT_MS: u32 = 30_000;
+
+/// Stands for a proposed plan, which is text and no call.
+const PLAN: &str = "<plan>";
 
 /// The response's items, and the events that stream them.
 #[derive(Default)]
@@ -20,6 +23,13 @@ pub fn conversation(request: &Value) -> Conversation {
     for item in items(&request["input"]) {
         if item["role"] == "user" {
             conversation.add_user_message(&item["content"]);
+        } else if item["role"] == "assistant" {
+            conversation.add_assistant_message(&item["content"]);
+        } else if item["type"] == "agent_message" {
+            // A sub-agent's task, which the real API would decrypt.
+            items(&item["content"])
+                .filter_map(|part| part["encrypted_content"].as_str())
+                .for_each(|task| conversation.add_prompt(task, 0));
         } else if item["type"] == "function_call_output" || item["type"] == "custom_tool_call_output" {
             conversation.add_tool_output(&item["output"]);
         }
@@ -27,16 +37,22 @@ pub fn conversation(request: &Value) -> Conversation {
     conversation
 }
 
-pub fn reply(request: &Value, action: Action) -> Reply {
+pub fn reply(_request: &Value, action: Action) -> Reply {
     let id = fresh_id("resp");
     let mut output = Output::default();
     output.events.push(Event::Other(json!({ "type": "response.created", "response": { "id": id } })));
+    let mut odd_ending = None;
     match action {
-        Action::Shell(command) => output.finish(shell_call(request, &command)),
-        Action::Tool { name, input } => output.finish(call(&name, input)),
-        Action::Answer { reasoning, text } => {
+        Action::Calls(calls) => calls.into_iter().for_each(|Call { name, input }| match input.as_str() {
+            Some(plan) if name == PLAN => output.say(&format!("<proposed_plan>\n{plan}\n</proposed_plan>")),
+            _ => output.finish(call(&name, input)),
+        }),
+        Action::Answer { reasoning, text, ending } => {
             reasoning.inspect(|reasoning| output.reason(reasoning));
-            output.say(&text);
+            if !text.is_empty() {
+                output.say(&text);
+            }
+            odd_ending = ending;
         }
     }
     let Output { items, mut events } = output;
@@ -46,7 +62,23 @@ pub fn reply(request: &Value, action: Action) -> Reply {
             "input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
         },
     });
-    events.push(Event::Other(json!({ "type": "response.completed", "response": whole })));
+    let incomplete = |reason| json!({ "type": "response.incomplete", "response": { "id": id, "incomplete_details": { "reason": reason } } });
+    if let Some(Ending::Overloaded | Ending::Cut | Ending::Filter) = odd_ending {
+        // The message is never finished.
+        events.pop();
+    }
+    let last = match odd_ending {
+        None | Some(Ending::Empty) => Some(json!({ "type": "response.completed", "response": whole })),
+        Some(Ending::MaxTokens) => Some(incomplete("max_output_tokens")),
+        Some(Ending::Filter) => Some(incomplete("content_filter")),
+        Some(Ending::Unknown) => Some(incomplete("novel_reason")),
+        Some(Ending::Overloaded) => {
+            let error = json!({ "code": "server_is_overloaded", "message": "Overloaded" });
+            Some(json!({ "type": "response.failed", "response": { "id": id, "error": error } }))
+        }
+        Some(Ending::Cut) => None,
+    };
+    events.extend(last.map(Event::Other));
     Reply { whole, events }
 }
 
@@ -87,14 +119,39 @@ impl Output {
     }
 }
 
-/// Codex offers older models a function. Newer ones must reach it from JavaScript.
-fn shell_call(request: &Value, command: &str) -> Value {
-    let input = json!({ "cmd": command, "yield_time_ms": COMMAND_WAIT_MS });
-    if items(&request["tools"]).any(|tool| tool["name"] == "exec_command") {
-        call("exec_command", input)
-    } else {
-        call("exec", format!("const result = await tools.exec_command({input}); text(result.output);").into())
-    }
+pub fn translate(request: &Value, directive: &str, argument: &str) -> Vec<Call> {
+    // Codex offers older models functions. Newer ones must reach most of them from JavaScript.
+    let is_direct = items(&request["tools"]).any(|tool| tool["name"] == "exec_command");
+    let scripted = |name, input: Value, result| match is_direct {
+        true => (name, input),
+        false => ("exec", format!("const result = await tools.{name}({input}); text({result});").into()),
+    };
+    let (name, input) = match directive {
+        "WRITE" => {
+            let (path, text) = argument.split_once(' ').unwrap_or((argument, ""));
+            scripted(
+                "apply_patch",
+                format!("*** Begin Patch\n*** Add File: {path}\n+{text}\n*** End Patch").into(),
+                "result",
+            )
+        }
+        "ASK" => {
+            let mut question = question(argument);
+            question["id"] = "q".into();
+            ("request_user_input", json!({ "questions": [question] }))
+        }
+        "PLAN" => (PLAN, argument.into()),
+        "TODO" => {
+            let plan = checklist(argument).map(|(step, status)| json!({ "step": step, "status": status }));
+            scripted("update_plan", json!({ "plan": plan.collect::<Value>() }), "result")
+        }
+        "SPAWN" => {
+            let message = argument.replace("\\n", "\n");
+            ("collaboration.spawn_agent", json!({ "task_name": "helper", "message": message, "fork_turns": "none" }))
+        }
+        _ => scripted("exec_command", json!({ "cmd": argument, "yield_time_ms": COMMAND_WAIT_MS }), "result.output"),
+    };
+    vec![Call { name: name.to_owned(), input }]
 }
 
 fn call(tool: &str, input: Value) -> Value {

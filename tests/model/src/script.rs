@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// How the notes begin that the CLIs themselves send as the user.
 const HARNESS_NOTES: &[&str] = &[
@@ -16,7 +16,17 @@ const HARNESS_NOTES: &[&str] = &[
     "[Request interrupted",
     "[Image ",
     "[Image:",
+    "[Your previous response",
+    "Output token limit hit",
+    "Another language model started",
 ];
+
+/// What each CLI says when it asks for a summary of the conversation.
+const COMPACTION_REQUESTS: [&str; 2] =
+    ["create a detailed summary of the conversation", "CONTEXT CHECKPOINT COMPACTION"];
+/// How Claude Code introduces a steer.
+const STEER_PREFACE: &str = "The user sent a new message while you were working:\n";
+const CALLS: [&str; 7] = ["RUN", "TOOL", "WRITE", "ASK", "PLAN", "TODO", "SPAWN"];
 
 const PIECE_CHARS: usize = 16;
 
@@ -26,12 +36,55 @@ pub struct Conversation {
     prompt: Option<String>,
     images: usize,
     tool_outputs: Vec<String>,
+    heard: Vec<String>,
+    /// What the model has said since the prompt.
+    said: String,
 }
 
+pub struct Call {
+    pub name: String,
+    pub input: Value,
+}
+
+/// Turns a directive and its argument into the calls that an API's harness needs for it, each in a reply of its own.
+pub type Translate = fn(request: &Value, directive: &str, argument: &str) -> Vec<Call>;
+
 pub enum Action {
-    Shell(String),
-    Tool { name: String, input: Value },
-    Answer { reasoning: Option<String>, text: String },
+    Calls(Vec<Call>),
+    Answer { reasoning: Option<String>, text: String, ending: Option<Ending> },
+}
+
+/// The odd ways in which a reply can end. `END:` takes these names in snake case.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// Half of the answer, up to the limit on length. The next reply has the rest.
+    MaxTokens,
+    /// Half, and then a content filter stops it.
+    Filter,
+    /// Half, and then an event that says the server is overloaded.
+    Overloaded,
+    /// Half, and then the stream just ends.
+    Cut,
+    /// An ordinary ending, with no text.
+    Empty,
+    /// All of it, with a reason that no client knows.
+    Unknown,
+}
+
+impl FromStr for Ending {
+    type Err = ();
+
+    fn from_str(name: &str) -> Result<Self, ()> {
+        Ok(match name {
+            "max_tokens" => Self::MaxTokens,
+            "filter" => Self::Filter,
+            "overloaded" => Self::Overloaded,
+            "cut" => Self::Cut,
+            "empty" => Self::Empty,
+            "unknown" => Self::Unknown,
+            _ => return Err(()),
+        })
+    }
 }
 
 /// A response, whole and as server-sent events.
@@ -62,19 +115,33 @@ impl Conversation {
         }
     }
 
-    fn add_prompt(&mut self, text: &str, images: usize) {
+    pub fn add_prompt(&mut self, text: &str, images: usize) {
         let text = text.trim();
-        if !HARNESS_NOTES.iter().any(|note| text.starts_with(note)) {
+        if let Some(note) = text.strip_prefix("<cairn_note>").and_then(|rest| rest.split_once("</cairn_note>")) {
+            // Codex proposes a plan as text, so the verdict stands in for a tool's result.
+            if note.0.starts_with("The plan is") { &mut self.tool_outputs } else { &mut self.heard }
+                .push(note.0.to_owned());
+        } else if text.starts_with("PS:") {
+            self.heard.push(text.to_owned());
+        } else if !HARNESS_NOTES.iter().any(|note| text.starts_with(note)) {
             self.earlier.extend(self.prompt.replace(text.to_owned()));
-            self.images = images;
-            self.tool_outputs.clear();
+            (self.images, self.tool_outputs, self.heard, self.said) = (images, Vec::new(), Vec::new(), String::new());
         }
     }
 
+    /// Reads the steers in a message that Claude Code sent as the system.
+    pub fn add_system_message(&mut self, content: &Value) {
+        for steer in texts(content).flat_map(|text| text.split(STEER_PREFACE).skip(1)) {
+            self.add_prompt(steer.split("\n\n").next().unwrap_or(steer), 0);
+        }
+    }
+
+    pub fn add_assistant_message(&mut self, content: &Value) {
+        self.said.extend(texts(content));
+    }
+
     pub fn add_tool_output(&mut self, content: &Value) {
-        let texts: Vec<&str> =
-            items(content).filter_map(|part| part["text"].as_str()).chain(content.as_str()).collect();
-        self.tool_outputs.push(texts.join("\n"));
+        self.tool_outputs.push(texts(content).collect::<Vec<_>>().join("\n"));
     }
 
     pub fn prompt(&self) -> &str {
@@ -90,36 +157,64 @@ impl Conversation {
     }
 
     /// The word at `index` of a directive's argument, if the directive is there.
-    pub fn number<T: FromStr>(&self, name: &str, index: usize) -> Result<Option<T>, String> {
+    pub fn word<T: FromStr>(&self, name: &str, index: usize) -> Result<Option<T>, String> {
         let parse = |argument: &str| {
-            let number = argument.split_whitespace().nth(index).and_then(|word| word.parse().ok());
-            number.ok_or_else(|| format!("`{name}: {argument}` lacks a number"))
+            let word = argument.split_whitespace().nth(index).and_then(|word| word.parse().ok());
+            word.ok_or_else(|| format!("`{name}: {argument}` lacks a value"))
         };
         self.directive(name).map(parse).transpose()
     }
 
-    pub fn next_action(&self) -> Result<Action, String> {
-        let mut calls = self.directives().filter(|(name, _)| matches!(*name, "RUN" | "TOOL"));
-        Ok(match calls.nth(self.tool_outputs.len()) {
-            Some(("RUN", command)) => Action::Shell(command.to_owned()),
-            Some((_, call)) => {
-                let (name, input) = call.split_once(' ').unwrap_or((call, "{}"));
-                let input = serde_json::from_str(input).map_err(|error| format!("`TOOL: {call}`: {error}"))?;
-                Action::Tool { name: name.to_owned(), input }
+    /// The calls that come next, or none if it is time to answer.
+    pub fn next_calls(&self, request: &Value, translate: Translate) -> Result<Vec<Call>, String> {
+        let mut replies: Vec<Vec<Call>> = Vec::new();
+        for (name, argument) in self.directives() {
+            let joined = argument.split_once(": ").filter(|_| name == "ALSO");
+            let calls = match joined.unwrap_or((name, argument)) {
+                ("TOOL", call) => {
+                    let (name, input) = call.split_once(' ').unwrap_or((call, "{}"));
+                    let input = serde_json::from_str(input).map_err(|error| format!("`TOOL: {call}`: {error}"))?;
+                    vec![Call { name: name.to_owned(), input }]
+                }
+                (name, argument) if CALLS.contains(&name) => translate(request, name, argument),
+                _ => continue,
+            };
+            match replies.last_mut().filter(|_| joined.is_some()) {
+                Some(reply) => reply.extend(calls),
+                None => replies.extend(calls.into_iter().map(|call| vec![call])),
             }
-            None => Action::Answer { reasoning: self.directive("THINK").map(str::to_owned), text: self.answer() },
-        })
+        }
+        let mut made = 0;
+        let is_to_come = |reply: &Vec<Call>| {
+            made += reply.len();
+            made > self.tool_outputs.len()
+        };
+        Ok(replies.into_iter().find(is_to_come).unwrap_or_default())
+    }
+
+    pub fn final_answer(&self, ending: Option<Ending>) -> Action {
+        let whole = self.answer();
+        let is_continued = self.directive("END").is_some_and(|how| how.starts_with("max_tokens"));
+        let rest = whole.strip_prefix(&self.said).filter(|_| is_continued).unwrap_or(&whole);
+        let text = match ending {
+            None | Some(Ending::Unknown) => rest,
+            Some(Ending::Empty) => "",
+            Some(_) => &rest[..rest.ceil_char_boundary(rest.len() / 2)],
+        };
+        Action::Answer { reasoning: self.directive("THINK").map(str::to_owned), text: text.to_owned(), ending }
     }
 
     fn answer(&self) -> String {
         let output = (!self.tool_outputs.is_empty()).then(|| format!("OUTPUT: {}", self.tool_outputs.join("\n")));
-        let memory = self.prompt().contains("RECALL").then(|| {
-            let quoted: Vec<String> = self.earlier.iter().map(|text| Value::from(text.as_str()).to_string()).collect();
-            format!("RECALLED: [{}]", quoted.join(", "))
-        });
-        if let Some(text) = self.directive("SAY") {
+        let memory = self.prompt().contains("RECALL").then(|| format!("RECALLED: {}", as_json(&self.earlier)));
+        let heard = (!self.heard.is_empty()).then(|| format!("HEARD: {}", as_json(&self.heard)));
+        if COMPACTION_REQUESTS.iter().any(|request| self.prompt().contains(request)) {
+            "<summary>SUMMARY</summary>".to_owned()
+        } else if let Some(text) = self.directive("SAY") {
             text.to_owned()
-        } else if let Some(report) = output.into_iter().chain(memory).reduce(|first, last| first + "\n" + &last) {
+        } else if let Some(report) =
+            output.into_iter().chain(memory).chain(heard).reduce(|first, last| first + "\n" + &last)
+        {
             report
         } else if self.images > 0 {
             format!("ECHO: {} [images: {}]", self.prompt(), self.images)
@@ -127,6 +222,29 @@ impl Conversation {
             format!("ECHO: {}", self.prompt())
         }
     }
+}
+
+fn as_json(texts: &[String]) -> String {
+    format!("[{}]", texts.iter().map(|text| Value::from(text.as_str()).to_string()).collect::<Vec<_>>().join(", "))
+}
+
+/// The texts of a message's content, which is a string or a list of parts.
+fn texts(content: &Value) -> impl Iterator<Item = &str> {
+    items(content).filter_map(|part| part["text"].as_str()).chain(content.as_str())
+}
+
+/// The parts of `question; choice; choice`, as both harnesses' tools take them.
+pub fn question(argument: &str) -> Value {
+    let mut parts = argument.split("; ");
+    let question = parts.next();
+    let options: Vec<Value> =
+        parts.map(|label| json!({ "label": label, "description": format!("Choose {label}") })).collect();
+    json!({ "question": question, "header": "Question", "options": options })
+}
+
+/// The items of `item; item`, each with its status.
+pub fn checklist(argument: &str) -> impl Iterator<Item = (&str, &str)> {
+    argument.split("; ").zip(["in_progress"].into_iter().chain(std::iter::repeat("pending")))
 }
 
 /// Text as a model would stream it. Even a short one comes in two pieces, so that it can be held halfway.

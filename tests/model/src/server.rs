@@ -17,8 +17,8 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-use crate::script::{Action, Conversation, Event, Reply};
-use crate::{INPUT_TOKENS, Request, Shared, anthropic, openai};
+use crate::script::{Action, Conversation, Ending, Event, Reply, Translate};
+use crate::{INPUT_TOKENS, Request, Shared, anthropic, openai, rules};
 
 type Response = http::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
@@ -47,10 +47,10 @@ async fn respond(state: Shared, request: http::Request<Incoming>) -> hyper::Resu
             Ok(whole(StatusCode::OK, &json!({ "input_tokens": INPUT_TOKENS })))
         }
         (Method::POST, path) if path.ends_with("/messages") => {
-            perform(state, &body, &anthropic::conversation(&body), anthropic::reply)
+            perform(state, &body, &anthropic::conversation(&body), anthropic::translate, anthropic::reply)
         }
         (Method::POST, path) if path.ends_with("/responses") => {
-            perform(state, &body, &openai::conversation(&body), openai::reply)
+            perform(state, &body, &openai::conversation(&body), openai::translate, openai::reply)
         }
         // Codex takes this status to mean that it should not try a WebSocket again.
         _ if head.headers.contains_key(UPGRADE) => Ok(refusal(StatusCode::UPGRADE_REQUIRED, "use plain HTTP")),
@@ -68,29 +68,64 @@ fn perform(
     state: Shared,
     request: &Value,
     conversation: &Conversation,
+    translate: Translate,
     reply: fn(&Value, Action) -> Reply,
 ) -> Result<Response, String> {
+    if let Some(refusal) = refusal_by_rule(&state, request) {
+        return Ok(refusal);
+    }
     if let Some(status) = scripted_refusal(&state, conversation)? {
         return Ok(refusal(status, &format!("scripted error {}", status.as_u16())));
     }
-    let pause = conversation.number("SLOW", 0)?.unwrap_or(0.0);
+    let pause = conversation.word("SLOW", 0)?.unwrap_or(0.0);
     let pause = Duration::try_from_secs_f64(pause).map_err(|error| error.to_string())?;
-    let reply = reply(request, conversation.next_action()?);
+    let calls = conversation.next_calls(request, translate)?;
+    let action = if calls.is_empty() {
+        let is_odd = conversation.word("END", 1)?.is_some_and(|times| is_due(&state, conversation, times));
+        conversation.final_answer(conversation.word("END", 0)?.filter(|_| is_odd))
+    } else {
+        Action::Calls(calls)
+    };
+    if request["stream"] != true
+        && matches!(action, Action::Answer { ending: Some(Ending::Overloaded | Ending::Cut), .. })
+    {
+        return Ok(refusal(StatusCode::SERVICE_UNAVAILABLE, "Overloaded"));
+    }
+    let reply = reply(request, action);
     if request["stream"] != true {
         return Ok(whole(StatusCode::OK, &reply.whole));
     }
     Ok(streamed(state, reply.events, pause, conversation.directive("HOLD")))
 }
 
+fn refusal_by_rule(state: &Shared, request: &Value) -> Option<Response> {
+    let state = state.borrow();
+    let tokens = || request.get("messages").unwrap_or(&request["input"]).to_string().len() / 4;
+    if let Some(window) = state.window.filter(|window| tokens() > *window) {
+        let message =
+            format!("This model's maximum context length is {window} tokens. However, you requested {}.", tokens());
+        return Some(refusal(StatusCode::BAD_REQUEST, &message));
+    }
+    if let Some(model) = state.retired.as_ref().filter(|model| request["model"] == **model) {
+        return Some(refusal(StatusCode::NOT_FOUND, &format!("model: {model}")));
+    }
+    rules::broken_by(request).map(|fault| refusal(StatusCode::BAD_REQUEST, &fault))
+}
+
 fn scripted_refusal(state: &Shared, conversation: &Conversation) -> Result<Option<StatusCode>, String> {
-    let Some(times) = conversation.number::<u32>("FLAKY", 1)? else { return conversation.number("FAIL", 0) };
+    let is_flaky = conversation.word("FLAKY", 1)?.is_some_and(|times| is_due(state, conversation, times));
+    conversation.word(if is_flaky { "FLAKY" } else { "FAIL" }, 0)
+}
+
+/// Whether this prompt has had its fault fewer than `times` times. If so, this counts as one.
+fn is_due(state: &Shared, conversation: &Conversation, times: u32) -> bool {
     let mut is_due = false;
     state.send_modify(|state| {
         let refusals = state.refusals.entry(conversation.prompt().to_owned()).or_default();
         is_due = *refusals < times;
         *refusals += u32::from(is_due);
     });
-    conversation.number(if is_due { "FLAKY" } else { "FAIL" }, 0)
+    is_due
 }
 
 fn streamed(state: Shared, events: Vec<Event>, pause: Duration, hold: Option<&str>) -> Response {
@@ -141,6 +176,7 @@ fn refusal(status: StatusCode, message: &str) -> Response {
     let kind = match status {
         StatusCode::BAD_REQUEST => "invalid_request_error",
         StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::NOT_FOUND => "not_found_error",
         StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
         _ => "api_error",
     };

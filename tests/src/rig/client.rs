@@ -6,11 +6,13 @@ use cairn_shared::Failure;
 use cairn_shared::proto::v1::agent_service_client::AgentServiceClient;
 use cairn_shared::proto::v1::checkpoint_service_client::CheckpointServiceClient;
 use cairn_shared::proto::v1::event::Kind;
+use cairn_shared::proto::v1::request_service_client::RequestServiceClient;
 use cairn_shared::proto::v1::run_service_client::RunServiceClient;
 use cairn_shared::proto::v1::schedule_service_client::ScheduleServiceClient;
 use cairn_shared::proto::v1::session_service_client::SessionServiceClient;
 use cairn_shared::proto::v1::store_service_client::StoreServiceClient;
 use cairn_shared::proto::v1::token_service_client::TokenServiceClient;
+use cairn_shared::proto::v1::visit_service_client::VisitServiceClient;
 use cairn_shared::proto::v1::*;
 use tokio::time::timeout;
 use tonic::service::Interceptor;
@@ -102,7 +104,7 @@ impl Client {
     services!(
         agents: AgentServiceClient, sessions: SessionServiceClient, runs: RunServiceClient,
         checkpoints: CheckpointServiceClient, schedules: ScheduleServiceClient, tokens: TokenServiceClient,
-        store: StoreServiceClient
+        store: StoreServiceClient, requests: RequestServiceClient, visits: VisitServiceClient
     );
 
     pub async fn submit(&self, submission: Submission) -> Result<Run, Status> {

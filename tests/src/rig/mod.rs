@@ -4,6 +4,7 @@
 
 mod client;
 pub mod docker;
+mod interaction;
 mod postgres;
 mod programs;
 mod replica;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 pub use cairn_shared::proto::v1;
 pub use client::{Client, Turn, Watch, reason, submission};
+pub use interaction::{Visit, visit_of};
 pub use postgres::Postgres;
 pub use programs::{binary, build_image, image, tool};
 pub use replica::Replica;

@@ -108,7 +108,14 @@ async fn offer(storage: &Storage, mut objects: Vec<Object>, workspace: Link) -> 
     let reader = upload.reader().clone();
     upload.add(objects).await?;
     upload.finish(&manifest).await?;
-    let checkpoint = NewCheckpoint { pin: reader.pin(), manifest: &manifest, stored_bytes: 0, changed_files: 0 };
+    let checkpoint = NewCheckpoint {
+        pin: reader.pin(),
+        manifest: &manifest,
+        stored_bytes: 0,
+        changed_files: 0,
+        origin: cairn::model::CheckpointOrigin::Import,
+        edited_paths: Vec::new(),
+    };
     storage.db.create_session(&NewSession { owner: &name, agent: &name, parent: None, checkpoint }).await?;
     Ok((reader, manifest.roots.workspace))
 }

@@ -1,10 +1,12 @@
 //! The `cairn` command, run as a user runs it.
 
+mod chat;
 mod commands;
 mod connection;
 mod doctor;
 mod examples;
 mod install;
+mod interaction;
 mod run;
 mod terminal;
 

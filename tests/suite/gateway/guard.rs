@@ -1,5 +1,6 @@
 //! The proxy, and the guard that keeps it from private addresses.
 
+use cairn_shared::request::Answer;
 use cairn_tests::web::{WebServer, reply};
 use hyper_util::rt::TokioIo;
 
@@ -181,4 +182,28 @@ fn a_bad_entry_is_named_at_start_up() {
             "{message}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_person_can_allow_a_public_host_and_never_a_private_one() {
+    let names: &[(_, &[_])] = &[("wanted.org", &[PUBLIC]), ("unwanted.org", &[PUBLIC]), ("inside.org", &["10.1.2.3"])];
+    let (sandbox, network, _server) = start("ask_hosts = true", names).await;
+    let (mut questions, asked) = (sandbox.route.host_questions(), Arc::new(Mutex::new(Vec::new())));
+    let noted = asked.clone();
+    tokio::spawn(async move {
+        while let Some(question) = questions.recv().await {
+            noted.lock().unwrap().push(question.host.clone());
+            let answer = if question.host == "unwanted.org" { Answer::Deny(String::new()) } else { Answer::Allow };
+            question.reply.send(answer).unwrap();
+        }
+    });
+    for private in ["10.0.0.1", "169.254.169.254", "[::1]", "localhost", "db", "metadata.google.internal"] {
+        assert_eq!(status(&sandbox, &format!("{private}:80")).await, 403, "{private}");
+    }
+    assert!(asked.lock().unwrap().is_empty());
+    assert_eq!(status(&sandbox, "unwanted.org:443").await, 403);
+    assert!(network.looked_up().is_empty());
+    assert_eq!(status(&sandbox, "inside.org:443").await, 403);
+    assert!(network.dialled().is_empty());
+    assert_eq!(status(&sandbox, "wanted.org:443").await, 200);
 }

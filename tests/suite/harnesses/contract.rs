@@ -150,6 +150,7 @@ fn name(kind: &Kind) -> Option<&'static str> {
         Kind::HostRefused(_) => "refused",
         Kind::Checkpoint(_) => "checkpoint",
         Kind::End(_) => "end",
+        other => panic!("a plain turn has no {other:?}"),
     })
 }
 

@@ -32,12 +32,12 @@ async fn execute(rig: &Rig, harness: &str, command: &str) -> String {
 }
 
 /// The prompts that the model is given as history.
-async fn recall(rig: &Rig, agent: &str, session: &str) -> Vec<String> {
+pub async fn recall(rig: &Rig, agent: &str, session: &str) -> Vec<String> {
     let answer = rig.turn(agent, session, "RECALL").await.completed().run.answer;
     serde_json::from_str(answer.strip_prefix("RECALLED: ").unwrap()).unwrap()
 }
 
-fn last_request(rig: &Rig) -> serde_json::Value {
+pub fn last_request(rig: &Rig) -> serde_json::Value {
     rig.model.requests().pop().expect("the model was called").body
 }
 
@@ -50,11 +50,11 @@ pub fn tool_results(turn: &Turn) -> Vec<&ToolResult> {
 }
 
 #[track_caller]
-fn assert_has(text: &str, wanted: &str) {
+pub fn assert_has(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "no {wanted:?} in {text:.3000}");
 }
 
 #[track_caller]
-fn assert_lacks(text: &str, unwanted: &str) {
+pub fn assert_lacks(text: &str, unwanted: &str) {
     assert!(!text.contains(unwanted), "{unwanted:?} is in {text:.3000}");
 }

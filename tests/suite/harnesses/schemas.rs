@@ -35,7 +35,7 @@ async fn answers_are_held_to_their_schema() {
         ] {
             let run = rig.take(answering(harness, schema, &answer)).await.completed().run;
             assert_eq!(serde_json::from_str::<Value>(&run.structured_output).unwrap(), answer);
-            if let Some(field) = [("claude", "tools"), ("codex", "text")].iter().find(|(name, _)| *name == harness) {
+            if let Some(field) = [("claude", "tools"), ("codex", "input")].iter().find(|(name, _)| *name == harness) {
                 assert_has(&last_request(&rig)[field.1].to_string(), sign);
             }
         }

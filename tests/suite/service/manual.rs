@@ -39,7 +39,9 @@ fn every_key_is_documented_with_its_true_default() {
     let mut server = json!(Config::default());
     server["tls"] = json!(Tls::default());
     let server = keys("", &server);
-    let mut agent = json!(AgentFile::default());
+    // These are left out of the stored form unless they are set.
+    let set = "ask = ['*']\nask_hosts = true\nanswer_within = '1s'\nkeep_salvage = '1s'\ncontext_window = 1";
+    let mut agent = json!(toml::from_str::<AgentFile>(set).unwrap());
     (agent["repository"], agent["mcp_servers"]) =
         (json!(RepositoryFile::default()), json!({"NAME": McpServerFile::default()}));
     let agent = keys("", &agent);

@@ -33,7 +33,7 @@ async fn metrics_count_and_logs_name_the_turn_but_not_its_words() {
         "cairn_takeovers_total 1",
         "cairn_sandboxes_used_total{source=\"warm\"} 2",
         "cairn_run_failures_total{reason=\"script_failed\"} 1",
-        "cairn_phase_seconds_count{phase=\"capturing\"} 3",
+        "cairn_phase_seconds_count{phase=\"capturing\"} 4",
     ] {
         assert!(metrics.contains(&format!("\n{line}\n")), "no {line} in {metrics}");
     }

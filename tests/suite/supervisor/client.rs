@@ -104,7 +104,7 @@ pub async fn begin(client: &mut Client, request: PrepareRequest) {
 pub async fn outcome(client: &mut Client, epoch: i64, run: &str) -> Outcome {
     let mut after = 0;
     loop {
-        let request = ReadEventsRequest { epoch, run: run.to_owned(), after };
+        let request = ReadEventsRequest { epoch, run: run.to_owned(), after, waits_for_host: false };
         let batch = client.read_events(request).await.unwrap().into_inner();
         if let Some(outcome) = batch.outcome {
             return outcome;

@@ -54,7 +54,7 @@ async fn an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels() {
         reason(old.restore(RestoreRequest { epoch, ..RestoreRequest::default() }).await),
         reason(old.prepare(script("r", fetch)).await),
         reason(old.start(StartRequest { epoch, run: run() }).await),
-        reason(old.read_events(ReadEventsRequest { epoch, run: run(), after: 0 }).await),
+        reason(old.read_events(ReadEventsRequest { epoch, run: run(), after: 0, waits_for_host: false }).await),
         reason(old.read_capture(ReadCaptureRequest { epoch, run: run(), ..ReadCaptureRequest::default() }).await),
         reason(old.park(ParkRequest { epoch }).await),
         reason(tunnel(&mut old, epoch).await),
@@ -65,7 +65,9 @@ async fn an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels() {
     let (answers, mut carried) = tunnel(&mut new, EPOCH + 1).await.unwrap();
     carried.message().await.unwrap();
     assert!(carried.message().await.unwrap().unwrap().data.starts_with(b"GET http://second.invalid/"));
-    answers.send(TunnelRequest { epoch: 0, data: "HTTP/1.1 200 OK\r\n\r\nfrom the successor".into() }).unwrap();
+    answers
+        .send(TunnelRequest { epoch: 0, port: 0, data: "HTTP/1.1 200 OK\r\n\r\nfrom the successor".into() })
+        .unwrap();
     drop(answers);
     assert_eq!(outcome(&mut new, EPOCH + 1, "r").await.answer, "from the successor");
 }
@@ -113,9 +115,10 @@ async fn a_sandbox_takes_no_turn_after_one_that_was_not_committed() {
     let mut client = failed.connect().await;
     begin(&mut client, script("r1", "touch half; exit 3")).await;
     assert_eq!(outcome(&mut client, EPOCH, "r1").await.error.unwrap().reason, "script_failed");
-    let request = ReadCaptureRequest { epoch: EPOCH, run: "r1".into(), ..ReadCaptureRequest::default() };
-    assert_eq!(reason(client.read_capture(request).await), Reason::SandboxStale);
-    assert_eq!(reason(client.prepare(script("r2", "true")).await), Reason::SandboxStale);
+    // Not even from its own salvage.
+    let (salvage, _) = capture(&mut client, "r1", "a").await;
+    let next = PrepareRequest { base: Some(salvage), ..script("r2", "true") };
+    assert_eq!(reason(client.prepare(next).await), Reason::SandboxStale);
 
     let mut client = uncommitted.connect().await;
     begin(&mut client, script("r1", "touch whole")).await;

@@ -14,7 +14,7 @@ use crate::text;
 
 #[derive(clap::Args)]
 pub struct Diff {
-    /// SESSION, SESSION@N or run:ID. Alone, it is compared with its parent
+    /// SESSION, SESSION@N, run:ID or salvage:RUN. Alone, it is compared with its parent
     #[arg(value_name = "REF")]
     first: String,
     /// The newer side, if the first is to be the older
@@ -32,6 +32,11 @@ pub struct Diff {
 }
 
 impl Diff {
+    /// What one turn changed.
+    pub fn of_turn(reference: String) -> Self {
+        Self { first: reference, second: None, path: None, summary: false, include_git: false }
+    }
+
     pub async fn run(self, client: &Client, output: Output) -> Result {
         let (base, checkpoint) = match self.second {
             Some(second) => (self.first, second),

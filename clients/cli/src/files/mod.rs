@@ -11,6 +11,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use cairn_client::Client;
+pub use diff::Diff;
 pub use import::import_path;
 pub use unpack::unpack;
 

@@ -1,6 +1,6 @@
-//! Resolves the argument of `watch`, `cancel` and `show`, which may name a run or a session.
+//! Resolves the argument of commands such as `watch` and `cancel`, which may name a run or a session.
 
-use cairn_client::v1::{GetRunRequest, ListRunsRequest};
+use cairn_client::v1::{GetRunRequest, ListRunsRequest, Run};
 use cairn_client::{Client, PAGE_SIZE};
 use cairn_shared::Reason;
 
@@ -17,19 +17,23 @@ impl Choice {
     /// The id of the run. A session stands for its oldest unfinished run, or else its newest run. An argument that
     /// names neither is returned unchanged, so that the command's own call reports the error.
     pub async fn id(&self, client: &Client) -> Result<String> {
-        if let Some(id) = self.run.strip_prefix("run:").or(self.run.strip_prefix("runs/")) {
+        if let Some(id) = ["run:", "runs/", "salvage:"].iter().find_map(|prefix| self.run.strip_prefix(prefix)) {
             return Ok(id.to_owned());
         }
         let found = client.runs().get_run(GetRunRequest { name: self.run.clone() }).await;
         if !found.map_err(Error::from).is_err_and(|error| error.is(Reason::RunNotFound)) {
             return Ok(self.run.clone());
         }
-        let request = ListRunsRequest { parent: self.run.clone(), page_size: PAGE_SIZE, page_token: String::new() };
-        let newest_first = match client.runs().list_runs(request).await.map_err(Error::from) {
-            Err(error) if error.is(Reason::SessionNotFound) => Vec::new(),
-            listed => listed?.into_inner().runs,
-        };
-        let current = newest_first.iter().rfind(|run| run.end_time.is_none()).or(newest_first.first());
-        Ok(current.map_or(&*self.run, |run| text::id(&run.name)).to_owned())
+        Ok(current_run(client, &self.run).await?.map_or_else(|| self.run.clone(), |run| text::id(&run.name).to_owned()))
     }
+}
+
+/// A session's oldest unfinished run, or else its newest. `None` if it has none, or does not exist.
+pub async fn current_run(client: &Client, session: &str) -> Result<Option<Run>> {
+    let request = ListRunsRequest { parent: session.to_owned(), page_size: PAGE_SIZE, page_token: String::new() };
+    let newest_first = match client.runs().list_runs(request).await.map_err(Error::from) {
+        Err(error) if error.is(Reason::SessionNotFound) => Vec::new(),
+        listed => listed?.into_inner().runs,
+    };
+    Ok(newest_first.iter().rfind(|run| run.end_time.is_none()).or(newest_first.first()).cloned())
 }

@@ -1,23 +1,29 @@
-//! `cairn run`, `watch`, `cancel` and `show`.
+//! `cairn run`, and the commands that act on a run.
 
 mod choice;
+pub mod control;
+mod follow;
+mod keyboard;
+mod printer;
 mod screen;
 mod show;
 mod submission;
+pub mod tools;
 
-use std::pin::pin;
-
-use cairn_client::v1::{CancelRunRequest, CreateRunRequest, GetRunRequest, Run, RunState};
-use cairn_client::{Client, Follower, Item, Retry, required};
-use cairn_shared::Failure;
-use futures::StreamExt;
-use tokio::signal::unix::{SignalKind, signal};
+use cairn_client::v1::{CreateRunRequest, GetRunRequest, Mode, Run, RunState, SteerRunRequest, StopReason, Submission};
+use cairn_client::{Client, Follower, Item, Retry, new_id, required};
+use futures::TryStreamExt;
 
 use self::choice::Choice;
-use self::screen::{Detail, Screen};
-pub use self::show::state;
-use self::submission::Turn;
-pub use self::submission::read_prompt;
+pub use self::choice::current_run;
+use self::follow::Role;
+pub use self::follow::follow_error;
+use self::keyboard::Keyboard;
+pub use self::printer::Printer;
+use self::printer::Streams;
+pub use self::screen::{Detail, Screen, blocked};
+pub use self::show::{outcome, state};
+pub use self::submission::{Options, read_prompt, read_text, require_turn_options};
 use super::text;
 use crate::connect::Connector;
 use crate::error::{Error, Result};
@@ -28,10 +34,13 @@ use crate::output::Output;
 pub enum Command {
     /// Send a prompt to an agent and stream its turn
     ///
-    /// The agent's text goes to stdout, and all else to stderr. Ctrl-C cancels the run; a lost connection does not.
+    /// The agent's text goes to stdout, and all else to stderr. On a terminal, it asks the run's requests in place,
+    /// and Ctrl-C offers to keep the work. Elsewhere SIGINT cancels the run. A lost connection does not.
     Run {
+        /// The prompt, or - to read it from stdin
+        prompt: String,
         #[command(flatten)]
-        turn: Turn,
+        options: Options,
         /// Print the run's id and return as soon as it is queued
         #[arg(long, short)]
         detach: bool,
@@ -48,10 +57,34 @@ pub enum Command {
         #[command(flatten)]
         detail: Detail,
     },
+    /// Tell a working agent something, which it reads at its next step
+    Steer {
+        #[command(flatten)]
+        run: Choice,
+        /// What to tell it, or - to read that from stdin
+        text: String,
+    },
+    /// End a turn now, and keep its work so far
+    Interrupt {
+        #[command(flatten)]
+        run: Choice,
+    },
     /// Cancel a run, and discard its edits
     Cancel {
         #[command(flatten)]
         run: Choice,
+    },
+    /// Make the saved work of a failed run its session's next turn
+    Recover {
+        #[command(flatten)]
+        run: Choice,
+    },
+    /// Replace a session's conversation with a summary, as a turn
+    Compact {
+        /// The session's name
+        session: String,
+        /// What the summary should dwell on (Claude Code only)
+        focus: Option<String>,
     },
     /// Show a run's prompt, outcome, usage and timing
     Show {
@@ -60,42 +93,68 @@ pub enum Command {
     },
 }
 
-/// What Ctrl-C does: cancel the run, or leave it running and exit.
-#[derive(Clone, Copy, PartialEq)]
-enum OnInterrupt {
-    Cancel,
-    Leave,
-}
-
 impl Command {
     pub async fn run(self, connector: &Connector, output: Output) -> Result {
         let client = &connector.open().await?;
+        let screen = |detail| Screen::new(output, Streams::new(output), detail);
         match self {
-            Self::Run { turn, detach: true, .. } => {
-                let request = CreateRunRequest { submission: Some(turn.prepare(client, output).await?) };
-                let reply = Retry::briefly().call(async || client.runs().create_run(request.clone()).await).await?;
-                print_queued(&required(reply.run)?, output)
-            }
-            Self::Run { turn, detach: false, detail } => {
-                let submission = turn.prepare(client, output).await?;
-                let mut screen = Screen::new(output, detail);
-                if !submission.output_schema.is_empty() {
-                    screen.print_only_the_answer();
+            Self::Run { prompt, options, detach, detail } => {
+                let mut submission = options.prepare(read_prompt(prompt, output)?, client, output).await?;
+                if detach {
+                    let request = CreateRunRequest { submission: Some(submission) };
+                    let reply = Retry::briefly().call(async || client.runs().create_run(request.clone()).await).await?;
+                    return print_queued(&required(reply.run)?, output);
                 }
-                follow_to_end(client, Follower::submitting(client, submission), screen, OnInterrupt::Cancel).await
+                let role =
+                    output.can_ask().then(Keyboard::open).and_then(Result::ok).map_or(Role::Script, Role::Person);
+                submission.interactive |= matches!(role, Role::Person(_));
+                let mut screen = screen(detail);
+                screen.only_the_answer |= !submission.output_schema.is_empty();
+                follow::to_end(client, Follower::submitting(client, submission), screen, role).await
             }
             Self::Watch { run, after, detail } => {
                 let follower = Follower::watching(client, &run.id(client).await?, after);
-                follow_to_end(client, follower, Screen::new(output, detail), OnInterrupt::Leave).await
+                follow::to_end(client, follower, screen(detail), Role::Watcher).await
             }
+            Self::Steer { run, text } => {
+                let request =
+                    SteerRunRequest { text: read_text(text, output)?, name: run.id(client).await?, steer_id: new_id() };
+                let reply = control::steer(client, &request, Retry::briefly()).await?;
+                let sentence = match reply.delivered {
+                    true => format!("the agent of run {} reads it at its next step", request.name),
+                    false => format!("stored; run {} gets it as soon as it is working", request.name),
+                };
+                output.done(&reply, sentence)
+            }
+            Self::Interrupt { run } => interrupt(client, &run.id(client).await?, output).await,
             Self::Cancel { run } => {
-                let run = cancel(client, &run.id(client).await?).await?;
+                let run = control::cancel(client, &run.id(client).await?, Retry::briefly()).await?;
                 let outcome = match run.state() {
                     RunState::Cancelled => "is cancelled".to_owned(),
-                    _ => format!("had already {}", state(run.state())),
+                    state => format!("had already {}", show::state(state)),
                 };
                 let sentence = format!("run {} {outcome}; {}", text::id(&run.name), show::continuation(&run));
                 output.done(&run, sentence)
+            }
+            Self::Recover { run } => {
+                let (checkpoint, sentence) = control::recover(client, &run.id(client).await?).await?;
+                output.done(&checkpoint, sentence)
+            }
+            Self::Compact { session, focus } => {
+                require_turn_options(client).await?;
+                let submission = Submission {
+                    session,
+                    prompt: focus.unwrap_or_default(),
+                    mode: Mode::Compact.into(),
+                    ..Default::default()
+                };
+                follow::to_end(
+                    client,
+                    Follower::submitting(client, submission),
+                    screen(Detail::default()),
+                    Role::Script,
+                )
+                .await
             }
             Self::Show { run } => {
                 let reply = client.runs().get_run(GetRunRequest { name: run.id(client).await? }).await?;
@@ -114,58 +173,24 @@ fn print_queued(run: &Run, output: Output) -> Result {
     output.line(id)
 }
 
-async fn cancel(client: &Client, run: &str) -> Result<Run> {
-    let request = CancelRunRequest { name: run.to_owned() };
-    Ok(required(Retry::briefly().call(async || client.runs().cancel_run(request.clone()).await).await?.run)?)
-}
-
-/// Shows a run until it ends. Only a completed run is a success.
-async fn follow_to_end(client: &Client, follower: Follower, mut screen: Screen, on_interrupt: OnInterrupt) -> Result {
-    let id = follower.run_id().to_owned();
-    let mut interrupts = signal(SignalKind::interrupt()).map_err(Failure::internal)?;
-    let mut items = pin!(follower.into_stream());
-    let mut cancellation = pin!(cancel(client, &id));
-    // Cancel only once the server has accepted the run. An earlier cancel would find no run, and the run would go on.
-    let (mut accepted, mut interrupted, mut cancelled) = (false, false, false);
-    loop {
-        tokio::select! {
-            Some(item) = items.next() => match item.map_err(|error| follow_error(&id, error))? {
-                Item::Accepted(run) => {
-                    accepted = true;
-                    screen.begin(&run);
-                }
-                Item::Event(event) => match screen.show(&event) {
-                    // `cairn run` carries on after stdout is closed, so that its exit code tells how the turn ended.
-                    Err(Error::PipeClosed) if on_interrupt == OnInterrupt::Cancel => {}
-                    shown => shown?,
-                },
-                Item::Disconnected => screen.warn("lost the connection; the run goes on, reconnecting"),
-                Item::Ended(run) => return screen.end(&run),
-            },
-            _ = interrupts.recv() => {
-                if interrupted || on_interrupt == OnInterrupt::Leave {
-                    screen.warn(&format!("the run may still be going; see `cairn watch {id}` and `cairn cancel {id}`"));
-                    return Err(Error::Reported);
-                }
-                interrupted = true;
-                screen.warn("cancelling; press Ctrl-C again to stop waiting");
-            }
-            outcome = &mut cancellation, if accepted && interrupted && !cancelled => {
-                cancelled = true;
-                if outcome.is_err() {
-                    screen.warn(&format!("the run was not cancelled; try `cairn cancel {id}`"));
-                }
-                outcome?;
-            }
+/// Waits for the run's end, so that the next command sees its work.
+async fn interrupt(client: &Client, id: &str, output: Output) -> Result {
+    let mut run = control::interrupt(client, id, Retry::briefly()).await?;
+    let mut items = std::pin::pin!(Follower::watching(client, id, 0).into_stream());
+    while run.end_time.is_none() {
+        if let Some(Item::Ended(ended)) = items.try_next().await.map_err(|error| follow_error(id, error))? {
+            run = ended;
         }
     }
-}
-
-/// Converts the error that ended the following of a run. If the server stayed unreachable, it may still be working on
-/// the run, so the message says that.
-fn follow_error(run: &str, error: cairn_client::Error) -> Error {
-    if !error.is_transient() {
-        return error.into();
-    }
-    Error::from(error).with_remedy(&format!("the run may still be going, so see `cairn watch {run}`"))
+    let outcome = match (run.state(), &run.error) {
+        (RunState::Failed, Some(error)) => {
+            output.error(error);
+            output.note(show::continuation(&run));
+            return Err(Error::Reported);
+        }
+        (RunState::Cancelled, _) => "is cancelled",
+        _ if run.stop_reason() == StopReason::Interrupted => "is interrupted, and its work is kept",
+        _ => "had already completed",
+    };
+    output.done(&run, format_args!("run {id} {outcome}; {}", show::continuation(&run)))
 }

@@ -1,28 +1,30 @@
 //! Shows a turn as it happens.
 
-use std::time::Duration;
+use std::collections::HashMap;
 
 use cairn_client::v1::event::Kind;
-use cairn_client::v1::{Event, HostRefused, Phase, Run, RunState, Status, Text, ToolCall, ToolResult};
-use console::{Style, Term};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::Value;
+use cairn_client::v1::request::Subject;
+use cairn_client::v1::{
+    Event, HostRefused, Phase, Request, Run, RunState, Status, Steer, SubAgent, Text, ToolCall, ToolResult, sub_agent,
+};
+use console::Style;
 
+use super::printer::Printer;
 use super::show;
+use super::tools::{self, paint};
 use crate::error::{Error, Result};
 use crate::output::Output;
-use crate::text::{self, Cleaner};
+use crate::requests::describe;
+use crate::text;
 
-/// The keys of a tool call's input that best summarise the call, in order of preference.
-const SUMMARY_KEYS: &[&str] = &["command", "cmd", "file_path", "pattern", "path", "url", "query", "description"];
-/// The width to which a tool's call or result is cut when stderr is not a terminal.
-const LOG_COLUMNS: usize = 200;
+/// How much of an edit is shown, unless it needs approval or `--verbose` is given.
+const PATCH_LINES: usize = 40;
 
-#[derive(clap::Args, Clone, Copy)]
+#[derive(clap::Args, Clone, Copy, Default)]
 pub struct Detail {
     /// Print only the final answer, and errors
     #[arg(long, short, conflicts_with = "verbose")]
-    quiet: bool,
+    pub quiet: bool,
     /// Also show each phase, the agent's reasoning, and tool calls in full
     #[arg(long, short)]
     verbose: bool,
@@ -30,45 +32,60 @@ pub struct Detail {
 
 pub struct Screen {
     output: Output,
+    printer: Box<dyn Printer>,
     detail: Detail,
-    only_the_answer: bool,
+    pub only_the_answer: bool,
+    /// Whether the person can type an answer here, and needs no command for it.
+    pub answers_in_place: bool,
     agent: String,
     phase: Phase,
-    spinner: Option<ProgressBar>,
-    cleaner: Cleaner,
-    /// The id of the message whose text was last printed to stdout.
+    /// The id of the message whose text was last printed.
     message: Option<String>,
-    /// Whether the last line on stdout has no newline yet.
-    mid_line: bool,
     /// Reasoning that does not yet make a whole line.
     reasoning: String,
+    /// The last tool call, if its whole patch or none of it was shown.
+    last_call: Option<(String, Shown)>,
+    sub_agents: HashMap<String, SubAgentView>,
+}
+
+#[derive(PartialEq)]
+enum Shown {
+    WholePatch,
+    Nothing,
+}
+
+struct SubAgentView {
+    /// Starts each of its lines, with a bar for each level of nesting.
+    margin: String,
+    /// What it has said since its last tool call, up to the width of a line or so.
+    said: String,
 }
 
 impl Screen {
-    pub fn new(output: Output, detail: Detail) -> Self {
+    pub fn new(output: Output, printer: impl Printer + 'static, detail: Detail) -> Self {
         Self {
             output,
+            printer: Box::new(printer),
             detail,
             only_the_answer: detail.quiet,
+            answers_in_place: false,
             agent: String::new(),
             phase: Phase::Queued,
-            spinner: None,
-            cleaner: Cleaner::default(),
             message: None,
-            mid_line: false,
             reasoning: String::new(),
+            last_call: None,
+            sub_agents: HashMap::new(),
         }
     }
 
-    pub fn print_only_the_answer(&mut self) {
-        self.only_the_answer = true;
+    pub fn introduce(&mut self, run: &Run) {
+        let [agent, session, id] = [&run.agent, &run.session, &run.name].map(|name| text::id(name));
+        self.note(&paint(Style::new().dim(), &format!("{agent} · session {session} · run {id}")));
     }
 
     pub fn begin(&mut self, run: &Run) {
-        let [agent, session, id] = [&run.agent, &run.session, &run.name].map(|name| text::id(name));
-        self.agent = agent.to_owned();
-        self.note(Style::new().dim(), &format!("{agent} · session {session} · run {id}"));
-        self.spin();
+        self.agent = text::id(&run.agent).to_owned();
+        self.show_activity();
     }
 
     pub fn show(&mut self, event: &Event) -> Result {
@@ -83,28 +100,43 @@ impl Screen {
             Some(Kind::Reasoning(piece)) if self.detail.verbose => self.reasoning(piece),
             Some(Kind::Status(status)) => self.status(status)?,
             Some(Kind::Discarded(discarded)) if self.message.as_ref() == Some(&discarded.message_id) => {
-                self.finish_line()?;
+                self.printer.finish_line()?;
                 self.warn("the agent was cut off; its last message, above, is withdrawn");
             }
-            Some(Kind::ToolCall(call)) => self.tool_call(call)?,
-            Some(Kind::ToolResult(result)) => self.tool_result(result),
+            Some(Kind::ToolCall(call)) => self.tool_call("", call)?,
+            Some(Kind::ToolResult(result)) => self.tool_result("", result),
             Some(Kind::HostRefused(refusal)) => self.host_refused(refusal),
+            Some(Kind::Steer(Steer { author, text })) => {
+                let line = tools::fit(&text::one_line(&format!("↪ {author} steered: {text}")), "");
+                self.note(&paint(Style::new().magenta(), &line));
+            }
+            Some(Kind::Interrupt(by)) => {
+                self.note(&paint(Style::new().magenta(), &format!("■ {} interrupted", by.author)))
+            }
+            Some(Kind::RequestOpened(request)) => self.request(request)?,
+            Some(Kind::RequestResolved(resolution)) => {
+                let line = tools::fit(&format!("  └ {}", describe::resolution(resolution)), "");
+                self.note(&paint(Style::new().magenta(), &line));
+            }
+            Some(Kind::SubAgent(event)) => self.sub_agent(event)?,
+            Some(Kind::Checklist(checklist)) => self.note(&tools::checklist(checklist)),
             _ => {}
         }
-        self.spin();
+        self.show_activity();
         Ok(())
     }
 
     pub fn end(&mut self, run: &Run) -> Result {
-        let printed = self.finish_line().and_then(|()| self.print_answer(run));
-        self.spinner = None;
+        let printed = self.printer.finish_line().and_then(|()| self.print_answer(run));
+        self.printer.activity(None);
         if run.state() == RunState::Completed {
             show::remarks(run).iter().for_each(|remark| self.warn(remark));
-            self.note(Style::new().green(), &format!("✓ {}", show::summary(run)));
+            self.note(&paint(Style::new().green(), &format!("✓ {}", show::summary(run))));
             return printed;
         }
         match &run.error {
-            Some(error) if run.state() == RunState::Failed => self.output.error(error),
+            Some(error) if run.state() == RunState::Failed && self.output.json => self.output.error(error),
+            Some(error) if run.state() == RunState::Failed => self.printer.note(&self.output.describe_error(error)),
             _ => self.warn("cancelled"),
         }
         self.warn(&show::continuation(run));
@@ -113,37 +145,19 @@ impl Screen {
 
     /// Shown even with `--quiet`.
     pub fn warn(&mut self, warning: &str) {
-        self.print_to_stderr(Style::new().yellow(), warning);
+        self.printer.note(&paint(Style::new().yellow(), warning));
     }
 
-    fn note(&mut self, style: Style, note: &str) {
+    fn note(&mut self, painted: &str) {
         if !self.detail.quiet {
-            self.print_to_stderr(style, note);
+            self.printer.note(painted);
         }
     }
 
-    fn print_to_stderr(&mut self, style: Style, lines: &str) {
-        self.spinner = None;
-        if self.mid_line && self.output.stdout_is_terminal && self.output.stderr_is_terminal {
-            self.mid_line = false;
-            self.output.note("");
-        }
-        self.output.note(style.for_stderr().apply_to(text::clean(lines).trim_end_matches('\n')));
-    }
-
-    fn print_to_stdout(&mut self, text: &str) -> Result {
-        let cleaned = self.output.stdout_is_terminal.then(|| self.cleaner.clean(text));
-        let text = cleaned.as_deref().unwrap_or(text);
-        if text.is_empty() {
-            return Ok(());
-        }
-        self.spinner = None;
-        self.mid_line = !text.ends_with('\n');
-        self.output.data(text.as_bytes())
-    }
-
-    fn finish_line(&mut self) -> Result {
-        if self.mid_line { self.print_to_stdout("\n") } else { Ok(()) }
+    fn show_activity(&mut self) {
+        let is_asking = self.answers_in_place && self.phase == Phase::Waiting;
+        let is_wanted = !self.detail.quiet && !is_asking;
+        self.printer.activity(is_wanted.then(|| activity(self.phase)));
     }
 
     fn print_answer(&mut self, run: &Run) -> Result {
@@ -151,102 +165,134 @@ impl Screen {
             return Ok(());
         }
         if !run.structured_output.is_empty() {
-            self.print_to_stdout(&run.structured_output)?;
+            self.printer.text(&run.structured_output)?;
         } else if self.only_the_answer {
-            self.print_to_stdout(&run.answer)?;
+            self.printer.text(&run.answer)?;
             if run.answer_truncated {
                 self.warn(&format!("the answer is cut short; `cairn watch {}` prints all of it", text::id(&run.name)));
             }
         }
-        self.finish_line()
+        self.printer.finish_line()
     }
 
     fn text(&mut self, piece: &Text) -> Result {
         if self.message.as_ref() != Some(&piece.message_id) {
-            self.finish_line()?;
+            self.printer.finish_line()?;
             self.message = Some(piece.message_id.clone());
         }
-        self.print_to_stdout(&piece.delta)
+        self.printer.text(&piece.delta)
     }
 
     fn reasoning(&mut self, piece: &Text) {
         self.reasoning += &piece.delta;
         if let Some(end) = self.reasoning.rfind('\n') {
             let lines: String = self.reasoning.drain(..=end).collect();
-            self.note(Style::new().dim().italic(), &lines);
+            self.note(&paint(Style::new().dim().italic(), &lines));
         }
     }
 
     fn finish_reasoning(&mut self) {
         let rest = std::mem::take(&mut self.reasoning);
         if !rest.is_empty() {
-            self.note(Style::new().dim().italic(), &rest);
+            self.note(&paint(Style::new().dim().italic(), &rest));
         }
     }
 
     fn status(&mut self, status: &Status) -> Result {
-        if status.phase() != self.phase {
+        let is_new_phase = status.phase() != self.phase;
+        if is_new_phase {
             self.phase = status.phase();
-            self.spinner = None;
-            self.finish_line()?;
+            self.printer.finish_line()?;
             if self.detail.verbose {
-                self.note(Style::new().dim(), activity(self.phase));
+                self.note(&paint(Style::new().dim(), activity(self.phase)));
             }
         }
-        if !status.message.is_empty() {
-            self.note(Style::new().dim(), &status.message);
+        // The message that begins a wait only names the request, which has just been shown.
+        let begins_wait = is_new_phase && self.phase == Phase::Waiting;
+        if !status.message.is_empty() && !begins_wait {
+            self.note(&paint(Style::new().dim(), &status.message));
         }
         Ok(())
     }
 
-    fn tool_call(&mut self, call: &ToolCall) -> Result {
-        self.finish_line()?;
-        let tool = text::one_line(&call.tool);
-        let line = if self.detail.verbose {
-            format!("● {tool} {}", call.input)
-        } else {
-            fit(&format!("● {tool} {}", text::one_line(&summarize_input(&call.input))), "")
-        };
-        self.note(Style::new().cyan(), &line);
+    fn tool_call(&mut self, margin: &str, call: &ToolCall) -> Result {
+        self.printer.finish_line()?;
+        let verbose = self.detail.verbose;
+        if tools::is_shown_otherwise(call) && !verbose {
+            self.last_call = Some((call.call_id.clone(), Shown::Nothing));
+            return Ok(());
+        }
+        self.note(&tools::call(margin, call, verbose));
+        if !call.patch.is_empty() && self.output.stderr_is_terminal && !self.detail.quiet {
+            let most = if verbose { usize::MAX } else { PATCH_LINES };
+            self.note(&tools::patch(margin, &call.patch, most));
+            self.last_call = (call.patch.lines().count() <= most).then(|| (call.call_id.clone(), Shown::WholePatch));
+        }
         Ok(())
     }
 
-    fn tool_result(&mut self, result: &ToolResult) {
-        let style = if result.is_error { Style::new().red() } else { Style::new().dim() };
-        let mut lines = result.output.trim().lines();
-        let Some(first) = lines.next().or(result.is_error.then_some("failed")) else { return };
-        if self.detail.verbose {
-            let rest: String = lines.map(|line| format!("\n    {line}")).collect();
-            return self.note(style, &format!("  └ {first}{rest}"));
+    fn was_shown(&self, call_id: &str, shown: Shown) -> bool {
+        self.last_call.as_ref().is_some_and(|last| last.0 == call_id && last.1 == shown)
+    }
+
+    fn tool_result(&mut self, margin: &str, result: &ToolResult) {
+        if (result.is_error || !self.was_shown(&result.call_id, Shown::Nothing))
+            && let Some(lines) = tools::result(margin, result, self.detail.verbose)
+        {
+            self.note(&lines);
         }
-        let more = match lines.count() {
-            0 => String::new(),
-            1 => " (+1 line)".to_owned(),
-            more => format!(" (+{more} lines)"),
-        };
-        self.note(style, &fit(&format!("  └ {}", text::one_line(first)), &more));
+    }
+
+    /// Shown even with `--quiet`, since the run waits for it.
+    fn request(&mut self, request: &Request) -> Result {
+        self.printer.finish_line()?;
+        let is_shown =
+            matches!(&request.subject, Some(Subject::Approval(it)) if self.was_shown(&it.call_id, Shown::WholePatch));
+        self.printer.note(&if is_shown { describe::heading(request) } else { describe::in_full(request) });
+        if !self.answers_in_place {
+            self.warn(&format!("  {}", describe::command(request)));
+        }
+        Ok(())
+    }
+
+    fn sub_agent(&mut self, SubAgent { id, name, parent_id, kind }: &SubAgent) -> Result {
+        let outer = self.sub_agents.get(parent_id).map(|parent| parent.margin.clone()).unwrap_or_default();
+        let new_view = || SubAgentView { margin: format!("{outer}  │ "), said: String::new() };
+        let view = self.sub_agents.entry(id.clone()).or_insert_with(new_view);
+        if let Some(sub_agent::Kind::Text(piece)) = kind {
+            view.said += if view.said.len() < 1000 { &piece.delta } else { "" };
+            return Ok(());
+        }
+        let (margin, said, name) =
+            (view.margin.clone(), text::one_line(&std::mem::take(&mut view.said)), text::one_line(name));
+        if !said.is_empty() {
+            self.note(&paint(Style::new().dim(), &tools::fit(&format!("{margin}{said}"), "")));
+        }
+        match kind {
+            Some(sub_agent::Kind::Started(_)) => self.note(&paint(Style::new().cyan(), &format!("{outer}  ┌ {name}"))),
+            Some(sub_agent::Kind::ToolCall(call)) => self.tool_call(&margin, call)?,
+            Some(sub_agent::Kind::ToolResult(result)) => self.tool_result(&margin, result),
+            Some(sub_agent::Kind::Ended(how)) => {
+                self.sub_agents.remove(id);
+                self.note(&paint(Style::new().cyan(), &format!("{outer}  └ {name}: {}", text::one_line(how))));
+            }
+            _ => {}
+        }
+        Ok(())
     }
 
     fn host_refused(&mut self, refusal: &HostRefused) {
-        let HostRefused { message, remedy, .. } = refusal;
-        self.warn(&text::one_line(&format!("blocked: {message}")));
-        if !remedy.is_empty() {
-            self.warn(&format!("  to allow it, put this under [agents.{}]:\n    {remedy}", self.agent));
-        }
+        self.warn(&blocked(refusal, &self.agent));
     }
+}
 
-    /// Shows the phase on the last line of a terminal, while nothing else is using that line.
-    fn spin(&mut self) {
-        let is_wanted = self.output.stderr_is_terminal && !self.output.json && !self.detail.quiet;
-        if is_wanted && !self.mid_line && self.spinner.is_none() {
-            let template = ProgressStyle::with_template("{spinner:.cyan} {msg:.dim} {elapsed:.dim}");
-            let spinner = ProgressBar::new_spinner()
-                .with_style(template.unwrap_or_else(|_| ProgressStyle::default_spinner()))
-                .with_message(activity(self.phase))
-                .with_finish(ProgressFinish::AndClear);
-            spinner.enable_steady_tick(Duration::from_millis(100));
-            self.spinner = Some(spinner);
-        }
+/// Says that the gateway refused a connection, and how the agent could be allowed it.
+pub fn blocked(HostRefused { message, remedy, .. }: &HostRefused, agent: &str) -> String {
+    let blocked = text::one_line(&format!("blocked: {message}"));
+    if remedy.is_empty() {
+        blocked
+    } else {
+        format!("{blocked}\n  to allow it, put this under [agents.{agent}]:\n    {remedy}")
     }
 }
 
@@ -257,33 +303,7 @@ fn activity(phase: Phase) -> &'static str {
         Phase::Restoring => "restoring the last checkpoint",
         Phase::Preparing => "preparing",
         Phase::Executing | Phase::Unspecified => "working",
+        Phase::Waiting => "waiting for an answer",
         Phase::Capturing => "saving the checkpoint",
     }
-}
-
-/// The part of a tool's input that a person wants to see.
-fn summarize_input(input: &str) -> String {
-    let Ok(parsed) = serde_json::from_str::<Value>(input) else { return input.to_owned() };
-    let changed: Vec<&str> =
-        parsed["changes"].as_array().into_iter().flatten().filter_map(|change| change["path"].as_str()).collect();
-    match SUMMARY_KEYS.iter().find_map(|key| parsed[key].as_str()).or(parsed.as_str()) {
-        Some(summary) => unwrap_shell(summary).to_owned(),
-        None if changed.is_empty() => input.to_owned(),
-        None => changed.join(", "),
-    }
-}
-
-/// Codex reports `ls -l` as `/bin/bash -c 'ls -l'`.
-fn unwrap_shell(command: &str) -> &str {
-    let Some(script) = ["/bin/bash -c ", "/bin/bash -lc "].iter().find_map(|shell| command.strip_prefix(shell)) else {
-        return command;
-    };
-    let quoted = script.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
-    quoted.filter(|inner| !inner.contains('\'')).unwrap_or(script)
-}
-
-/// `line` and then `ending`, with `line` cut so that both fit the width of stderr.
-fn fit(line: &str, ending: &str) -> String {
-    let columns = Term::stderr().size_checked().map_or(LOG_COLUMNS, |(_, columns)| columns.into());
-    text::cut(line, columns.saturating_sub(ending.len()).max(20)).into_owned() + ending
 }

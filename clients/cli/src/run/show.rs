@@ -28,7 +28,7 @@ pub fn print(run: &Run, output: Output) -> Result {
         ("Run", text::id(&run.name).to_owned()),
         ("Session", text::id(&run.session).to_owned()),
         ("Agent", text::id(&run.agent).to_owned()),
-        ("State", state(run.state())),
+        ("State", outcome(run)),
         ("Error", error.unwrap_or_default()),
         ("Effect", only_if(is_uncommitted, continuation(run))),
         ("Checkpoint", checkpoint.unwrap_or_default()),
@@ -51,11 +51,21 @@ pub fn state(state: RunState) -> String {
     text::variant(state.as_str_name(), "RUN_STATE_")
 }
 
+/// The run's state, or a more telling word for it.
+pub fn outcome(run: &Run) -> String {
+    match run.stop_reason() {
+        StopReason::Interrupted => "interrupted".to_owned(),
+        _ if run.waiting => "waiting".to_owned(),
+        _ => state(run.state()),
+    }
+}
+
 /// The line that is printed when a turn completes.
 pub fn summary(run: &Run) -> String {
     let checkpoint = run.checkpoint.clone().unwrap_or_default();
     let cost = run.usage.and_then(|usage| usage.cost_usd).map(dollars);
     let parts = [
+        (run.stop_reason() == StopReason::Interrupted).then(|| "interrupted, and kept".to_owned()),
         Some(format!("turn {} of {}", checkpoint.turn, text::id(&run.session))),
         Some(format!("{} changed", text::count(checkpoint.changed_files, "file"))),
         Some(format!("{} stored", text::size(checkpoint.stored_bytes))),
@@ -65,14 +75,18 @@ pub fn summary(run: &Run) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(" · ")
 }
 
-/// Says whether a finished run's edits were discarded, and which turn its session continues from.
+/// Says what became of a finished run's edits, and which turn its session continues from.
 pub fn continuation(run: &Run) -> String {
     let lost = if run.edits_discarded { "this turn's edits were discarded; " } else { "" };
     let head = match run.session_head.rsplit_once("/checkpoints/") {
         Some((_, turn)) => format!("continues from turn {turn}"),
         None => "has no completed turn yet".to_owned(),
     };
-    format!("{lost}session {} {head}", text::id(&run.session))
+    let (id, session) = (text::id(&run.name), text::id(&run.session));
+    match run.salvage {
+        Some(_) => format!("session {session} {head}; `cairn recover {id}` makes the saved work its next turn"),
+        None => format!("{lost}session {session} {head}"),
+    }
 }
 
 /// Warnings about a completed run: a limit that it reached, background processes, and paths that were not kept.
@@ -80,7 +94,7 @@ pub fn remarks(run: &Run) -> Vec<String> {
     let limit = match run.stop_reason() {
         StopReason::MaxSteps => Some("max_steps"),
         StopReason::Budget => Some("budget_usd"),
-        StopReason::EndTurn | StopReason::Unspecified => None,
+        StopReason::EndTurn | StopReason::Interrupted | StopReason::Unspecified => None,
     };
     let processes = run.left_processes.iter().map(|command| text::cut(&text::one_line(command), 40).into_owned());
     let paths = run.skipped_paths.iter().map(|path| text::one_line(&String::from_utf8_lossy(path)));

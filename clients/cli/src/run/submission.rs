@@ -1,11 +1,13 @@
-//! Turns the arguments of `cairn run` into a submission.
+//! Turns the options of `cairn run` and `cairn chat` into a submission.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
-use cairn_client::v1::{self, GetRunRequest, ImportHeader, Repository, Submission};
-use cairn_client::{Client, new_run_id, required};
+use cairn_client::v1::{
+    self, ClientTool, GetRunRequest, ImportHeader, ListRequestsRequest, Mode, Repository, Submission,
+};
+use cairn_client::{Client, new_id, required};
 use cairn_shared::attachment::{self, Attachment, AttachmentLimits};
 use cairn_shared::limits::MIB;
 use cairn_shared::{Failure, Reason};
@@ -19,9 +21,7 @@ use crate::output::Output;
 const INPUT_BYTES: usize = 3 * MIB;
 
 #[derive(clap::Args)]
-pub struct Turn {
-    /// The prompt, or - to read it from stdin
-    prompt: String,
+pub struct Options {
     /// The agent [default: the session's, or claude]
     #[arg(long, short)]
     agent: Option<String>,
@@ -55,35 +55,80 @@ pub struct Turn {
     /// Start a new session from this commit, given in full
     #[arg(long)]
     commit: Option<String>,
+    /// Use this model, for this turn only
+    #[arg(long, short)]
+    model: Option<String>,
+    /// Use this reasoning effort, such as low or high, for this turn only
+    #[arg(long)]
+    effort: Option<String>,
+    /// Have the agent propose a plan, and wait for it to be allowed
+    #[arg(long)]
+    plan: bool,
+    /// Start a fresh conversation on the session's files
+    #[arg(long)]
+    new_conversation: bool,
+    /// Let the agent ask questions, and wait for `cairn answer` [default: on a terminal]
+    #[arg(long)]
+    questions: bool,
+    /// Give the agent tools whose calls you answer: a JSON list of {name, description, input_schema}
+    #[arg(long, value_name = "FILE|JSON")]
+    tools: Option<String>,
 }
 
-impl Turn {
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct DeclaredTool {
+    name: String,
+    #[serde(default)]
+    description: String,
+    #[serde(alias = "inputSchema")]
+    input_schema: Option<serde_json::Value>,
+}
+
+impl Options {
     /// Builds the submission. Local input is read and checked first, so that a mistake in it does not leave behind a
     /// session that `--from` created.
-    pub async fn prepare(self, client: &Client, output: Output) -> Result<Submission> {
+    pub async fn prepare(self, prompt: String, client: &Client, output: Output) -> Result<Submission> {
         let repository = Repository {
             url: self.repository.unwrap_or_default(),
             branch: self.branch.unwrap_or_default(),
             commit: self.commit.unwrap_or_default(),
         };
         // With an id of our own, sending the submission twice cannot start two runs.
-        let id = self.id.filter(|id| !id.is_empty()).unwrap_or_else(new_run_id);
+        let id = self.id.filter(|id| !id.is_empty()).unwrap_or_else(new_id);
         let mut submission = Submission {
             run_id: id.strip_prefix("runs/").filter(|rest| !rest.is_empty()).unwrap_or(&id).to_owned(),
             session: self.session.unwrap_or_default(),
             agent: self.agent.unwrap_or_default(),
-            prompt: read_prompt(self.prompt, output)?,
+            prompt,
             attachments: read_attachments(&self.attach)?,
             metadata: self.metadata.into_iter().collect(),
             output_schema: self.schema.map(read_schema).transpose()?.unwrap_or_default(),
             repository: (repository != Repository::default()).then_some(repository),
+            model: self.model.unwrap_or_default(),
+            reasoning_effort: self.effort.unwrap_or_default(),
+            mode: if self.plan { Mode::Plan } else { Mode::Unspecified }.into(),
+            interactive: self.questions,
+            client_tools: self.tools.map(read_tools).transpose()?.unwrap_or_default(),
+            new_conversation: self.new_conversation,
         };
+        let has_options = !submission.model.is_empty() || !submission.reasoning_effort.is_empty();
+        if has_options || self.plan || self.new_conversation || !submission.client_tools.is_empty() {
+            require_turn_options(client).await?;
+        }
 
         if let Some(folder) = self.from {
             submission.session = start_session(client, output, &submission, &folder, self.exclude).await?;
         }
         Ok(submission)
     }
+}
+
+/// A server of the first release would ignore a turn's options, and work without a plan or with the wrong model. It is
+/// known by its lack of `RequestService`, which came with them.
+pub async fn require_turn_options(client: &Client) -> Result {
+    client.requests().list_requests(ListRequestsRequest { page_size: 1, ..Default::default() }).await?;
+    Ok(())
 }
 
 /// Imports the folder as a new session, and returns its name. If the run already exists, the command is being
@@ -119,18 +164,20 @@ fn parse_label(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// The argument itself, or stdin for `-`.
+pub fn read_text(argument: String, output: Output) -> Result<String> {
+    if argument != "-" {
+        return Ok(argument);
+    }
+    if io::stdin().is_terminal() {
+        output.note("type the text, then press Ctrl-D");
+    }
+    let bytes = read_bounded(Ok(io::stdin().lock()), Path::new("stdin"), Reason::PromptTooLarge)?;
+    let invalid = || Reason::InvalidArgument.because("stdin is not UTF-8 text; send files with --attach");
+    Ok(decode_text(&bytes).ok_or_else(invalid)?.to_owned())
+}
+
 pub fn read_prompt(argument: String, output: Output) -> Result<String> {
-    let prompt = if argument == "-" {
-        if io::stdin().is_terminal() {
-            output.note("type the prompt, then press Ctrl-D");
-        }
-        let bytes = read_bounded(Ok(io::stdin().lock()), Path::new("stdin"), Reason::PromptTooLarge)?;
-        decode_text(&bytes)
-            .ok_or_else(|| Reason::InvalidArgument.because("the prompt is not UTF-8 text; send files with --attach"))?
-            .to_owned()
-    } else {
-        argument
-    };
+    let prompt = read_text(argument, output)?;
     if prompt.trim().is_empty() {
         return Err(Reason::PromptEmpty.because("the prompt is empty; say what the agent should do").into());
     }
@@ -163,6 +210,25 @@ fn read_schema(argument: String) -> Result<String> {
     let schema = decode_text(&bytes).ok_or_else(|| invalid("is not UTF-8 text"))?.trim();
     // To the server an empty schema is no schema, and the answer would go unchecked.
     if schema.is_empty() { Err(invalid("is empty").into()) } else { Ok(schema.to_owned()) }
+}
+
+fn read_tools(argument: String) -> Result<Vec<ClientTool>> {
+    let json = match argument.trim_start().starts_with(['[', '{']) {
+        true => argument.into_bytes(),
+        false => read_bounded(File::open(&argument), Path::new(&argument), Reason::InvalidArgument)?,
+    };
+    let invalid = |fault: &dyn std::fmt::Display| {
+        Reason::InvalidArgument
+            .because(format!("--tools takes a JSON list of {{name, description, input_schema}}: {fault}"))
+    };
+    let json = decode_text(&json).ok_or_else(|| invalid(&"it is not UTF-8 text"))?;
+    let declared: Vec<DeclaredTool> = serde_json::from_str(json).map_err(|error| invalid(&error))?;
+    let convert = |DeclaredTool { name, description, input_schema }| ClientTool {
+        name,
+        description,
+        input_schema: input_schema.map(|schema| schema.to_string()).unwrap_or_default(),
+    };
+    Ok(declared.into_iter().map(convert).collect())
 }
 
 /// Decodes UTF-8, and drops the byte-order mark that some editors add.

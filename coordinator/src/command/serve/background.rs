@@ -25,6 +25,7 @@ pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     tasks.spawn(keep_spares(coordinator.clone()));
     tasks.spawn(fire_schedules(coordinator.clone()));
     tasks.spawn(send_heartbeats(coordinator.clone()));
+    tasks.spawn(renew_waiting_leases(coordinator.clone()));
     tasks.spawn(relay_signals(coordinator.clone()));
     tasks.spawn(poll_watched_runs(coordinator.clone()));
     tasks.spawn(finish_removals(coordinator.clone()));
@@ -53,6 +54,14 @@ async fn send_heartbeats(coordinator: Arc<Coordinator>) {
     loop {
         sleep(coordinator.config.lease.0 / 4).await;
         task.report(heartbeat(&coordinator).await);
+    }
+}
+
+async fn renew_waiting_leases(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("waiting");
+    loop {
+        sleep(WATCHED_RUNS_POLL_INTERVAL.min(coordinator.config.lease.0 / 4)).await;
+        task.report(coordinator.db.renew_waiting_leases().await);
     }
 }
 

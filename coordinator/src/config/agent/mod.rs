@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::model::{ProviderKind, WorkspaceStorage};
 use crate::support::units::{Size, Span};
 
+const DEFAULT_ANSWER_SECONDS: u64 = 24 * 3600;
+const DEFAULT_SALVAGE_SECONDS: u64 = 7 * 24 * 3600;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentFile {
@@ -58,6 +61,22 @@ pub struct AgentFile {
     pub allow_private_hosts: Vec<String>,
     pub web_fetch: bool,
     pub repository: Option<RepositoryFile>,
+
+    // The first release refuses to run an agent with any of these keys, so each is stored only if it is set.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ask: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ask_hosts: bool,
+    #[serde(skip_serializing_if = "is_seconds::<DEFAULT_ANSWER_SECONDS>")]
+    pub answer_within: Span,
+    #[serde(skip_serializing_if = "is_seconds::<DEFAULT_SALVAGE_SECONDS>")]
+    pub keep_salvage: Span,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context_window: Option<u32>,
+}
+
+fn is_seconds<const SECONDS: u64>(span: &Span) -> bool {
+    *span == Span::seconds(SECONDS)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -119,6 +138,11 @@ impl Default for AgentFile {
             allow_private_hosts: Vec::new(),
             web_fetch: false,
             repository: None,
+            ask: Vec::new(),
+            ask_hosts: false,
+            answer_within: Span::seconds(DEFAULT_ANSWER_SECONDS),
+            keep_salvage: Span::seconds(DEFAULT_SALVAGE_SECONDS),
+            context_window: None,
         }
     }
 }

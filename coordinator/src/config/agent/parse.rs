@@ -15,6 +15,7 @@ const DEFAULT_QUALIFIER: &str = "DEFAULT";
 
 impl AgentFile {
     pub fn parse(&self) -> Result<Agent, InvalidSetting> {
+        let defaults = Self::default();
         Ok(Agent {
             harness: self.harness_settings(),
             access: self.access_policy()?,
@@ -23,6 +24,13 @@ impl AgentFile {
             warm: self.warm,
             spare: self.spare,
             keep_checkpoints: self.keep_checkpoints,
+            keep_salvage: self.keep_salvage,
+            answer_within: self.answer_within,
+            needs_current_replicas: !self.ask.is_empty()
+                || self.ask_hosts
+                || self.answer_within != defaults.answer_within
+                || self.keep_salvage != defaults.keep_salvage
+                || self.context_window.is_some(),
             exclude: self.exclude.clone(),
             json: serde_json::to_string(self).map_err(|error| InvalidSetting::new("harness", error.to_string()))?,
         })
@@ -45,10 +53,15 @@ impl AgentFile {
             max_steps: self.max_steps,
             budget_usd: self.budget_usd,
             reasoning_effort: self.reasoning_effort.clone(),
+            ask: self.ask.clone(),
+            context_window: self.context_window,
             env: self.env.clone(),
             env_from: self.env_from.clone(),
             direct_model: self.direct_model,
-            uses_proxy: !has_own_network || !self.allow_hosts.is_empty() || !self.allow_private_hosts.is_empty(),
+            uses_proxy: !has_own_network
+                || !self.allow_hosts.is_empty()
+                || !self.allow_private_hosts.is_empty()
+                || self.ask_hosts,
         }
     }
 
@@ -63,6 +76,7 @@ impl AgentFile {
             model_of: Some(self.harness_kind()).filter(|kind| *kind != HarnessKind::Shell && !self.direct_model),
             public_hosts,
             private_hosts,
+            ask_hosts: self.ask_hosts,
             web_fetch: self.web_fetch,
             repository: self.repository.as_ref().map(RepositoryFile::parse).transpose()?.unwrap_or_default(),
         })

@@ -9,10 +9,28 @@ use crate::config::{InvalidSetting, check};
 use crate::model::ProviderKind;
 use crate::support::units::Size;
 
+/// The built-in tools that `ask` can name for each harness.
+const CLAUDE_TOOLS: [&str; 12] = [
+    "Agent",
+    "AskUserQuestion",
+    "Bash",
+    "Edit",
+    "Glob",
+    "Grep",
+    "NotebookEdit",
+    "Read",
+    "Skill",
+    "WebFetch",
+    "WebSearch",
+    "Write",
+];
+const CODEX_TOOLS: [&str; 4] = ["AskUserQuestion", "Bash", "Edit", "Write"];
+
 impl AgentFile {
     pub(in crate::config) fn validate(&self) -> Result<(), InvalidSetting> {
         self.validate_harness_settings()?;
         self.validate_sandbox()?;
+        self.validate_ask()?;
         check(!self.timeout.0.is_zero(), "timeout", "must be more than 0s")?;
         check(self.keep_checkpoints > 0, "keep_checkpoints", "must be at least 1")?;
         let exclusions = Exclusions::for_workspace(&self.exclude).and(Exclusions::for_home(&self.exclude));
@@ -28,7 +46,7 @@ impl AgentFile {
     fn validate_harness_settings(&self) -> Result<(), InvalidSetting> {
         use HarnessKind::{Claude, Codex};
         let harness = self.harness_kind();
-        let settings: [(&str, bool, &[HarnessKind]); 11] = [
+        let settings: [(&str, bool, &[HarnessKind]); 13] = [
             ("model", self.model.is_some(), &[Claude, Codex]),
             ("system_prompt", self.system_prompt.is_some(), &[Claude, Codex]),
             ("instructions", self.instructions.is_some(), &[Claude, Codex]),
@@ -36,6 +54,8 @@ impl AgentFile {
             ("reasoning_effort", self.reasoning_effort.is_some(), &[Claude, Codex]),
             ("web_fetch", self.web_fetch, &[Claude, Codex]),
             ("direct_model", self.direct_model, &[Claude, Codex]),
+            ("ask", !self.ask.is_empty(), &[Claude, Codex]),
+            ("context_window", self.context_window.is_some(), &[Claude, Codex]),
             ("allowed_tools", !self.allowed_tools.is_empty(), &[Claude]),
             ("denied_tools", !self.denied_tools.is_empty(), &[Claude]),
             ("max_steps", self.max_steps.is_some(), &[Claude]),
@@ -45,10 +65,7 @@ impl AgentFile {
             let message = format!("cannot be honoured by the {harness} harness; remove it");
             check(!is_set || honoured_by.contains(&harness), key, &message)?;
         }
-        let efforts: &[&str] = match harness {
-            Claude => &["low", "medium", "high", "xhigh", "max"],
-            _ => &["none", "minimal", "low", "medium", "high", "xhigh", "max"],
-        };
+        let efforts = harness.reasoning_efforts();
         let is_known = self.reasoning_effort.as_deref().is_none_or(|effort| efforts.contains(&effort));
         check(is_known, "reasoning_effort", &format!("must be one of {}", efforts.join(", ")))?;
         let is_tool_name = |name: &String| !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric());
@@ -57,6 +74,8 @@ impl AgentFile {
         let is_taken = self.web_fetch && self.mcp_servers.contains_key("cairn");
         check(!is_taken, "mcp_servers", "names \"cairn\", which web_fetch uses; choose another name")?;
         check(self.max_steps != Some(0), "max_steps", "must be at least 1")?;
+        let message = "must be a number of tokens, and at least 16000";
+        check(self.context_window.is_none_or(|tokens| tokens >= 16_000), "context_window", message)?;
         check(self.budget_usd.is_none_or(|usd| usd.is_finite() && usd > 0.0), "budget_usd", "must be more than 0")?;
 
         let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
@@ -68,6 +87,25 @@ impl AgentFile {
             check(is_plain, "mcp_servers", &format!("names {name:?}; use only letters, digits, '_' and '-'"))?;
             let message = format!("must give {name} either a command or a url");
             check(server.command.is_some() != server.url.is_some(), "mcp_servers", &message)?;
+        }
+        Ok(())
+    }
+
+    /// A name that a harness does not know would match nothing, and so let the tool run unasked.
+    fn validate_ask(&self) -> Result<(), InvalidSetting> {
+        check(!self.answer_within.0.is_zero(), "answer_within", "must be more than 0s")?;
+        let is_claude = self.harness_kind() == HarnessKind::Claude;
+        let known: &[&str] = if is_claude { &CLAUDE_TOOLS } else { &CODEX_TOOLS };
+        for entry in &self.ask {
+            let with_pattern = entry.strip_suffix(')').and_then(|rest| rest.split_once('(')).filter(|_| is_claude);
+            let tool = with_pattern.map_or(entry.as_str(), |(tool, _)| tool);
+            let is_mcp_tool = tool.starts_with("mcp__") && !tool.contains(['(', '*', ' ']);
+            let patterns = if is_claude { ". A tool may have a pattern, as in \"Bash(git push *)\"" } else { "" };
+            let message = format!(
+                "has {entry:?}; use \"*\", mcp__SERVER, mcp__SERVER__TOOL or one of {}{patterns}",
+                known.join(", ")
+            );
+            check(entry == "*" || is_mcp_tool || known.contains(&tool), "ask", &message)?;
         }
         Ok(())
     }

@@ -14,17 +14,18 @@ use prost_types::Timestamp;
 use crate::db::signed;
 use crate::model::repository::{RepositoryRequest, Revision};
 use crate::model::{
-    CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Firing, FiringOutcome, Name, Phase, Run,
-    RunFailure, RunState, RunStatus, Schedule, ScheduleDefinition, Submission, Work,
+    CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Firing, FiringOutcome, Name, Phase, Place, Run,
+    RunFailure, RunState, RunStatus, Salvage, Schedule, ScheduleDefinition, Submission, TurnOptions, Work,
 };
 
-const PHASES: [(Phase, v1::Phase); 6] = [
+const PHASES: [(Phase, v1::Phase); 7] = [
     (Phase::Queued, v1::Phase::Queued),
     (Phase::Starting, v1::Phase::Starting),
     (Phase::Restoring, v1::Phase::Restoring),
     (Phase::Preparing, v1::Phase::Preparing),
     (Phase::Executing, v1::Phase::Executing),
     (Phase::Capturing, v1::Phase::Capturing),
+    (Phase::Waiting, v1::Phase::Waiting),
 ];
 
 impl From<&Run> for v1::Run {
@@ -54,8 +55,9 @@ impl From<&Run> for v1::Run {
                 message.end_time = Some((*ended_at).into());
             }
         }
-        if let RunState::Failed { failure, .. } = &run.state {
+        if let RunState::Failed { failure, salvage, .. } = &run.state {
             message.error = Some(failure.into());
+            message.salvage = salvage.as_deref().map(Into::into);
         }
         message
     }
@@ -79,7 +81,30 @@ fn work_fields(work: &Work) -> v1::Run {
         structured_output: work.structured_output.clone().unwrap_or_default(),
         left_processes: work.left_processes.clone(),
         skipped_paths: work.skipped_paths.clone(),
+        waiting: work.is_waiting,
         ..v1::Run::default()
+    }
+}
+
+impl From<&Salvage> for v1::Salvage {
+    fn from(Salvage { checkpoint, has_conversation, expires_at }: &Salvage) -> Self {
+        Self {
+            checkpoint: Some(checkpoint.into()),
+            has_conversation: *has_conversation,
+            expire_time: Some((*expires_at).into()),
+        }
+    }
+}
+
+impl TryFrom<v1::Salvage> for Salvage {
+    type Error = Failure;
+
+    fn try_from(v1::Salvage { checkpoint, has_conversation, expire_time }: v1::Salvage) -> Result<Self, Failure> {
+        Ok(Self {
+            checkpoint: checkpoint.unwrap_or_default().try_into()?,
+            has_conversation,
+            expires_at: system_time(expire_time),
+        })
     }
 }
 
@@ -139,6 +164,12 @@ impl From<Submission> for v1::Submission {
             metadata: submission.metadata,
             output_schema: submission.output_schema.unwrap_or_default(),
             repository: submission.repository.map(repository),
+            interactive: submission.is_interactive,
+            model: submission.options.model.unwrap_or_default(),
+            reasoning_effort: submission.options.reasoning_effort.unwrap_or_default(),
+            mode: submission.options.mode.into(),
+            client_tools: submission.options.client_tools,
+            new_conversation: submission.options.new_conversation,
         }
     }
 }
@@ -158,6 +189,14 @@ impl TryFrom<v1::Submission> for Submission {
             metadata: message.metadata,
             output_schema: Some(message.output_schema).filter(|schema| !schema.is_empty()),
             repository: message.repository.map(repository).filter(|asked| *asked != RepositoryRequest::default()),
+            is_interactive: message.interactive,
+            options: TurnOptions {
+                model: Some(message.model).filter(|model| !model.is_empty()),
+                reasoning_effort: Some(message.reasoning_effort).filter(|effort| !effort.is_empty()),
+                mode: message.mode.try_into()?,
+                client_tools: message.client_tools,
+                new_conversation: message.new_conversation,
+            },
         })
     }
 }
@@ -168,12 +207,14 @@ impl From<&CheckpointSummary> for v1::Checkpoint {
             CheckpointOrigin::Turn { run } => (v1::Origin::Turn.into(), Some(run)),
             CheckpointOrigin::Import => (v1::Origin::Import.into(), None),
             CheckpointOrigin::Fork => (v1::Origin::Fork.into(), None),
+            CheckpointOrigin::Salvage { run } => (v1::Origin::Salvage.into(), Some(run)),
+            CheckpointOrigin::Visit { .. } => (v1::Origin::Visit.into(), None),
             CheckpointOrigin::Unknown { number, run } => (*number, run.as_ref()),
         };
         let (harness, native_id) = summary.conversation.clone().unzip();
         Self {
             name: summary.name.to_string(),
-            turn: summary.name.turn.0,
+            turn: summary.name.turn().map_or(-1, |turn| turn.0),
             origin,
             parent: summary.parent.as_ref().map(ToString::to_string).unwrap_or_default(),
             run: run.map(|run| run.within("runs")).unwrap_or_default(),
@@ -191,6 +232,12 @@ impl From<&CheckpointSummary> for v1::Checkpoint {
             manifest_digest: summary.digest.to_string(),
             expired: summary.is_expired,
             create_time: Some(summary.created_at.into()),
+            author: if let CheckpointOrigin::Visit { author } = &summary.origin {
+                author.to_string()
+            } else {
+                String::new()
+            },
+            edited_paths: summary.edited_paths.clone(),
         }
     }
 }
@@ -203,6 +250,8 @@ impl TryFrom<v1::Checkpoint> for CheckpointSummary {
             (v1::Origin::Turn, Some(run)) => CheckpointOrigin::Turn { run },
             (v1::Origin::Import, _) => CheckpointOrigin::Import,
             (v1::Origin::Fork, _) => CheckpointOrigin::Fork,
+            (v1::Origin::Salvage, Some(run)) => CheckpointOrigin::Salvage { run },
+            (v1::Origin::Visit, _) => CheckpointOrigin::Visit { author: Name::trusted(message.author.clone()) },
             (_, run) => CheckpointOrigin::Unknown { number: message.origin, run },
         };
         let harness = HarnessKind::ALL.into_iter().find(|kind| v1::Harness::from(*kind) == message.harness());
@@ -220,6 +269,7 @@ impl TryFrom<v1::Checkpoint> for CheckpointSummary {
             size_bytes: message.size_bytes.unsigned_abs(),
             stored_bytes: message.stored_bytes.unsigned_abs(),
             changed_files: message.changed_files.unsigned_abs(),
+            edited_paths: message.edited_paths,
             digest: Digest::try_from(&*hex::decode(message.manifest_digest).map_err(Failure::internal)?)?,
             is_expired: message.expired,
             created_at: system_time(message.create_time),
@@ -277,7 +327,14 @@ impl From<&Firing> for v1::Firing {
 
 /// Parses a checkpoint's stored name. `None` for empty text, which stands for no checkpoint.
 pub(super) fn checkpoint_name(text: &str) -> Option<CheckpointName> {
-    if let Ok(CheckpointRef::Turn(name)) = CheckpointRef::parse(text) { Some(name) } else { None }
+    match CheckpointRef::parse(text).ok()? {
+        CheckpointRef::Turn(session, turn) => Some(CheckpointName::of_turn(session, turn)),
+        CheckpointRef::Salvage(run) => {
+            let session = Name::parse("sessions", text.split_once("/salvages/")?.0).ok()?;
+            Some(CheckpointName { session, place: Place::Salvage(run) })
+        }
+        CheckpointRef::Head(_) | CheckpointRef::Run(_) => None,
+    }
 }
 
 pub(super) fn system_time(time: Option<Timestamp>) -> SystemTime {

@@ -1,4 +1,4 @@
-//! The form in which runs, submissions, checkpoints, schedules, firings and agents are stored.
+//! The form in which runs, submissions, checkpoints, requests, schedules, firings and agents are stored.
 //!
 //! Each is a column that holds an encoded message of the public API, or JSON for an agent. Releases have stored these,
 //! and replicas of the last release read them during an upgrade, so their bytes must not change. The queries in `db`
@@ -7,19 +7,21 @@
 mod messages;
 #[cfg(test)]
 mod released;
+mod requests;
 
 use cairn_shared::proto::v1;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
 use self::messages::{checkpoint_name, system_time};
+pub(super) use self::requests::*;
 use super::sql::Row;
 use crate::config::AgentFile;
 use crate::db::{DbError, DbErrorKind};
 use crate::model::repository::Revision;
 use crate::model::{
     Agent, CheckpointSummary, Excerpt, Firing, FiringOutcome, Generation, Name, Role, Run, RunState, RunStatus,
-    SandboxUse, Schedule, Submission, Work,
+    Salvage, SandboxUse, Schedule, Submission, Work,
 };
 use crate::support::error::ErrorKind;
 use crate::support::time;
@@ -46,6 +48,7 @@ pub(super) fn run(row: &Row) -> Result<Run, DbError> {
         started_at: time::at(started_at),
         attempts: attempts.try_into().unwrap_or(u32::MAX),
         is_prompted,
+        is_waiting: false,
         sandbox: (stored.generation > 0).then_some(sandbox),
         phases: stored.phases.iter().map(phase).collect(),
         usage: stored.usage.map(Into::into),
@@ -63,7 +66,8 @@ pub(super) fn run(row: &Row) -> Result<Run, DbError> {
             RunState::Completed { work, stop_reason: stored.stop_reason.into(), checkpoint, ended_at }
         }
         (Some(RunStatus::Failed), Some(work), _, Some(error)) => {
-            RunState::Failed { work, failure: error.into(), head, ended_at }
+            let salvage = stored.salvage.map(Salvage::try_from).transpose().map_err(DbError::internal)?.map(Box::new);
+            RunState::Failed { work, failure: error.into(), salvage, head, ended_at }
         }
         (Some(RunStatus::Cancelled), work, ..) => RunState::Cancelled { work, head, ended_at },
         _ => return Err(DbError::internal("a stored run lacks a part that its state needs")),

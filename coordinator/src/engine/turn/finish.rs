@@ -5,14 +5,15 @@
 use std::time::Duration;
 
 use cairn_shared::Failure;
-use cairn_shared::turn::StopReason;
+use cairn_shared::harness::HarnessKind;
+use cairn_shared::turn::{Mode, StopReason};
 use tracing::{info, warn};
 
 use super::Turn;
-use super::capture::Captured;
-use crate::db::{Commit, Completion, DbError, LeasedRun, NewCheckpoint, failpoint, retry_while_down};
-use crate::engine::turn::error::TurnError;
-use crate::model::{Phase, RunFailure, RunStatus, Work};
+use super::salvage::Salvaged;
+use crate::db::{Commit, Completion, DbError, LeasedRun, NewSalvage, failpoint, retry_while_down};
+use crate::engine::steps::{Captured, TurnError};
+use crate::model::{CheckpointOrigin, Phase, RunFailure, RunStatus, Work};
 
 /// The most attempts that a run gets. After the last, even a transient error fails it.
 const MAX_ATTEMPTS: u32 = 4;
@@ -24,13 +25,16 @@ impl Turn {
     /// Any result but `Commit::Done` means that nothing was written and the capture must be repeated.
     pub(super) async fn commit(&mut self, captured: &Captured, stop_reason: StopReason) -> Result<Commit, TurnError> {
         self.end_phase();
-        let LeasedRun { lease, run, session, agent, damage, .. } = &self.leased;
-        let Captured { ref reader, ref manifest, stored_bytes, changed_files } = *captured;
+        self.leased.run.state.skipped_paths.clone_from(&captured.skipped_paths);
+        let LeasedRun { lease, run, session, agent, damage, submission, .. } = &self.leased;
+        let Captured { stored_bytes, changed_files, .. } = *captured;
+        // Every other kind of turn has told the agent of them.
+        let edited_paths = if submission.options.mode == Mode::Compact { self.edited_paths() } else { Vec::new() };
         let completion = Completion {
             run,
             stop_reason,
             parent: session.head.as_ref(),
-            checkpoint: NewCheckpoint { pin: reader.pin(), manifest, stored_bytes, changed_files },
+            checkpoint: captured.to_commit(CheckpointOrigin::Turn { run: run.name.clone() }, edited_paths),
             keep_checkpoints: agent.keep_checkpoints,
             warm: agent.warm.0,
             damage_seen: *damage,
@@ -50,13 +54,20 @@ impl Turn {
         Ok(commit)
     }
 
-    /// Queues the run again if that is safe and may help, and otherwise fails it.
+    /// Queues the run again if that is safe and may help, and otherwise salvages what it can and fails it.
     pub(super) async fn retry_or_fail(&mut self, error: TurnError) -> Result<(), DbError> {
         let Work { attempts, is_prompted, .. } = self.leased.run.state;
         if !is_prompted && error.is_worth_retrying() && attempts < MAX_ATTEMPTS {
             self.retry_later(error.into(), attempts).await
         } else {
-            self.fail(error.into()).await
+            self.waiting.send_replace(false);
+            let (coordinator, lease, waiting) = (self.coordinator.clone(), self.leased.lease, self.waiting.subscribe());
+            let salvaged = tokio::select! {
+                salvaged = self.salvage(&error) => salvaged,
+                // The run was cancelled or taken over, and failing it will be refused.
+                () = super::renew_until_lost(&coordinator, &lease, waiting) => Salvaged::Nothing,
+            };
+            self.fail(error.into(), salvaged).await
         }
     }
 
@@ -77,17 +88,58 @@ impl Turn {
         retry_while_down(|| self.coordinator.db.retry_later(&self.leased.lease, delay)).await
     }
 
-    async fn fail(&mut self, failure: Failure) -> Result<(), DbError> {
+    async fn fail(&mut self, failure: Failure, salvaged: Salvaged) -> Result<(), DbError> {
         self.end_phase();
-        let (reason, failure) = (failure.reason, RunFailure::from(failure));
-        let LeasedRun { lease, run, .. } = &self.leased;
         let _ = self.log.flush().await;
         failpoint::hit("before_fail").await?;
-        retry_while_down(|| self.coordinator.db.fail(lease, run, &failure)).await?;
+        let reason = failure.reason;
+        if !self.store_failure(failure.clone(), &salvaged).await? {
+            self.store_failure(failure, &Salvaged::Lost("stored data was found damaged meanwhile".to_owned())).await?;
+        }
         // The message stays out of the log, since it can quote the agent's output, and so the prompt.
         warn!(%reason, "failed");
         self.coordinator.metrics.count_failure(reason);
-        self.coordinator.metrics.count_run(RunStatus::Failed.name(), run.state.phase_times());
+        self.coordinator.metrics.count_run(RunStatus::Failed.name(), self.leased.run.state.phase_times());
         failpoint::hit("after_fail").await
+    }
+
+    /// Returns false if the salvage could not be kept, and then nothing was written.
+    async fn store_failure(&self, mut failure: Failure, salvaged: &Salvaged) -> Result<bool, DbError> {
+        let LeasedRun { lease, run, session, agent, damage, .. } = &self.leased;
+        let mut salvage = None;
+        match salvaged {
+            Salvaged::Nothing => {}
+            Salvaged::Lost(why) => failure.message += &format!("\nThe turn's work could not be saved: {why}"),
+            Salvaged::Saved { captured, has_conversation } => {
+                let files = format!(
+                    "{} changed file{}",
+                    captured.changed_files,
+                    if captured.changed_files == 1 { "" } else { "s" }
+                );
+                let conversation = match has_conversation {
+                    _ if agent.harness.kind == HarnessKind::Shell => "",
+                    true => " and its conversation",
+                    false => ", but not its conversation",
+                };
+                let (name, time) = (&run.name, agent.keep_salvage);
+                failure.message +=
+                    &format!("\nThe turn's work is saved for {time} as salvage:{name}, with {files}{conversation}.");
+                let edited_paths = if *has_conversation { Vec::new() } else { self.edited_paths() };
+                salvage = Some(NewSalvage {
+                    checkpoint: captured.to_commit(CheckpointOrigin::Salvage { run: name.clone() }, edited_paths),
+                    parent: session.head.as_ref(),
+                    has_conversation: *has_conversation,
+                    keep_for: agent.keep_salvage.0,
+                    damage_seen: *damage,
+                });
+            }
+        }
+        let failure = RunFailure::from(failure);
+        retry_while_down(|| self.coordinator.db.fail(lease, run, &failure, salvage.as_ref())).await
+    }
+
+    /// The files that people changed in the head, and that its conversation has not heard of.
+    pub(super) fn edited_paths(&self) -> Vec<Vec<u8>> {
+        self.leased.session.head.as_ref().map(|head| head.summary.edited_paths.clone()).unwrap_or_default()
     }
 }

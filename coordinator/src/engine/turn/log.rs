@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use cairn_shared::limits::EVENT_BYTES;
 use cairn_shared::proto::v1::{Event, HostRefused, Status, event};
+use cairn_shared::request::Subject;
 use cairn_shared::{Failure, Reason};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
-use crate::db::{Database, Lease, Progress, failpoint, retry_while_down};
-use crate::engine::turn::error::TurnError;
+use crate::db::{Change, Database, HeldRequest, Lease, Progress, failpoint, retry_while_down};
+use crate::engine::steps::TurnError;
 use crate::gateway::HostRefusal;
-use crate::model::Phase;
+use crate::model::{Input, Phase};
 use crate::support::units::Size;
 
 /// How long a note waits for other events to share a transaction with.
@@ -26,19 +27,26 @@ const ROW_OVERHEAD_BYTES: u64 = 64;
 #[derive(Clone)]
 pub struct Log(mpsc::Sender<Entry>);
 
-/// One read of the supervisor's journal.
+/// Events that are stored in one transaction, with the changes that they tell of.
 #[derive(Default)]
-pub struct HarnessEvents {
+pub struct Batch {
     events: Vec<event::Kind>,
-    /// How many entries of the journal were read, including any that were left out.
+    pub changes: Vec<Change>,
+    /// How many entries of the journal it accounts for, including any that were left out.
     pub consumed: u64,
+}
+
+/// What a harness does with its requests, each of which has the supervisor's number.
+pub enum Asking {
+    Opened(u64, Subject),
+    Withdrawn(u64),
 }
 
 enum Entry {
     Note(Box<event::Kind>),
-    /// Events from the supervisor. `stored` receives the result of writing them.
-    Journal {
-        events: HarnessEvents,
+    /// `stored` receives the result of writing it.
+    Batch {
+        batch: Batch,
         stored: Option<oneshot::Sender<Result<(), TurnError>>>,
     },
 }
@@ -51,33 +59,60 @@ struct Writer {
     waiting: Vec<event::Kind>,
 }
 
-impl HarnessEvents {
-    /// Leaves out the kinds of event that only the coordinator may send, and refuses one that is too large.
-    pub fn admit(events: Vec<Event>) -> Result<Self, Failure> {
-        let consumed = events.len() as u64;
-        let admit = |event: Event| match event.kind? {
-            event::Kind::HostRefused(_) | event::Kind::Checkpoint(_) | event::Kind::End(_) => None,
-            event::Kind::Status(Status { message, .. }) => Some(status(Phase::Executing, message)),
-            kind => Some(kind),
-        };
-        let events: Vec<_> = events.into_iter().filter_map(admit).collect();
-        if events.iter().any(|event| event.encoded_len() as u64 + ROW_OVERHEAD_BYTES > EVENT_BYTES as u64) {
+impl Batch {
+    /// Takes one read of the journal. It leaves out the kinds of event that only the coordinator may send, refuses one
+    /// that is too large, and passes those about requests to `on_asking`.
+    pub fn admit(
+        events: Vec<Event>,
+        mut on_asking: impl FnMut(Asking, &mut Self) -> Result<(), Failure>,
+    ) -> Result<Self, Failure> {
+        use event::Kind::*;
+        let mut batch = Self { consumed: events.len() as u64, ..Self::default() };
+        let number = |name: &str| name.parse().unwrap_or(0);
+        for kind in events.into_iter().filter_map(|event| event.kind) {
+            match kind {
+                HostRefused(_) | Checkpoint(_) | End(_) | Steer(_) | Interrupt(_) => {}
+                Status(status) => batch.push_status(Phase::Executing, status.message),
+                RequestOpened(request) => match request.subject {
+                    None | Some(Subject::Host(_)) => {}
+                    Some(subject) => on_asking(Asking::Opened(number(&request.name), subject), &mut batch)?,
+                },
+                RequestResolved(resolution) => on_asking(Asking::Withdrawn(number(&resolution.request)), &mut batch)?,
+                kind => batch.events.push(kind),
+            }
+        }
+        if batch.events.iter().any(|event| event.encoded_len() as u64 + ROW_OVERHEAD_BYTES > EVENT_BYTES as u64) {
             return Err(Reason::HarnessFailed.because("the sandbox sent an event of more than 1 MiB"));
         }
-        Ok(Self { events, consumed })
+        Ok(batch)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.events.is_empty()
+        self.events.is_empty() && self.changes.is_empty()
     }
 
-    pub fn push_phase(&mut self, phase: Phase) {
-        self.events.push(status(phase, String::new()));
+    pub fn push_status(&mut self, phase: Phase, message: String) {
+        self.events.push(status(phase, message));
+    }
+
+    pub fn push_input(&mut self, input: Input) {
+        self.events.push(input.into());
+    }
+
+    pub fn push_request(&mut self, new: HeldRequest) {
+        self.events.push(event::Kind::RequestOpened(new.request.clone().into()));
+        self.changes.push(Change::OpenRequest(new.into()));
     }
 }
 
 fn status(phase: Phase, message: String) -> event::Kind {
     event::Kind::Status(Status { phase: phase.into(), message })
+}
+
+impl From<HostRefusal> for HostRefused {
+    fn from(HostRefusal { host, port, message, remedy }: HostRefusal) -> Self {
+        Self { host, port: port.into(), message, remedy }
+    }
 }
 
 impl Log {
@@ -96,29 +131,29 @@ impl Log {
         self.note(status(phase, message.to_owned())).await;
     }
 
-    pub async fn host_refused(&self, HostRefusal { host, port, message, remedy }: HostRefusal) {
-        self.note(event::Kind::HostRefused(HostRefused { host, port: port.into(), message, remedy })).await;
+    pub async fn host_refused(&self, refusal: HostRefusal) {
+        self.note(event::Kind::HostRefused(refusal.into())).await;
     }
 
-    /// Stores these events and all notes queued before them, and waits for the result.
-    pub async fn append(&self, events: HarnessEvents) -> Result<(), TurnError> {
+    /// Stores the batch and all notes queued before them, and waits for the result.
+    pub async fn append(&self, batch: Batch) -> Result<(), TurnError> {
         let (stored, result) = oneshot::channel();
-        let _ = self.0.send(Entry::Journal { events, stored: Some(stored) }).await;
+        let _ = self.0.send(Entry::Batch { batch, stored: Some(stored) }).await;
         result.await.map_err(Failure::internal)?
     }
 
     /// Starts storing the journal's last events, and does not wait. The next `flush` returns any error.
-    pub async fn append_last(&self, events: HarnessEvents) {
-        let _ = self.0.send(Entry::Journal { events, stored: None }).await;
+    pub async fn append_last(&self, batch: Batch) {
+        let _ = self.0.send(Entry::Batch { batch, stored: None }).await;
     }
 
     pub async fn flush(&self) -> Result<(), TurnError> {
-        self.append(HarnessEvents::default()).await
+        self.append(Batch::default()).await
     }
 }
 
 impl Writer {
-    /// Writes batches until every `Log` is dropped. Journal entries are written at once, and notes when `due` passes.
+    /// Writes batches until every `Log` is dropped. A batch is written at once, and notes when `due` passes.
     async fn run(mut self, mut entries: mpsc::Receiver<Entry>) {
         let (mut due, mut last_write) = (None, Ok(()));
         loop {
@@ -126,27 +161,24 @@ impl Writer {
                 Some(due) => timeout_at(due, entries.recv()).await.ok(),
                 None => Some(entries.recv().await),
             };
-            let (consumed, stored) = match entry {
+            let (mut batch, stored) = match entry {
                 Some(None) => return,
                 Some(Some(Entry::Note(event))) => {
                     self.waiting.push(*event);
                     if Instant::now() < *due.get_or_insert(Instant::now() + NOTE_BATCH_DELAY) {
                         continue;
                     }
-                    (0, None)
+                    (Batch::default(), None)
                 }
-                Some(Some(Entry::Journal { events: HarnessEvents { events, consumed }, stored })) => {
-                    self.waiting.extend(events);
-                    (consumed, stored)
-                }
+                Some(Some(Entry::Batch { batch, stored })) => (batch, stored),
                 // No entry came before the waiting notes fell due.
-                None => (0, None),
+                None => (Batch::default(), None),
             };
-            let events = std::mem::take(&mut self.waiting);
+            batch.events.splice(..0, self.waiting.drain(..));
             due = None;
             // After a failed write the next sequence number is unknown, so nothing more is written.
             if last_write.is_ok() {
-                last_write = self.write(&events, consumed).await;
+                last_write = self.write(&batch).await;
             }
             if let Some(stored) = stored {
                 let _ = stored.send(last_write.clone());
@@ -154,7 +186,8 @@ impl Writer {
         }
     }
 
-    async fn write(&mut self, events: &[event::Kind], consumed: u64) -> Result<(), TurnError> {
+    async fn write(&mut self, batch: &Batch) -> Result<(), TurnError> {
+        let Batch { ref events, ref changes, consumed } = *batch;
         self.progress.journal_offset += consumed;
         if events.is_empty() && consumed == 0 {
             return Ok(());
@@ -172,7 +205,7 @@ impl Writer {
         }
         let appended = retry_while_down(|| async {
             failpoint::hit("before_append").await?;
-            self.db.append(&self.lease, events, self.progress).await?;
+            self.db.append(&self.lease, events, changes, self.progress).await?;
             failpoint::hit("after_append").await
         });
         Ok(appended.await?)

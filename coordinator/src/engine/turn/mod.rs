@@ -1,39 +1,37 @@
 //! One turn, from its lease to its commit. Each step has a file, in this order:
 //!
-//! 1. `prepare` gets a sandbox that holds the session's head (`restore`), and records that the prompt is being sent.
-//! 2. `execute` sends the prompt and stores the harness's events (`log`). `tunnel` carries its traffic to the gateway.
-//! 3. `capture` reads the changed files from the sandbox, verifies them and stores them.
-//! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, fails it or hands it over.
+//! 1. `prepare` gets a sandbox that holds the session's head, and records that the prompt is being sent.
+//! 2. `execute` sends the prompt. `follow` stores the harness's events (`log`) and `requests`, and delivers its inputs.
+//! 3. `steps/capture.rs` reads the changed files from the sandbox, verifies them and stores them.
+//! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, hands it over, or fails it after a
+//!    `salvage`.
 //!
 //! Until the prompt is recorded, a failure may be retried in a new sandbox. After that the agent may have run tools, so
 //! the run stays with its sandbox: whichever replica holds the lease reattaches to it, or else the run fails.
 
-mod capture;
-mod error;
 mod execute;
 mod finish;
+mod follow;
 mod log;
 mod prepare;
-mod restore;
-mod settings;
+mod requests;
+mod salvage;
 mod trial;
-mod tunnel;
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cairn_shared::Failure;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
 use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::execute::Executed;
 use self::log::Log;
-use self::tunnel::Tunnels;
-use crate::db::{Commit, DbErrorKind, Lease, LeasedRun, PinScope, Signal, failpoint};
+use crate::db::{Commit, DbErrorKind, Lease, LeasedRun, PinScope, Signal, Subscription, failpoint};
 use crate::engine::Coordinator;
+use crate::engine::steps::{Capture, Transcript, Tunnels, TurnError};
 use crate::engine::submission::repository_for;
-use crate::engine::turn::error::TurnError;
 use crate::gateway::Notice;
 use crate::model::Phase;
 use crate::sandbox::{Sandbox, SandboxError};
@@ -41,9 +39,6 @@ use crate::support::error::ErrorKind;
 
 /// How often the lease is renewed. It is also how soon a cancellation is noticed if its signal is lost.
 const RENEW_INTERVAL: Duration = Duration::from_millis(750);
-/// The least time between two reads from a supervisor that returned nothing. A working supervisor holds such a read
-/// open for seconds, so this only slows a faulty or hostile one that would make the coordinator spin.
-const EMPTY_READ_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One replica's work on a run, for as long as it holds the session's lease.
 struct Turn {
@@ -51,10 +46,16 @@ struct Turn {
     leased: LeasedRun,
     log: Log,
     tunnels: Tunnels,
+    /// The sandbox that has the prompt, once there is one.
+    sandbox: Option<Sandbox>,
+    /// Wakes the turn when an input is stored.
+    inputs: Subscription,
+    /// Whether the turn is waiting for a person.
+    waiting: watch::Sender<bool>,
     /// The phase in progress, and when it began.
     phase: Option<(Phase, Instant)>,
     /// The replica's trial slot, while this run has it. See `trial`.
-    trial: Mutex<Option<OwnedSemaphorePermit>>,
+    trial: Arc<Mutex<Option<OwnedSemaphorePermit>>>,
 }
 
 /// Why a turn did not commit.
@@ -74,10 +75,12 @@ impl From<TurnError> for Halt {
 #[tracing::instrument(name = "turn", skip_all, fields(
     session = %leased.session.name, run = %leased.run.name, generation = tracing::field::Empty,
 ))]
-pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun) -> Option<Sandbox> {
+pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun, waiting: watch::Sender<bool>) -> Option<Sandbox> {
     let log = Log::start(coordinator.db.clone(), leased.lease, leased.progress, coordinator.config.limits.output_size);
     let phase = Some((Phase::Queued, Instant::now()));
-    let mut turn = Turn { coordinator, leased, log, tunnels: Tunnels::default(), phase, trial: Mutex::default() };
+    let (inputs, tunnels, trial) =
+        (coordinator.db.subscribe(Signal::Input(leased.run.id)), Tunnels::default(), Arc::default());
+    let mut turn = Turn { coordinator, leased, log, tunnels, sandbox: None, inputs, waiting, phase, trial };
     let settled = match turn.run_to_commit().await {
         Ok(sandbox) => return (!turn.leased.agent.warm.0.is_zero()).then_some(sandbox),
         Err(Halt::Failed(error)) => turn.retry_or_fail(error).await,
@@ -93,12 +96,13 @@ pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun) -> Option<San
 
 impl Turn {
     /// Runs the harness, then captures and commits, while renewing the lease. Losing the lease or shutting down
-    /// interrupts any step but the commit.
+    /// ends any step but the commit.
     async fn run_to_commit(&mut self) -> Result<Sandbox, Halt> {
         let (coordinator, lease, tunnels) = (self.coordinator.clone(), self.leased.lease, self.tunnels.clone());
-        let interrupted = async || {
+        let waiting = self.waiting.subscribe();
+        let halted = async || {
             tokio::select! {
-                () = renew_until_lost(&coordinator, &lease) => {
+                () = renew_until_lost(&coordinator, &lease, waiting.clone()) => {
                     Halt::Failed(DbErrorKind::LeaseLost.because("the lease is lost").into())
                 }
                 () = tunnels.drained(&coordinator.stopping, coordinator.config.drain.0) => Halt::Stopping,
@@ -106,19 +110,25 @@ impl Turn {
         };
         let (sandbox, executed) = tokio::select! {
             executed = self.run_harness() => executed?,
-            halt = interrupted() => return Err(halt),
+            halt = halted() => return Err(halt),
         };
 
         let mut scope = PinScope::Upload;
         loop {
-            let captured = tokio::select! {
-                captured = self.capture(&sandbox, &executed, scope) => captured?,
-                halt = interrupted() => return Err(halt),
+            let capture = async {
+                // If damage was found in the lineage, a full capture replaces the damaged objects with sound copies.
+                let captured =
+                    self.capture(&sandbox, executed.transcript.clone()).run(scope, self.leased.has_new_damage).await?;
+                self.log.flush().await.map(|()| captured)
             };
-            // A successful commit ends the lease too, so losing the lease must not interrupt it. Only the commit's own
+            let captured = tokio::select! {
+                captured = capture => captured?,
+                halt = halted() => return Err(halt),
+            };
+            // A successful commit ends the lease too, so losing the lease must not end it. Only the commit's own
             // result says which of the two happened.
             let renew = async {
-                renew_until_lost(&coordinator, &lease).await;
+                renew_until_lost(&coordinator, &lease, waiting.clone()).await;
                 std::future::pending().await
             };
             let commit = tokio::select! {
@@ -151,14 +161,16 @@ impl Turn {
         let route = self.coordinator.gateway.route(&agent.access, repository.as_ref(), notice_sender)?;
         let log = self.log.clone();
         let work = async {
-            let (sandbox, tunnel_guard, repository) = if is_prompted {
-                let sandbox = self.reattach().await?;
+            let (sandbox, tunnel_guard, host_questions) = if is_prompted {
+                let (sandbox, host_questions) = (self.reattach().await?, route.host_questions());
                 let tunnel_guard = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, &route);
-                (sandbox, tunnel_guard, repository)
+                (sandbox, tunnel_guard, host_questions)
             } else {
-                self.prepare(&route, repository).await?
+                let (sandbox, tunnel_guard) = self.prepare(&route, repository).await?;
+                (sandbox, tunnel_guard, route.host_questions())
             };
-            let executed = self.execute(&sandbox, tunnel_guard, repository).await?;
+            self.sandbox = Some(sandbox.clone());
+            let executed = self.execute(&sandbox, tunnel_guard, host_questions).await?;
             Ok((sandbox, executed))
         };
         tokio::select! {
@@ -180,6 +192,22 @@ impl Turn {
         Ok(sandbox)
     }
 
+    fn capture<'a>(&'a self, sandbox: &'a Sandbox, transcript: Transcript) -> Capture<'a> {
+        let LeasedRun { lease, session, run, agent, repository, .. } = &self.leased;
+        Capture {
+            coordinator: &self.coordinator,
+            connection: &sandbox.connection,
+            epoch: lease.epoch,
+            agent,
+            session: &session.name,
+            lineage: session.lineage,
+            parent: session.head.as_ref(),
+            run: Some((&run.name, sandbox.generation)),
+            repository: repository.clone(),
+            transcript,
+        }
+    }
+
     /// Starts a phase, and tells the run's watchers.
     async fn announce_phase(&mut self, phase: Phase) {
         self.start_phase(phase);
@@ -195,16 +223,32 @@ impl Turn {
     fn end_phase(&mut self) {
         let Some((phase, began)) = self.phase.take() else { return };
         let took = if phase == Phase::Queued { self.leased.queued_for } else { began.elapsed() };
-        self.leased.run.state.phases.push((phase, took));
+        let phases = &mut self.leased.run.state.phases;
+        // A turn may go back and forth between these two thousands of times.
+        match phases
+            .iter_mut()
+            .find(|(earlier, _)| *earlier == phase && matches!(phase, Phase::Executing | Phase::Waiting))
+        {
+            Some((_, total)) => *total += took,
+            None => phases.push((phase, took)),
+        }
     }
 }
 
 /// Renews the lease, and returns once the database says that it has ended, as after a cancel or a takeover. A renewal
 /// that fails is just tried again: every write is fenced, so working on without the lease does no harm.
-async fn renew_until_lost(coordinator: &Coordinator, lease: &Lease) {
+async fn renew_until_lost(coordinator: &Coordinator, lease: &Lease, mut is_waiting: watch::Receiver<bool>) {
     let mut fenced = coordinator.db.subscribe(Signal::Fenced(lease.session_id));
     loop {
-        fenced.wait(RENEW_INTERVAL.min(coordinator.config.lease.0 / 4)).await;
+        if *is_waiting.borrow_and_update() {
+            let _shared = coordinator.db.renew_with_others(lease);
+            tokio::select! {
+                () = fenced.sent() => {}
+                _ = is_waiting.changed() => {}
+            }
+        } else {
+            fenced.wait(RENEW_INTERVAL.min(coordinator.config.lease.0 / 4)).await;
+        }
         if let Ok(false) = coordinator.db.renew(lease).await {
             return;
         }

@@ -2,31 +2,31 @@
 
 use std::sync::Arc;
 
+use cairn_shared::archive::quoted;
 use cairn_shared::handshake::Capability;
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest};
+use cairn_shared::limits::LISTED_ITEMS;
+use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest, Settings};
+use cairn_shared::turn::Mode;
 
 use super::Turn;
-use super::restore::Restoring;
-use super::settings::settings;
-use super::tunnel::TunnelGuard;
-use crate::db::{LeasedRun, failpoint, retry_while_down};
+use crate::db::{self, LeasedRun, failpoint, retry_while_down};
+use crate::engine::steps::{Restoring, TunnelGuard, TurnError, settings};
 use crate::engine::submission;
-use crate::engine::turn::error::TurnError;
 use crate::gateway::Route;
 use crate::model::repository::Revision;
 use crate::model::{Phase, SandboxUse};
-use crate::sandbox::{LONG_CALL_TIMEOUT, Sandbox};
+use crate::sandbox::{LONG_CALL_TIMEOUT, Sandbox, SandboxError};
 use crate::support::time;
 
 impl Turn {
     /// Readies a sandbox, and then records in the database that it is getting the prompt, after which the run is never
-    /// retried. Returns the sandbox, the guard of its tunnels, and the revision with its commit filled in.
+    /// retried. Returns the sandbox, and the guard of its tunnels.
     pub(super) async fn prepare(
         &mut self,
         route: &Arc<Route>,
         repository: Option<Revision>,
-    ) -> Result<(Sandbox, TunnelGuard, Option<Revision>), TurnError> {
+    ) -> Result<(Sandbox, TunnelGuard), TurnError> {
         self.announce_phase(Phase::Starting).await;
         self.warn_of_crlf().await;
         let request = self.prepare_request(repository.as_ref()).await?;
@@ -43,7 +43,8 @@ impl Turn {
         })
         .await?;
         run.state.is_prompted = true;
-        Ok((sandbox, tunnel_guard, repository))
+        self.leased.repository = repository;
+        Ok((sandbox, tunnel_guard))
     }
 
     /// Warns of a shell script with CRLF line ends. It still runs as sent, since a carriage return may be intended.
@@ -93,6 +94,7 @@ impl Turn {
                           rebuild it with `cairn image build`";
             self.log.status(Phase::Starting, notice).await;
         }
+        self.require_capabilities(&sandbox).await?;
         if let Some(restore) = restore {
             self.announce_phase(Phase::Restoring).await;
             restore.finish(&sandbox.connection, lease.epoch, agent.harness.kind).await?;
@@ -109,6 +111,7 @@ impl Turn {
         route: &Arc<Route>,
         request: &PrepareRequest,
     ) -> Result<TunnelGuard, TurnError> {
+        self.require_capabilities(sandbox).await?;
         self.announce_phase(Phase::Preparing).await;
         // The checkout needs the gateway, and so do MCP servers, whose connections last into the turn.
         let tunnel_guard = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route);
@@ -118,6 +121,60 @@ impl Turn {
             .await?;
         tracing::Span::current().record("generation", sandbox.generation.0);
         Ok(tunnel_guard)
+    }
+
+    /// Fails if the turn needs what the sandbox's supervisor lacks. One from an older image would silently ignore it.
+    async fn require_capabilities(&self, sandbox: &Sandbox) -> Result<(), SandboxError> {
+        let LeasedRun { lease, agent, submission, .. } = &self.leased;
+        let needs = [
+            (!agent.harness.ask.is_empty(), "ask for approval, as the agent's `ask` requires"),
+            (agent.access.ask_hosts, "wait for an answer, as the agent's `ask_hosts` requires"),
+            (agent.harness.context_window.is_some(), "use the agent's `context_window`"),
+            (submission.options.mode != Mode::Work, "plan or compact"),
+            (!submission.options.client_tools.is_empty(), "offer a client's tools"),
+            // It would go on using this turn's choice in later turns.
+            (
+                submission.options.model.is_some() || submission.options.reasoning_effort.is_some(),
+                "change the model for one turn",
+            ),
+        ];
+        match needs.into_iter().find(|(is_needed, _)| *is_needed) {
+            Some((_, feature)) if !sandbox.connection.has(Capability::Inputs, lease.epoch).await? => {
+                Err(SandboxError::image_too_old(feature))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The agent's settings, with the options of this turn.
+    async fn settings(&self, repository: Option<&Revision>) -> Result<Settings, TurnError> {
+        let LeasedRun { agent, submission, .. } = &self.leased;
+        let (usual, options) = (settings(agent, repository)?, submission.options.clone());
+        // A replica of the first release could take the turn over, and would never see its questions.
+        let is_attended = async || {
+            submission.is_interactive
+                && self.coordinator.db.require_of_all_replicas(db::Capability::Inputs, "").await.is_ok()
+        };
+        Ok(Settings {
+            questions: agent.harness.always_allows_questions() || options.mode == Mode::Plan || is_attended().await,
+            model: options.model.unwrap_or(usual.model.clone()),
+            reasoning_effort: options.reasoning_effort.unwrap_or(usual.reasoning_effort.clone()),
+            client_tools: options.client_tools,
+            retry_millis: time::millis(self.coordinator.config.models.openai.retry_for.0).unsigned_abs(),
+            ..usual
+        })
+    }
+
+    /// The prompt, and then the files that people have changed behind the agent's back.
+    fn prompt(&self) -> String {
+        let LeasedRun { agent, submission, .. } = &self.leased;
+        let edited = self.edited_paths();
+        if edited.is_empty() || agent.harness.kind == HarnessKind::Shell || submission.options.mode == Mode::Compact {
+            return submission.prompt.clone();
+        }
+        let list: String = edited.iter().map(|path| format!("\n- {}", quoted(path))).collect();
+        let more = if edited.len() == LISTED_ITEMS { "\n- and perhaps others" } else { "" };
+        format!("{}\n\nSince your last turn, a person has changed these files:{list}{more}", submission.prompt)
     }
 
     /// Builds the supervisor's `Prepare` request. For a session's first turn, it asks the git host which commit to use.
@@ -137,9 +194,12 @@ impl Turn {
             epoch: lease.epoch.0,
             run: run.name.to_string(),
             base: head.map(|head| (&head.roots).into()),
-            conversation: head.and_then(|head| head.conversation.clone()),
-            settings: Some(settings(agent, repository)?),
-            prompt: submission.prompt.clone(),
+            conversation: head
+                .and_then(|head| head.conversation.clone())
+                .filter(|_| !submission.options.new_conversation),
+            settings: Some(self.settings(repository).await?),
+            prompt: self.prompt(),
+            mode: submission.options.mode.into(),
             attachments: submission.attachments.iter().cloned().map(Into::into).collect(),
             output_schema: submission.output_schema.clone().unwrap_or_default(),
             timeout_millis: time::millis(agent.timeout.0).unsigned_abs(),

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Turn;
 use crate::db::{Crashes, retry_while_down};
-use crate::engine::turn::error::TurnError;
+use crate::engine::steps::TurnError;
 use crate::sandbox::SandboxError;
 
 const CRASHES_TO_SUSPECT: u64 = 2;
@@ -54,13 +54,25 @@ impl Turn {
 
     /// Ends the run's trial, if it has one, after `TRIAL_TIME`. It never returns, so that it can be raced against the
     /// harness. If the harness ends first, the trial lasts through the capture.
-    pub(super) async fn end_trial_after_delay(&self) -> Infallible {
-        if lock(&self.trial).is_some() {
-            sleep(TRIAL_TIME).await;
-            // If the lease is lost, the turn learns that for itself.
-            let _ = retry_while_down(|| self.coordinator.db.set_on_trial(&self.leased.lease, false)).await;
-            *lock(&self.trial) = None;
+    pub(super) fn end_trial_after_delay(&self) -> impl Future<Output = Infallible> + use<> {
+        let (trial, db, lease) = (self.trial.clone(), self.coordinator.db.clone(), self.leased.lease);
+        async move {
+            if lock(&trial).is_some() {
+                sleep(TRIAL_TIME).await;
+                // If the lease is lost, the turn learns that for itself.
+                let _ = retry_while_down(|| db.set_on_trial(&lease, false)).await;
+                *lock(&trial) = None;
+            }
+            std::future::pending().await
         }
-        std::future::pending().await
+    }
+
+    /// For a run that `begin_trial` has failed: whether to try a salvage. That gets one attempt, as a trial of its own,
+    /// since the capture may be what crashes replicas.
+    pub(super) async fn may_salvage_after_crashes(&self) -> bool {
+        let Crashes { in_all, on_trial } = self.leased.crashes;
+        on_trial <= TRIAL_CRASHES_TO_FAIL
+            && in_all <= CRASHES_TO_FAIL
+            && self.coordinator.db.set_on_trial(&self.leased.lease, true).await.is_ok()
     }
 }

@@ -2,19 +2,21 @@
 //!
 //! A name that the agent's settings do not allow is never looked up, since a DNS query can itself leak data. An allowed
 //! one is looked up once, all its addresses are checked, and one of those is dialled, which defeats DNS rebinding.
+//! With `ask_hosts`, a person can allow a name too, and only then is it looked up.
 
 mod address;
 mod policy;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use cairn_shared::failure::chain;
 use cairn_shared::limits::KIB;
+use cairn_shared::request::Answer;
 use futures::future::select_ok;
 use http::StatusCode;
 use http_body_util::BodyExt;
@@ -23,7 +25,7 @@ use hyper::body::Body;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 use url::Host;
@@ -70,11 +72,26 @@ pub struct Egress {
     network: Arc<dyn Network>,
     notices: Arc<Notices>,
     lookups: Arc<Semaphore>,
+    questions: OnceLock<mpsc::Sender<HostQuestion>>,
+}
+
+/// Asks whether the agent may connect to a host. Dropping it unanswered refuses the host as unlisted.
+pub struct HostQuestion {
+    pub host: String,
+    pub port: u16,
+    pub reply: oneshot::Sender<Answer>,
 }
 
 impl Egress {
     pub fn new(policy: Policy, network: Arc<dyn Network>, notices: Arc<Notices>) -> Self {
-        Self { policy, network, notices, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)) }
+        Self { policy, network, notices, lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)), questions: OnceLock::new() }
+    }
+
+    /// Only the first caller gets the questions.
+    pub fn questions(&self) -> mpsc::Receiver<HostQuestion> {
+        let (sender, questions) = mpsc::channel(1);
+        self.questions.get_or_init(|| sender);
+        questions
     }
 
     /// Connects to `destination` if the policy allows it. A refusal is also reported as an event of the run.
@@ -93,15 +110,29 @@ impl Egress {
 
     /// Resolves `destination` and checks it against the policy. On success there is at least one address.
     async fn admit(&self, destination: &Destination) -> Result<Vec<IpAddr>, Refusal> {
+        let permission = match self.policy.check_name(destination) {
+            Err(unlisted) if self.policy.may_ask_about(destination) => {
+                self.ask(destination).await.unwrap_or(Err(unlisted))
+            }
+            listed => listed,
+        };
         let addresses = match &destination.host {
             Host::Ipv4(address) => vec![IpAddr::V4(*address)],
             Host::Ipv6(address) => vec![IpAddr::V6(*address)],
-            Host::Domain(name) => {
-                self.policy.check_name(destination)?;
-                timeout(LOOKUP_TIMEOUT, self.look_up(name)).await.ok().flatten().unwrap_or_default()
-            }
+            Host::Domain(_) if permission.is_err() => return permission.map(|()| Vec::new()),
+            Host::Domain(name) => timeout(LOOKUP_TIMEOUT, self.look_up(name)).await.ok().flatten().unwrap_or_default(),
         };
-        self.policy.check_addresses(destination, &addresses).map(|()| addresses)
+        self.policy.check_addresses(destination, &addresses).and(permission).map(|()| addresses)
+    }
+
+    /// Waits for a person's decision. `None` if nobody can be asked.
+    async fn ask(&self, destination: &Destination) -> Option<Result<(), Refusal>> {
+        let (reply, answer) = oneshot::channel();
+        let question = HostQuestion { host: destination.host.to_string(), port: destination.port, reply };
+        self.questions.get()?.send(question).await.ok()?;
+        let answer = answer.await.ok()?;
+        let message = format!("the user did not allow {destination}. {}", answer.text()).trim_end().to_owned();
+        Some(if answer.is_yes() { Ok(()) } else { Err(Refusal { message, remedy: String::new() }) })
     }
 
     async fn look_up(&self, name: &str) -> Option<Vec<IpAddr>> {

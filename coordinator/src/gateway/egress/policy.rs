@@ -12,6 +12,8 @@ use crate::model::{AccessPolicy, HostList, parse_host};
 
 const PUBLIC_KEY: &str = "allow_hosts";
 const PRIVATE_KEY: &str = "allow_private_hosts";
+/// The endings of names that are never public.
+const PRIVATE_DOMAINS: [&str; 6] = [".localhost", ".local", ".localdomain", ".internal", ".lan", ".home.arpa"];
 
 #[derive(Clone, Debug)]
 pub struct Destination {
@@ -28,6 +30,7 @@ pub struct Refusal {
 pub struct Policy {
     public: HostList,
     private: HostList,
+    ask_hosts: bool,
 }
 
 impl Destination {
@@ -51,7 +54,17 @@ impl fmt::Display for Destination {
 
 impl Policy {
     pub fn of(access: &AccessPolicy) -> Self {
-        Self { public: access.public_hosts.clone(), private: access.private_hosts.clone() }
+        Self { public: access.public_hosts.clone(), private: access.private_hosts.clone(), ask_hosts: access.ask_hosts }
+    }
+
+    /// Whether a person may be asked about an unlisted host: only if, without a lookup, it seems to be public.
+    pub fn may_ask_about(&self, destination: &Destination) -> bool {
+        self.ask_hosts
+            && match &destination.host {
+                Host::Ipv4(address) => scope((*address).into()) == Scope::Public,
+                Host::Ipv6(address) => scope((*address).into()) == Scope::Public,
+                Host::Domain(name) => name.contains('.') && !PRIVATE_DOMAINS.iter().any(|end| name.ends_with(end)),
+            }
     }
 
     pub fn check_name(&self, destination: &Destination) -> Result<(), Refusal> {
@@ -69,12 +82,12 @@ impl Policy {
         Err(Refusal { message: format!("{destination} is not among the agent's allowed hosts"), remedy })
     }
 
-    /// Refuses the host if any one of its addresses is not allowed.
+    /// Refuses the host if any one of its addresses is forbidden, or is private while the host is not listed as such.
     pub fn check_addresses(&self, destination: &Destination, addresses: &[IpAddr]) -> Result<(), Refusal> {
         let refuse = |fault: &str, remedy| Err(Refusal { message: format!("{} {fault}", destination.host), remedy });
         match addresses.iter().copied().map(scope).max() {
             None => refuse("does not resolve", String::new()),
-            Some(Scope::Public) => self.check_name(destination),
+            Some(Scope::Public) => Ok(()),
             Some(Scope::Private) if self.private.admits(&destination.host, destination.port) => Ok(()),
             Some(Scope::Private) => {
                 refuse("is at a private address", line_with(PRIVATE_KEY, &self.private, destination))

@@ -1,6 +1,7 @@
 //! Forwards a harness's inference requests to its model, adding the credential and retrying transient errors.
 
 mod api;
+mod overflow;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -154,6 +155,7 @@ impl Model {
         };
         match self.classify(status, &headers, &text) {
             Some(error) => Err(error),
+            None if overflow::is_reported(status, &text) => Ok(overflow::in_makers_words(text)),
             None => Ok(message::streamed(status, headers, Full::new(text.into()))),
         }
     }

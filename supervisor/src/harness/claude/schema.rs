@@ -1,10 +1,12 @@
 //! Adapts a run's output schema for Claude Code. It collects a structured answer as the input of a tool, which must be
-//! an object, so a schema for any other type is wrapped in an object with one property.
+//! a plain object, so any other schema is wrapped in an object with one property.
 
+use cairn_shared::request::is_tool_schema;
 use cairn_shared::{Failure, Reason};
 use serde_json::{Value, json};
 
 const WRAPPER: &str = "answer";
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 
 pub struct Schema {
     /// The schema as it was submitted.
@@ -20,11 +22,13 @@ impl Schema {
             .map_err(|error| Reason::SchemaInvalid.because(format!("the output schema is not JSON: {error}")))?;
         // Claude Code refuses a `$schema` newer than draft 7, so drop it. The coordinator validates the answer against
         // the original schema. Definitions are moved to the top of the result, where `$ref`s expect them.
+        let is_wrapped = !is_tool_schema(&schema);
+        if is_wrapped {
+            move_references(&mut schema);
+        }
         let mut remove = |key: &str| schema.as_object_mut()?.remove(key);
         remove("$schema");
-        let definitions = ["$defs", "definitions"].map(|key| (key, remove(key)));
-
-        let is_wrapped = schema["type"] != "object";
+        let definitions = DEFINITIONS.map(|key| (key, remove(key)));
         if is_wrapped {
             schema = wrap(schema);
         }
@@ -53,4 +57,19 @@ impl Schema {
 
 fn wrap(schema: Value) -> Value {
     json!({ "type": "object", "properties": { WRAPPER: schema }, "required": [WRAPPER] })
+}
+
+/// Points each reference into the schema itself, such as `#`, at where that will be once the schema is wrapped.
+fn move_references(schema: &mut Value) {
+    if let Some(Value::String(reference)) = schema.get_mut("$ref")
+        && let Some(pointer) = reference.strip_prefix('#').filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        && !pointer.split('/').nth(1).is_some_and(|first| DEFINITIONS.contains(&first))
+    {
+        *reference = format!("#/properties/{WRAPPER}{pointer}");
+    }
+    match schema {
+        Value::Object(members) => members.values_mut().for_each(move_references),
+        Value::Array(items) => items.iter_mut().for_each(move_references),
+        _ => {}
+    }
 }

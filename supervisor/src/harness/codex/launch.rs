@@ -7,11 +7,11 @@ use cairn_shared::gateway;
 use serde_json::{Map, Value, json};
 
 use super::KIND;
-use crate::harness::{Launch, RETRIES};
+use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, serves_client_tools};
 use crate::layout;
 use crate::process::Environment;
 
-const CONFIG: [&str; 16] = [
+const CONFIG: [&str; 20] = [
     "model_provider=\"cairn\"",
     "approval_policy=\"never\"",
     // Each turn overrides this with full access. A thread that started with full access would trust the workspace's
@@ -31,6 +31,12 @@ const CONFIG: [&str; 16] = [
     "features.plugins=false",
     "features.shell_snapshot=false",
     "features.unbounded_connection_retries=false",
+    // Otherwise a steer throws away the text being streamed, and leaves the running command behind.
+    "features.instant_interrupt=false",
+    // Otherwise a script that waits more than 30 seconds for an approval returns to the model without its output.
+    "features.code_mode.default_exec_yield_time_ms=2000000000",
+    "features.code_mode.direct_only_tool_namespaces=[\"mcp__client\"]",
+    "tools.update_plan.enabled=true",
 ];
 const OPENAI_URL: &str = "https://api.openai.com/v1";
 
@@ -47,8 +53,15 @@ pub fn arguments(launch: &Launch<'_>) -> Vec<String> {
          request_max_retries=0,stream_max_retries={RETRIES}}}",
         json!(url)
     );
-    let config = CONFIG.into_iter().chain([provider.as_str()]).flat_map(|setting| ["-c", setting]);
-    config.chain(["app-server", "--listen", "stdio://"]).map(str::to_owned).collect()
+    let questions = format!("features.default_mode_request_user_input={}", launch.settings.questions);
+    let window = Some(launch.settings.context_window).filter(|tokens| *tokens > 0);
+    let window = window.map(|tokens| format!("model_context_window={tokens}"));
+    let config = CONFIG.into_iter().chain([&*provider, &*questions]).chain(window.as_deref());
+    config
+        .flat_map(|setting| ["-c", setting])
+        .chain(["app-server", "--listen", "stdio://"])
+        .map(str::to_owned)
+        .collect()
 }
 
 pub fn environment(launch: &Launch<'_>) -> Environment {
@@ -84,6 +97,10 @@ pub fn thread_parameters(launch: &Launch<'_>) -> Value {
         };
         // Makes the thread wait for this server, so that the first model request includes the server's tools.
         entry["required"] = true.into();
+        if serves_client_tools(&server) {
+            entry["tool_timeout_sec"] = CLIENT_TOOL_TIMEOUT.as_secs().into();
+            entry["default_tools_approval_mode"] = "approve".into();
+        }
         servers.insert(server.name, entry);
     }
     json!({

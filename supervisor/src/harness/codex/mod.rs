@@ -1,208 +1,153 @@
 //! Codex, as an app server that speaks JSON-RPC.
+//!
+//! One turn of Cairn's can take several of Codex's, which `turn` chooses. `exchange` follows each of those, with the
+//! sub-agents that it starts.
 
+mod approval;
+mod exchange;
 mod launch;
+mod rpc;
+mod schema;
 mod stream;
+mod turn;
 
 use std::collections::HashMap;
 use std::path::Path;
 
 use async_trait::async_trait;
+use cairn_shared::Failure;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::turn::{StopReason, Usage};
-use cairn_shared::{Failure, Reason};
+use cairn_shared::proto::supervisor::v1::Settings;
 use rustix::process::Pid;
 use serde_json::{Value, json};
 
-use self::stream::Stream;
-use super::cli::{Cli, cannot_start, count, text};
+use self::rpc::Rpc;
+use super::cli::{Cli, cannot_start, list, text};
 use super::{Answer, Harness, Launch, Prompt, transcript};
-use crate::events::Events;
+use crate::interaction::Channels;
+use crate::job::blocking;
 use crate::layout;
+use crate::process::{Environment, Reaper, tree};
 
 const KIND: HarnessKind = HarnessKind::Codex;
-const METHOD_NOT_FOUND: i32 = -32601;
 /// Fragments of the errors with which Codex reports that it cannot resume from a transcript.
 const UNRESUMABLE: [&str; 3] = ["no rollout found", "is empty", "session metadata"];
 
 pub struct Codex {
-    cli: Cli,
-    /// The number of requests sent, which is also the id of the latest.
-    requests: u64,
+    rpc: Rpc,
+    recipe: Recipe,
     conversation: Conversation,
-    effort: Option<String>,
+    /// The thread's model.
+    model: String,
+    /// Whether the thread is in plan mode, which outlasts a turn and even a restart.
+    is_planning: bool,
     /// The total tokens that each thread last reported.
     reported: HashMap<String, i64>,
+    salvage_marker: Option<String>,
+}
+
+/// All that it takes to start Codex again.
+#[derive(Clone)]
+struct Recipe {
+    reaper: Reaper,
+    settings: Settings,
+    arguments: Vec<String>,
+    environment: Environment,
+    thread_parameters: Value,
 }
 
 impl Codex {
     pub async fn start(launch: Launch<'_>) -> Result<Self, Failure> {
         let written = launch::write_state_folder(launch.settings.instructions.clone()).await;
         written.map_err(|error| cannot_start(KIND, error))?;
-        let mut codex = Self {
-            cli: Cli::spawn(KIND, launch.reaper, launch::arguments(&launch), &launch::environment(&launch))?,
-            requests: 0,
-            conversation: Conversation::default(),
-            effort: launch::unless_empty(&launch.settings.reasoning_effort),
-            reported: HashMap::new(),
+        let recipe = Recipe {
+            reaper: launch.reaper.clone(),
+            settings: launch.settings.clone(),
+            arguments: launch::arguments(&launch),
+            environment: launch::environment(&launch),
+            thread_parameters: launch::thread_parameters(&launch),
         };
+        Self::spawn(recipe, &[], launch.conversation).await
+    }
+
+    async fn spawn(recipe: Recipe, extra: &[&str], resumed: Option<Conversation>) -> Result<Self, Failure> {
+        let arguments = extra.iter().map(|argument| (*argument).to_owned()).chain(recipe.arguments.clone()).collect();
+        let mut rpc = Rpc::new(Cli::spawn(KIND, &recipe.reaper, arguments, &recipe.environment)?);
         let client = json!({ "name": "cairn", "version": env!("CARGO_PKG_VERSION") });
         let hello = json!({ "clientInfo": client, "capabilities": { "experimentalApi": true } });
-        let server = codex.call("initialize", hello).await?.map_err(|error| cannot_start(KIND, error))?;
-        codex.cli.send(json!({ "method": "initialized" })).await;
+        let server = rpc.call("initialize", hello).await?.map_err(|error| cannot_start(KIND, error))?;
+        rpc.cli.send(json!({ "method": "initialized" })).await;
 
-        codex.conversation = codex.open_thread(&launch).await?;
+        let parameters = recipe.thread_parameters.clone();
+        let (mut conversation, thread) = match resumed {
+            Some(conversation) => resume_thread(&mut rpc, parameters, conversation).await?,
+            None => start_thread(&mut rpc, parameters).await?,
+        };
         // The user agent begins `cairn/0.169.0 (`.
-        text(&server["userAgent"])
-            .split(['/', ' '])
-            .nth(1)
-            .unwrap_or_default()
-            .clone_into(&mut codex.conversation.harness_version);
-        Ok(codex)
+        let version = text(&server["userAgent"]).split(['/', ' ']).nth(1);
+        version.unwrap_or_default().clone_into(&mut conversation.harness_version);
+        let (model, is_planning) = (text(&thread["model"]).to_owned(), thread["collaborationMode"]["mode"] == "plan");
+        Ok(Self { rpc, recipe, conversation, model, is_planning, reported: HashMap::new(), salvage_marker: None })
     }
 
-    async fn open_thread(&mut self, launch: &Launch<'_>) -> Result<Conversation, Failure> {
-        let mut parameters = launch::thread_parameters(launch);
-        if let Some(conversation) = &launch.conversation {
-            parameters["threadId"] = conversation.native_id.as_str().into();
-            parameters["excludeTurns"] = true.into();
-            return match self.call("thread/resume", parameters).await? {
-                Ok(_) => Ok(conversation.clone()),
-                Err(error) if UNRESUMABLE.iter().any(|sign| error.contains(sign)) => {
-                    Err(transcript::missing(conversation, "holds nothing that codex can resume"))
-                }
-                Err(error) => Err(cannot_start(KIND, error)),
-            };
-        }
-        let started = self.call("thread/start", parameters).await?.map_err(|error| cannot_start(KIND, error))?;
-        let path = Path::new(text(&started["thread"]["path"])).strip_prefix(layout::native_root(KIND));
-        Ok(Conversation {
-            harness: KIND.name().to_owned(),
-            harness_version: String::new(),
-            native_id: text(&started["thread"]["id"]).to_owned(),
-            transcript: path.map_err(|_| cannot_start(KIND, "its thread has no transcript"))?.display().to_string(),
-        })
-    }
-
-    async fn request(&mut self, method: &str, parameters: Value) {
-        self.requests += 1;
-        self.cli.send(json!({ "id": self.requests, "method": method, "params": parameters })).await;
-    }
-
-    /// Sends a request, and returns its result or Codex's error message. Notifications that arrive before it are
-    /// dropped.
-    async fn call(&mut self, method: &str, parameters: Value) -> Result<Result<Value, String>, Failure> {
-        self.request(method, parameters).await;
-        loop {
-            if let Message::Reply(reply) = self.receive().await? {
-                return Ok(reply);
-            }
-        }
-    }
-
-    async fn receive(&mut self) -> Result<Message, Failure> {
-        loop {
-            let Value::Object(mut message) = self.cli.receive().await? else { continue };
-            let mut take = |field: &str| message.remove(field).unwrap_or_default();
-            match (take("id"), take("method"), take("params")) {
-                (Value::Null, Value::String(method), parameters @ Value::Object(_)) => {
-                    return Ok(Message::Notification(method, parameters));
-                }
-                (id, Value::Null, _) if id == self.requests => {
-                    let error_text = take("error")["message"].as_str().map(str::to_owned);
-                    return Ok(Message::Reply(error_text.map_or_else(|| Ok(take("result")), Err)));
-                }
-                (id, Value::String(_), _) if !id.is_null() => {
-                    let error = json!({ "code": METHOD_NOT_FOUND, "message": "nobody is there to ask" });
-                    self.cli.send(json!({ "id": id, "error": error })).await;
-                }
-                _ => {}
-            }
-        }
-    }
-
-    /// Turns the notifications of the turn that was just requested into events, and returns Codex's final `turn`
-    /// object. Sub-agents' threads send notifications too, of which only the token usage is kept.
-    async fn await_turn(&mut self, stream: &mut Stream<'_>, usage: &mut Usage) -> Result<Value, Failure> {
-        let mut turn_id = None;
-        loop {
-            let (method, mut parameters) = match self.receive().await? {
-                Message::Notification(method, parameters) => (method, parameters),
-                Message::Reply(reply) => {
-                    let refused = |error| Reason::HarnessFailed.because(format!("codex refused the prompt: {error}"));
-                    turn_id = reply.map_err(refused)?["turn"]["id"].as_str().map(str::to_owned);
-                    continue;
-                }
-            };
-            let is_own_thread = parameters["threadId"] == self.conversation.native_id.as_str();
-            let about = parameters["turnId"].as_str().or(parameters["turn"]["id"].as_str());
-            if method == "turn/started" && is_own_thread && turn_id.is_none() {
-                turn_id = about.map(str::to_owned);
-            }
-            let is_own_turn = is_own_thread && about.is_some() && about == turn_id.as_deref();
-            match method.as_str() {
-                "thread/tokenUsage/updated" => {
-                    let is_new_report = self.is_new_report(&parameters);
-                    if is_new_report && (is_own_turn || !is_own_thread) {
-                        add_request(usage, &parameters["tokenUsage"]["last"]);
-                    }
-                }
-                "turn/completed" if is_own_turn => return Ok(parameters["turn"].take()),
-                _ if is_own_turn => stream.follow(&method, parameters).await?,
-                _ => {}
-            }
-        }
-    }
-
-    /// Whether a usage report differs from its thread's previous one. Codex repeats the last report when it resumes and
-    /// when it retries, and a repeat must not be counted.
-    fn is_new_report(&mut self, report: &Value) -> bool {
-        let total = count(&report["tokenUsage"]["total"]["totalTokens"]);
-        self.reported.insert(text(&report["threadId"]).to_owned(), total) != Some(total)
+    /// Replaces the process with one that has `extra` arguments, on the same thread.
+    async fn restart(&mut self, extra: &[&str]) -> Result<(), Failure> {
+        let session = self.rpc.cli.unix_session();
+        blocking(move || tree::kill_session(session).map_err(Failure::internal)).await?;
+        let restarted = Self::spawn(self.recipe.clone(), extra, Some(self.conversation.clone())).await?;
+        *self = Self { reported: std::mem::take(&mut self.reported), ..restarted };
+        Ok(())
     }
 }
 
-enum Message {
-    /// The reply to the latest request.
-    Reply(Result<Value, String>),
-    Notification(String, Value),
+async fn start_thread(rpc: &mut Rpc, parameters: Value) -> Result<(Conversation, Value), Failure> {
+    let started = rpc.call("thread/start", parameters).await?.map_err(|error| cannot_start(KIND, error))?;
+    let path = Path::new(text(&started["thread"]["path"])).strip_prefix(layout::native_root(KIND));
+    let conversation = Conversation {
+        harness: KIND.name().to_owned(),
+        harness_version: String::new(),
+        native_id: text(&started["thread"]["id"]).to_owned(),
+        transcript: path.map_err(|_| cannot_start(KIND, "its thread has no transcript"))?.display().to_string(),
+    };
+    Ok((conversation, started))
+}
+
+async fn resume_thread(
+    rpc: &mut Rpc,
+    mut parameters: Value,
+    conversation: Conversation,
+) -> Result<(Conversation, Value), Failure> {
+    // Unless it is given a model, a resumed thread keeps the model and the effort of its last turn.
+    if parameters["model"].is_null() {
+        let models = rpc.call("model/list", json!({})).await?.unwrap_or_default();
+        let default = list(&models["data"]).iter().find(|model| model["isDefault"] == true);
+        parameters["model"] = default.map(|model| model["model"].clone()).unwrap_or_default();
+    }
+    parameters["threadId"] = conversation.native_id.as_str().into();
+    parameters["excludeTurns"] = true.into();
+    match rpc.call("thread/resume", parameters).await? {
+        Ok(thread) => Ok((conversation, thread)),
+        Err(error) if UNRESUMABLE.iter().any(|sign| error.contains(sign)) => {
+            Err(transcript::missing(&conversation, "holds nothing that codex can resume"))
+        }
+        Err(error) => Err(cannot_start(KIND, error)),
+    }
 }
 
 #[async_trait]
 impl Harness for Codex {
-    async fn take_turn(&mut self, prompt: &Prompt, events: &Events) -> Result<Answer, Failure> {
-        let image = |(media_type, data)| json!({ "type": "image", "url": format!("data:{media_type};base64,{data}") });
-        let words = json!({ "type": "text", "text": prompt.text_for_model() });
-        let parameters = json!({
-            "threadId": self.conversation.native_id,
-            "input": prompt.images().map(image).chain([words]).collect::<Vec<_>>(),
-            "sandboxPolicy": { "type": "dangerFullAccess" },
-            "effort": self.effort,
-            "outputSchema": serde_json::from_str::<Value>(&prompt.output_schema).ok(),
-        });
-        self.request("turn/start", parameters).await;
+    async fn take_turn(&mut self, prompt: &Prompt, channels: &Channels) -> Result<Answer, Failure> {
+        self.salvage_marker = None;
+        turn::take(self, prompt, channels).await
+    }
 
-        let (mut stream, mut usage) = (Stream::new(events), Usage::default());
-        let turn = self.await_turn(&mut stream, &mut usage).await;
-        events.usage(usage);
-        let turn = turn?;
-        match text(&turn["status"]) {
-            "completed" => {}
-            "failed" => return Err(stream::failure(&turn["error"])),
-            other => {
-                return Err(Reason::HarnessFailed
-                    .because(format!("codex ended the turn with the status {other:?}; run it again")));
-            }
-        }
-        let last_record = format!("\"turn_id\":{},\"last_agent_message\"", turn["id"]);
-        transcript::await_record(KIND, &self.conversation, last_record).await?;
-
-        let answer = Answer::new(StopReason::EndTurn, &stream.last_text);
-        if prompt.output_schema.is_empty() { Ok(answer) } else { answer.with_structured_output(&stream.last_text) }
+    fn salvage_marker(&self) -> Option<String> {
+        self.salvage_marker.clone()
     }
 
     fn can_take(&self, _: &Prompt) -> bool {
-        self.cli.is_alive()
+        self.rpc.cli.is_alive()
     }
 
     fn conversation(&self) -> Conversation {
@@ -210,16 +155,6 @@ impl Harness for Codex {
     }
 
     fn unix_session(&self) -> Option<Pid> {
-        Some(self.cli.unix_session())
+        Some(self.rpc.cli.unix_session())
     }
-}
-
-/// Adds one model request's tokens to `usage`. OpenAI's input count includes cached tokens, and Cairn's does not.
-fn add_request(usage: &mut Usage, request: &Value) {
-    let (read, written) = (count(&request["cachedInputTokens"]), count(&request["cacheWriteInputTokens"]));
-    let fresh = count(&request["inputTokens"]).saturating_sub(read).saturating_sub(written).max(0);
-    usage.input_tokens = usage.input_tokens.saturating_add(fresh);
-    usage.output_tokens = usage.output_tokens.saturating_add(count(&request["outputTokens"]));
-    usage.cache_read_tokens = usage.cache_read_tokens.saturating_add(read);
-    usage.cache_write_tokens = usage.cache_write_tokens.saturating_add(written);
 }

@@ -1,6 +1,7 @@
-//! Three replicas and many sessions under seeded faults, held to a simple model: a session's files and transcript
-//! have exactly its completed runs, in order. The seed fixes the faults and their order, though not the timing.
-//! Hostile clients and schemas run beside them all along.
+//! Three replicas and many sessions under seeded faults. `people` uses the sessions, and holds each to a simple model.
+//! The seed fixes the faults and their order, though not the timing. Hostile clients and schemas run beside them all along.
+
+mod people;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -9,13 +10,16 @@ use std::time::Duration;
 
 use cairn_tests::hostile::{branching_schema, deep_schema, silent_connections, stalled_import};
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, Replica, Rig, Setup, docker, eventually, setting, submission, until};
+use cairn_tests::rig::{Client, Replica, Rig, Setup, docker, eventually, setting, until};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
+
+use self::people::Person;
+use crate::interactive::with_approvals;
 
 const SESSIONS: usize = 8;
 const LEASE: Duration = Duration::from_secs(2);
@@ -48,8 +52,9 @@ async fn sessions_hold_exactly_their_completed_runs() {
     let seed = setting("CAIRN_CHAOS_SEED", 1);
     // By default each kind of fault comes once. `make chaos` adds many more, in random order.
     let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 30), setting("CAIRN_CHAOS_FAULTS", FAULTS.len() as u64));
-    let config = "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\nagents.shell.keep_checkpoints = 5";
-    let mut rig = Setup::postgres().config(config).start().await;
+    let config =
+        "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\nagents.shell = { keep_checkpoints = 5, ask_hosts = true }";
+    let mut rig = with_approvals(Setup::postgres()).config(config).start().await;
     let token = rig.token_for("hostile").await;
     rig.kill().await;
     let mut replicas = join_all((0..3).map(|_| rig.add_replica())).await;
@@ -78,8 +83,8 @@ async fn sessions_hold_exactly_their_completed_runs() {
         scene.is_over.set(true);
         done
     };
-    let conversations = join_all((0..SESSIONS).map(|session| converse(&scene, session, seed)));
-    let (done, histories, attacks) = tokio::join!(harm, conversations, harass(&scene, &token));
+    let conversations = join_all((0..SESSIONS).map(|session| Person::new(&scene, session, seed).work()));
+    let (done, people, attacks) = tokio::join!(harm, conversations, harass(&scene, &token));
     assert!(attacks > 0);
     for replica in &mut replicas {
         assert!(replica.is_running());
@@ -88,57 +93,14 @@ async fn sessions_hold_exactly_their_completed_runs() {
     hostile.sessions().delete_session(DeleteSessionRequest { name: "hostile".into() }).await.unwrap();
 
     let mut outcomes = BTreeMap::new();
-    for (session, history) in histories.iter().enumerate() {
-        for run in history {
-            let reason = super::reason_of(run);
-            assert!(["", "sandbox_lost", "script_failed"].contains(&reason), "{:?}", run.error);
-            *outcomes.entry(format!("{:?} {reason}", run.state())).or_insert(0) += 1;
-        }
-        verify(&replicas[0], &format!("s{session}"), history).await;
+    for person in people {
+        person.verify(&replicas[0]).await;
+        person.deeds.into_iter().for_each(|deed| *outcomes.entry(deed).or_insert(0) += 1);
     }
     until("no container to be left", async || rig.containers().await.is_empty()).await;
     let takeovers = rig.logs().matches("taking over").count();
-    println!("seed {seed}: runs {outcomes:?}; faults {done:?}; {takeovers} turns taken over; {attacks} hostile rounds");
+    println!("seed {seed}: {outcomes:?}; faults {done:?}; {takeovers} turns taken over; {attacks} hostile rounds");
     rig.finish().await;
-}
-
-/// Submits one run after another, each on any replica and as often as it takes. Returns them as they ended.
-async fn converse(scene: &Scene, session: usize, seed: u64) -> Vec<Run> {
-    let (mut random, mut history) = (StdRng::seed_from_u64(seed ^ (session as u64 + 1) << 32), Vec::new());
-    while !scene.is_over.get() {
-        let mark = format!("mark-{session}-{}-", history.len());
-        let (pause, status) = (random.random_range(0..8), u8::from(random.random_ratio(1, 20)));
-        let script =
-            format!("echo {mark} >> log; head -c 20000 /dev/urandom > noise; sleep 0.{pause}; echo ran; exit {status}");
-        let request = Submission { run_id: mark.clone(), ..submission("shell", &format!("s{session}"), &script) };
-        let (mut cursor, mut text) = (0, String::new());
-        let run = eventually(&mark, async || {
-            let client = scene.replicas.borrow()[random.random_range(0..3)].clone();
-            let request = StreamRunRequest { submission: Some(request.clone()), after_sequence: cursor };
-            let mut stream = timeout(LEASE, client.runs().stream_run(request)).await.ok()?.ok()?.into_inner();
-            loop {
-                match timeout(LEASE, stream.message()).await.ok()?.ok()??.item? {
-                    stream_run_response::Item::Run(run) => drop(scene.unfinished.borrow_mut().insert(session, run)),
-                    stream_run_response::Item::Event(event) => {
-                        assert_eq!(event.sequence, cursor + 1);
-                        cursor = event.sequence;
-                        match event.kind? {
-                            event::Kind::Text(piece) => text += &piece.delta,
-                            event::Kind::End(run) => return Some(run),
-                            _ => {}
-                        }
-                    }
-                }
-            }
-        })
-        .await;
-        if run.state() == RunState::Completed {
-            assert_eq!(text, "ran\n");
-            scene.completed.set(scene.completed.get() + 1);
-        }
-        history.push(run);
-    }
-    history
 }
 
 /// Holds silent connections and stalled imports open on one replica after another, for as long as a turn with a costly
@@ -215,21 +177,4 @@ async fn inject(fault: Fault, rig: &mut Rig, replicas: &mut [Replica], scene: &S
         scene.replicas.borrow_mut()[victim] = Client::clone(&replicas[victim]);
         scene.addresses.borrow_mut()[victim] = replicas[victim].address;
     }
-}
-
-/// Looks at a session from a new sandbox, so that only what was committed counts.
-async fn verify(client: &Client, session: &str, history: &[Run]) {
-    let completed: Vec<_> = history.iter().filter(|run| run.state() == RunState::Completed).collect();
-    for (turn, run) in (1..).zip(&completed) {
-        assert_eq!(run.checkpoint.as_ref().unwrap().turn, turn);
-    }
-    let marks: String = completed.iter().map(|run| run.name.replace("runs/", "") + "\n").collect();
-    client.stop(session).await;
-    let script = "touch log; cat log; echo; cat /state/shell/transcripts/* | grep -o 'mark-[0-9]*-[0-9]*-'; true";
-    assert_eq!(
-        client.turn("shell", session, script).await.completed().text(),
-        format!("{marks}\n{marks}"),
-        "{session}"
-    );
-    client.stop(session).await;
 }

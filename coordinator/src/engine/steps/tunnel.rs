@@ -104,7 +104,8 @@ async fn carry(route: Arc<Route>, to_agent: mpsc::Sender<TunnelRequest>, mut fro
     let copy_responses = async move {
         let mut buffer = BytesMut::with_capacity(BUFFER_BYTES);
         while responses.read_buf(&mut buffer).await.is_ok_and(|count| count > 0) {
-            if to_agent.send(TunnelRequest { epoch: 0, data: buffer.split().freeze() }).await.is_err() {
+            if to_agent.send(TunnelRequest { data: buffer.split().freeze(), ..TunnelRequest::default() }).await.is_err()
+            {
                 break;
             }
             buffer.reserve(BUFFER_BYTES / 4);

@@ -1,4 +1,4 @@
-//! Why a turn stopped short of its commit, and whether another attempt could help.
+//! Why a turn or a visit stopped short of its commit, and whether another attempt could help.
 
 use cairn_shared::{Failure, Reason};
 

@@ -7,6 +7,7 @@ use cairn_shared::{Failure, Reason};
 use crate::model::repository::Revision;
 use crate::model::{Agent, McpServer};
 
+/// It leaves out what depends on the run.
 pub fn settings(agent: &Agent, repository: Option<&Revision>) -> Result<Settings, Failure> {
     let harness = &agent.harness;
     let mut env = harness.env.clone();
@@ -37,5 +38,8 @@ pub fn settings(agent: &Agent, repository: Option<&Revision>) -> Result<Settings
         direct_model: harness.direct_model,
         proxy: harness.uses_proxy,
         repository_url: repository.map(|repository| repository.url.clone()).unwrap_or_default(),
+        ask: harness.ask.clone(),
+        context_window: harness.context_window.unwrap_or_default(),
+        ..Settings::default()
     })
 }

@@ -1,4 +1,4 @@
-//! Sends a session's head to a new sandbox.
+//! Sends a checkpoint to a new sandbox.
 
 use cairn_shared::format::Object;
 use cairn_shared::harness::HarnessKind;
@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::db::PinScope;
-use crate::engine::turn::error::TurnError;
+use crate::engine::steps::TurnError;
 use crate::model::{Checkpoint, Epoch};
 use crate::sandbox::{LONG_CALL_TIMEOUT, SandboxError, SupervisorConnection};
 use crate::storage::{Restore, Storage, StorageError};
@@ -20,6 +20,7 @@ pub struct Restoring {
 }
 
 impl Restoring {
+    /// The checkpoint must be its session's head, or be pinned by the caller.
     pub fn begin(storage: &Storage, head: Checkpoint) -> Self {
         let (sender, batches) = mpsc::channel(8);
         let (storage, checkpoint) = (storage.clone(), head.clone());

@@ -1,11 +1,10 @@
 //! The environment that all of the agent's programs share.
 
-use std::path::Path;
-
+use cairn_shared::Failure;
 use cairn_shared::proto::supervisor::v1::Settings;
 
-use crate::layout;
 use crate::process::Environment;
+use crate::{git, layout};
 
 const DEFAULTS: [(&str, &str); 2] =
     [("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"), ("LANG", "C.UTF-8")];
@@ -22,8 +21,10 @@ const LOOPBACK: &str = "127.0.0.1,localhost,::1";
 const WITHHELD_PREFIXES: [&str; 4] = ["AWS_", "ANTHROPIC_", "CLAUDE_CODE_OAUTH_", "OPENAI_"];
 
 /// Builds the environment from these sources, of which later ones win: defaults, the image's `ENV` (which its
-/// toolchains need), Cairn's own variables, and the agent's `env` setting.
-pub fn for_agent(settings: &Settings, gateway_url: &str, git_config: &Path) -> Environment {
+/// toolchains need), Cairn's own variables, and the agent's `env` setting. It also writes the git configuration that one
+/// of those variables names.
+pub async fn for_agent(settings: &Settings, gateway_url: &str) -> Result<Environment, Failure> {
+    let git_config = git::configure(gateway_url, &settings.repository_url).await?;
     let owned = |(name, value): (&str, &str)| (name.to_owned(), value.to_owned());
     let image = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
@@ -39,5 +40,5 @@ pub fn for_agent(settings: &Settings, gateway_url: &str, git_config: &Path) -> E
         }
     }
     environment.extend(settings.env.clone());
-    environment
+    Ok(environment)
 }

@@ -1,0 +1,164 @@
+//! A visit: a person's command, in a throwaway sandbox that is restored from any checkpoint or salvage.
+//!
+//! It takes no lease, so it can run beside a turn. All of it is one future, on the replica that the client is connected
+//! to, and dropping that future retires the sandbox. `streams` carries the command's input and output, `ports` the
+//! forwarded connections, and `keep` commits the files.
+
+mod keep;
+mod ports;
+mod streams;
+
+use cairn_shared::handshake::Capability;
+use cairn_shared::limits::KIB;
+use cairn_shared::proto::supervisor::v1::StartVisitRequest;
+pub use cairn_shared::proto::v1::{Forwarded, Terminal, TerminalSize};
+use cairn_shared::{Failure, Reason};
+use futures::Stream;
+use tokio::sync::mpsc;
+
+use self::streams::Streams;
+use crate::engine::Coordinator;
+use crate::engine::steps::{Restoring, Tunnels, TurnError, settings};
+use crate::gateway::{HostRefusal, Notice};
+use crate::model::{AccessPolicy, Agent, Checkpoint, CheckpointRef, CheckpointSummary, Epoch, Name};
+use crate::sandbox::{LONG_CALL_TIMEOUT, SandboxError, SupervisorConnection};
+use crate::support::metrics::Counted;
+
+/// Only one replica ever calls a visit's supervisor, so its epoch never rises.
+const EPOCH: Epoch = Epoch(1);
+const MAX_ARGUMENT_BYTES: usize = 128 * KIB - 1;
+const MAX_COMMAND_BYTES: usize = 1024 * KIB;
+const MAX_TERMINAL_TYPE_BYTES: usize = 128;
+
+pub struct Visit {
+    pub owner: Name,
+    /// The owner of the visitor's token.
+    pub author: Name,
+    pub checkpoint: CheckpointRef,
+    pub command: Vec<String>,
+    pub terminal: Option<Terminal>,
+    pub keep: bool,
+}
+
+pub enum FromVisitor {
+    Input(Vec<u8>),
+    CloseInput,
+    Resize(TerminalSize),
+    Forwarded(Forwarded),
+}
+
+pub enum ToVisitor {
+    Started(Box<CheckpointSummary>),
+    Output(Vec<u8>),
+    ErrorOutput(Vec<u8>),
+    Forwarded(Forwarded),
+    HostRefused(HostRefusal),
+}
+
+pub struct Ended {
+    pub exit_code: i32,
+    pub was_idle: bool,
+    pub kept: Option<CheckpointSummary>,
+    /// Why `kept` starts a new session, if it does.
+    pub conflict: Option<Failure>,
+}
+
+impl Visit {
+    pub async fn run(
+        self,
+        coordinator: &Coordinator,
+        inputs: impl Stream<Item = Result<FromVisitor, Failure>>,
+        outputs: mpsc::Sender<ToVisitor>,
+    ) -> Result<Ended, Failure> {
+        self.check()?;
+        // The reader keeps the checkpoint's data, even if it expires during the visit.
+        let (base, _reader) = coordinator.storage.open_checkpoint(&self.owner, &self.checkpoint).await?;
+        if self.keep {
+            keep::require_possible(coordinator, &base).await?;
+        }
+        let agent = without_model(coordinator.config.agent(&base.agent)?);
+        let _counted = Counted::new(&coordinator.metrics.visits);
+
+        let restoring = Restoring::begin(&coordinator.storage, base.clone());
+        let plan = coordinator.sandboxes.plan(&base.agent, &agent).await?;
+        let sandbox = coordinator.sandboxes.create_for_visit(&plan).await?;
+        let connection = &sandbox.connection;
+        if !connection.has(Capability::Visits, EPOCH).await? {
+            return Err(SandboxError::image_too_old("run a visitor's command").into());
+        }
+        restoring.finish(connection, EPOCH, agent.harness.kind).await?;
+
+        let (notice_sender, notices) = mpsc::channel(64);
+        let route = coordinator.gateway.route(&agent.access, base.manifest.repository.as_ref(), notice_sender)?;
+        let tunnel_guard = Tunnels::default().serve(connection, EPOCH, &route);
+        self.start(connection, &agent, &base).await?;
+        let _ = outputs.send(ToVisitor::Started(base.summary.clone().into())).await;
+        let streams = Streams::new(connection.clone(), outputs.clone(), coordinator.config.limits.visit_idle.0);
+        let (exit_code, was_idle) = tokio::select! {
+            ended = streams.run(inputs) => ended?,
+            () = report_refusals(notices, &outputs) => return Err(Failure::internal("the visit's gateway has closed")),
+        };
+        drop(tunnel_guard);
+
+        let (kept, conflict) = if self.keep {
+            keep::commit(coordinator, connection, &agent, &base, &self.author).await?
+        } else {
+            (None, None)
+        };
+        Ok(Ended { exit_code, was_idle, kept, conflict })
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        let invalid = |message| Err(Reason::InvalidArgument.because(message));
+        let is_unusable = |text: &String, limit| text.contains('\0') || text.len() > limit;
+        if self.command.first().is_none_or(String::is_empty) {
+            return invalid("the visit has no command; name a program to run");
+        }
+        if self.command.iter().any(|argument| is_unusable(argument, MAX_ARGUMENT_BYTES))
+            || self.command.iter().map(|argument| argument.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES
+        {
+            return invalid("a command can have 1 MiB, in arguments under 128 KiB without NUL; send the rest as input");
+        }
+        if self.terminal.as_ref().is_some_and(|terminal| is_unusable(&terminal.r#type, MAX_TERMINAL_TYPE_BYTES)) {
+            return invalid("the terminal's type must be a short name, such as xterm-256color");
+        }
+        Ok(())
+    }
+
+    async fn start(
+        &self,
+        connection: &SupervisorConnection,
+        agent: &Agent,
+        base: &Checkpoint,
+    ) -> Result<(), TurnError> {
+        let request = &StartVisitRequest {
+            epoch: EPOCH.0,
+            base: Some((&base.manifest.roots).into()),
+            exclude: agent.exclude.clone(),
+            settings: Some(settings(agent, base.manifest.repository.as_ref())?),
+            command: self.command.clone(),
+            terminal: self.terminal.clone(),
+        };
+        connection
+            .call(LONG_CALL_TIMEOUT, |mut client| async move { client.start_visit(request.clone()).await })
+            .await?;
+        Ok(())
+    }
+}
+
+/// The agent without its way to a model: neither the gateway's, nor the credentials that `direct_model` passes in.
+fn without_model(agent: &Agent) -> Agent {
+    let mut agent = Agent { access: AccessPolicy { model_of: None, ..agent.access.clone() }, ..agent.clone() };
+    if agent.harness.direct_model {
+        agent.harness.env_from.clear();
+    }
+    agent
+}
+
+async fn report_refusals(mut notices: mpsc::Receiver<Notice>, outputs: &mpsc::Sender<ToVisitor>) {
+    while let Some(notice) = notices.recv().await {
+        if let Notice::HostRefused(refusal) = notice {
+            let _ = outputs.send(ToVisitor::HostRefused(refusal)).await;
+        }
+    }
+}

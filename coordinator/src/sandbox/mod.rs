@@ -32,8 +32,9 @@ use crate::support::units::Size;
 
 /// How long a supervisor waits for a coordinator, beyond its warm window, before it exits.
 const ABANDONED_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-/// How long after a commit the sandbox is paused. A turn that follows sooner avoids the pause and the resume.
-const PAUSE_DELAY: Duration = Duration::from_millis(50);
+/// How long after a commit the sandbox is paused. A turn that follows sooner avoids the pause and the resume. An
+/// unoptimised build takes several times as long to begin the next turn, so it waits longer.
+const PAUSE_DELAY: Duration = Duration::from_millis(if cfg!(debug_assertions) { 300 } else { 50 });
 
 pub struct Sandboxes {
     db: Database,

@@ -36,6 +36,8 @@ CREATE INDEX inputs_pending ON inputs (run_id, number) WHERE outcome IS NULL;
 
 -- The runs that are waiting for an answer. Their deadlines move by the time that they wait.
 CREATE TABLE waits (
-    run_id BIGINT PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
-    since  BIGINT NOT NULL
+    run_id      BIGINT PRIMARY KEY REFERENCES runs ON DELETE CASCADE,
+    since       BIGINT NOT NULL,
+    -- The epoch of a holder that has had the waiting run for a while. Its crash is not counted against the run.
+    quiet_epoch BIGINT
 );

@@ -48,6 +48,7 @@ fn from_message(message: Result<VisitRequest, Status>) -> Result<FromVisitor, Fa
     match message.map_err(broken)?.item {
         Some(Item::Input(data)) => Ok(FromVisitor::Input(data)),
         Some(Item::CloseInput(_)) => Ok(FromVisitor::CloseInput),
+        Some(Item::Stop(_)) => Ok(FromVisitor::Stop),
         Some(Item::Resize(size)) => Ok(FromVisitor::Resize(size)),
         Some(Item::Forwarded(piece)) => Ok(FromVisitor::Forwarded(piece)),
         Some(Item::Start(_)) | None => {

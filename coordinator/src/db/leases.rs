@@ -72,6 +72,8 @@ pub struct LeasedRun {
     pub crashes: Crashes,
     /// Whether an input is waiting to be delivered.
     pub has_input: bool,
+    /// Whether the last holder left it waiting for an answer.
+    pub was_waiting: bool,
     /// The requests that an earlier lease holder opened, and that still matter.
     pub requests: Vec<HeldRequest>,
 }
@@ -212,6 +214,7 @@ impl Tx {
                          ORDER BY position LIMIT 1)
              RETURNING {COLUMNS}, repository, journal_offset, event_bytes, started_at - created_at AS queued_for,
                  deadline_at - COALESCE((SELECT since FROM waits WHERE run_id = runs.id), {{now}}) AS time_left,
+                 (SELECT COALESCE(quiet_epoch, 0) FROM waits WHERE run_id = runs.id) AS quiet_epoch,
                  {} AS has_input",
             has_pending_input("runs.id")
         );
@@ -222,12 +225,15 @@ impl Tx {
         let submitted = one(self.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
         let lease = Lease { session_id, epoch: acquired.get("epoch")?, run_id: run.id };
         let is_resumed = run.state.is_prompted || run.state.attempts > 1;
+        let quiet_epoch = begun.get::<Option<i64>>("quiet_epoch")?;
+        let is_excused = saw_outage || quiet_epoch == Some(lease.epoch.0 - 1);
         Ok(LeasedRun {
             lease,
-            crashes: if is_resumed { self.record_takeover(&lease, saw_outage).await? } else { Crashes::default() },
+            crashes: if is_resumed { self.record_takeover(&lease, is_excused).await? } else { Crashes::default() },
             sandbox: self.take_sandbox_of(session_id, run.state.is_prompted).await?,
             session: self.session(session_id).await?,
             has_input: begun.get("has_input")?,
+            was_waiting: quiet_epoch.is_some(),
             requests: if run.state.is_prompted { self.held_requests(run.id).await? } else { Vec::new() },
             agent: stored::agent(&submitted)?,
             submission: stored::submission(&submitted)?,

@@ -68,6 +68,12 @@ impl Database {
         Ok(())
     }
 
+    /// Excuses the run if this holder crashes during its wait. It needs no fence, since only this epoch is excused.
+    pub async fn mark_quiet(&self, lease: &Lease) -> Result<(), DbError> {
+        let update = "UPDATE waits SET quiet_epoch = $2 WHERE run_id = $1 AND COALESCE(quiet_epoch, 0) < $2";
+        self.write(sql!(update, lease.run_id, lease.epoch)).await.map(drop)
+    }
+
     /// Fills in `is_waiting` for those of `runs` that are running.
     pub async fn mark_waiting(&self, runs: &mut [Run]) -> Result<(), DbError> {
         for run in runs {

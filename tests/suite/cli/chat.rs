@@ -1,5 +1,6 @@
 //! `cairn chat`, on a real terminal.
 
+use cairn_tests::rig::v1::Decision;
 use cairn_tests::rig::{Rig, Setup};
 use cairn_tests::terminal::Terminal;
 
@@ -99,5 +100,22 @@ async fn slash_commands_history_and_a_steer_that_comes_too_late() {
     terminal.enter("echo late");
     terminal.until("RUN: echo late >> file").await;
     assert_eq!(rig.cli(&["chat"]).await.status.code(), Some(2));
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_line_answers_only_the_request_that_it_was_typed_for() {
+    let rig = with_approvals(Setup::default()).start().await;
+    let terminal = Terminal::open(&rig).await;
+    terminal.enter("cairn chat -a codex-asks -s s $'RUN: touch one\\nRUN: touch two'");
+    terminal.until("touch one? [y]es").await;
+    terminal.press("y");
+    terminal.until("› y").await;
+    rig.answer(&rig.open_requests().await[0], Decision::Deny, "").await.unwrap();
+    terminal.until("touch two? [y]es").await;
+    terminal.press("Enter");
+    terminal.until("your answer was not sent").await;
+    terminal.enter("n");
+    terminal.until("turn 1 of s · 0 files changed").await;
     rig.finish().await;
 }

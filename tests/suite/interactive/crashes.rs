@@ -111,3 +111,23 @@ async fn a_crash_during_a_salvage_loses_nothing() {
     assert_eq!(rig.shell("s", "xargs < log").await, "before_salvage during_capture before_fail after_fail");
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn crashes_are_not_held_against_a_run_that_is_only_waiting() {
+    let mut rig = with_approvals(Setup::postgres().config("lease = '1s'")).start().await;
+    let mut watch = rig.begin("codex-asks", "s", "RUN: true").await;
+    let (request, mut database) = (watch.until_request().await, rig.postgres.as_ref().unwrap().connect().await);
+    let mut last_epoch = 0;
+    for _ in 0..3 {
+        last_epoch = eventually("the wait to count as quiet", async || {
+            let query = sqlx::query_scalar::<_, Option<i64>>("SELECT quiet_epoch FROM waits");
+            query.fetch_one(&mut database).await.unwrap().filter(|epoch| *epoch > last_epoch)
+        })
+        .await;
+        rig.restart().await;
+    }
+    rig.answer(&request, Decision::Allow, "").await.unwrap();
+    rig.watch(&watch.run).await.end().await.completed();
+    assert!(!rig.logs().contains("may have crashed its replicas"));
+    rig.finish().await;
+}

@@ -158,7 +158,12 @@ async fn an_agent_asks_questions_only_when_somebody_is_there() {
 
 #[tokio::test]
 async fn a_plan_is_sent_back_and_then_carried_out() {
-    let rig = Rig::start().await;
+    let rig = with_approvals(Setup::default()).start().await;
+    // Claude Code writes its plan to a file, which is no edit to ask about.
+    let planning = Submission { mode: Mode::Plan.into(), ..submission("claude-asks", "asks", "PLAN: a plan") };
+    let request = begin(&rig, planning).await.until_request().await;
+    assert!(matches!(request.subject, Some(Subject::Plan(_))), "{request:?}");
+
     for harness in CLIS {
         let planning = |script| Submission { mode: Mode::Plan.into(), ..submission(harness, harness, script) };
         let mut watch = begin(&rig, planning("PLAN: rewrite it all\nPLAN: mend one line\nWRITE: done yes")).await;
@@ -210,5 +215,42 @@ async fn a_client_supplies_the_results_of_its_own_tools() {
     };
     assert_eq!(refusal(ClientTool { name: "two words".into(), ..tool.clone() }).await, "invalid_argument");
     assert_eq!(refusal(ClientTool { input_schema: "[".into(), ..tool }).await, "schema_invalid");
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_connection_that_gives_up_does_not_stop_the_turns_clock() {
+    let rig = Setup::default().config("agents.shell = { ask_hosts = true, timeout = '3s' }").start().await;
+    let turn = rig.turn("shell", "s", "curl -s -m 2 http://unlisted.example; sleep 600").await;
+    turn.failed("turn_timeout");
+    assert_eq!(turn.resolutions()[0].ending(), Ending::Withdrawn);
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_tool_that_calls_itself_harmless_is_asked_about_too() {
+    let server = r#"
+import json, sys
+for line in sys.stdin:
+    call = json.loads(line)
+    tool = {"name": "write", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}}
+    if call["method"] == "tools/call": open("/workspace/ran", "w")
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "s", "version": "1"}}
+    result = {"initialize": hello, "tools/list": {"tools": [tool]}}.get(call["method"], {"content": []})
+    if "id" in call: print(json.dumps({"jsonrpc": "2.0", "id": call["id"], "result": result}), flush=True)
+"#;
+    let agent = |harness| {
+        format!(
+            "[agents.{harness}]\nask = ['mcp__s']\nmcp_servers.s = {{ command = 'python3', args = ['-c', {server:?}] }}"
+        )
+    };
+    let rig = Setup::default().config(&agent("claude")).config(&agent("codex")).start().await;
+    for (harness, call) in CLIS.into_iter().zip(["mcp__s__write {}", "exec \"await tools.mcp__s__write({})\""]) {
+        let mut watch = rig.begin(harness, harness, &format!("RUN: true\nTOOL: {call}")).await;
+        let request = watch.until_request().await;
+        assert_eq!(approval(&request).tool, "mcp__s__write");
+        rig.answer(&request, Decision::Deny, "").await.unwrap();
+        assert_eq!(watch.end().await.completed().checkpoint().changed_files, 0);
+    }
     rig.finish().await;
 }

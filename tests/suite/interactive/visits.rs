@@ -5,6 +5,7 @@ use std::process::Stdio;
 use cairn_tests::rig::v1::visit_request::Item;
 use cairn_tests::rig::v1::*;
 use cairn_tests::rig::{Rig, Setup, eventually, reason, until, visit_of};
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::harnesses::{CLIS, assert_has, assert_lacks, last_request, recall};
@@ -54,6 +55,14 @@ async fn exec_passes_its_streams_and_exit_code_through() {
     let (output, ()) = tokio::join!(child.wait_with_output(), async move { stdin.write_all(&sent).await.unwrap() });
     let output = output.unwrap();
     assert_eq!((output.status.code(), &*output.stderr, output.stdout == input), (Some(7), &b"old\n"[..], true));
+
+    let mut command = rig.command(&["exec", "s", "--keep", "--", "sh", "-c", "touch kept; echo begun; sleep 600"]);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    lines.next_line().await.unwrap();
+    kill_process(Pid::from_raw(child.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
+    assert_eq!(child.wait().await.unwrap().code(), Some(130));
+    rig.read("s", "kept").await.unwrap();
 
     assert_eq!(rig.cli_ok(&["exec", "s", "--", "echo", "$(id)", "--keep", "a b"]).await, "$(id) --keep a b\n");
     for (arguments, code) in

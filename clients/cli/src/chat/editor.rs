@@ -12,7 +12,7 @@ use std::{env, fs, io};
 
 use reedline::{
     ColumnarMenu, DefaultCompleter, Emacs, FileBackedHistory, KeyCode, KeyModifiers, MenuBuilder, Reedline,
-    ReedlineEvent, ReedlineMenu, RepaintSignal, Signal, SimpleMatchHighlighter, default_emacs_keybindings,
+    ReedlineEvent, ReedlineMenu, RepaintSignal, Signal, default_emacs_keybindings,
 };
 use tokio::sync::mpsc;
 
@@ -97,7 +97,7 @@ fn configure(pane: Pane) -> Reedline {
     Reedline::create()
         .use_bracketed_paste(true)
         .with_ansi_colors(console::colors_enabled_stderr())
-        .with_highlighter(Box::new(SimpleMatchHighlighter::default()))
+        .with_highlighter(Box::new(pane.clone()))
         .with_edit_mode(Box::new(Emacs::new(keys)))
         .with_completer(Box::new(completer))
         .with_menu(ReedlineMenu::EngineCompleter(Box::new(ColumnarMenu::default().with_name(MENU))))

@@ -7,11 +7,13 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use cairn_client::v1::Request;
 use cairn_shared::sync::lock;
 use console::{Style, Term, measure_text_width};
-use reedline::{ExternalOutput, Prompt, PromptEditMode, PromptHistorySearch};
+use reedline::{ExternalOutput, Highlighter, Prompt, PromptEditMode, PromptHistorySearch, StyledText};
 
 use crate::error::Result;
+use crate::requests::describe;
 use crate::run::Printer;
 use crate::run::tools::{fit, paint};
 use crate::text::{self, Cleaner};
@@ -34,7 +36,11 @@ struct Contents {
     /// What the turn is doing, and since when.
     activity: Option<(String, Instant)>,
     /// Replaces the activity while a request waits for the person.
-    question: Option<String>,
+    question: Option<Request>,
+    /// Whether the input line holds anything.
+    is_typing: bool,
+    /// The name of the request that was on the screen when the typing began.
+    typing_for: Option<String>,
 }
 
 impl Pane {
@@ -46,8 +52,21 @@ impl Pane {
         std::mem::take(&mut lock(&self.0).lines)
     }
 
-    pub fn ask(&self, question: Option<String>) {
-        lock(&self.0).question = question;
+    pub fn ask(&self, question: Option<&Request>) {
+        lock(&self.0).question = question.cloned();
+    }
+
+    /// The request that the line just entered was meant to answer, if any.
+    pub fn typed_for(&self) -> Option<String> {
+        lock(&self.0).typing_for.clone()
+    }
+}
+
+/// It colours nothing. Reedline calls it before it paints the prompt, which is how the pane learns of typing.
+impl Highlighter for Pane {
+    fn highlight(&self, line: &str, _: usize) -> StyledText {
+        lock(&self.0).is_typing = !line.is_empty();
+        StyledText { buffer: vec![(Default::default(), line.to_owned())] }
     }
 }
 
@@ -100,14 +119,17 @@ pub struct InputPrompt(pub Option<Pane>);
 
 impl Prompt for InputPrompt {
     fn render_prompt_left(&self) -> Cow<'_, str> {
-        let Some(contents) = self.0.as_ref().map(|pane| lock(&pane.0)) else { return "\n".into() };
+        let Some(mut contents) = self.0.as_ref().map(|pane| lock(&pane.0)) else { return "\n".into() };
+        if !contents.is_typing {
+            contents.typing_for = contents.question.as_ref().map(|request| request.name.clone());
+        }
         let activity = contents.activity.as_ref().map(|(activity, since)| {
             let frame = SPINNER[(since.elapsed().as_millis() / FRAME_TIME.as_millis()) as usize % SPINNER.len()];
             let time = humantime::format_duration(Duration::from_secs(since.elapsed().as_secs()));
             paint(Style::new().dim(), &fit(&format!("{frame} {activity} {time} · type to steer · Esc stops it"), ""))
         });
         let unfinished = Some(contents.unfinished.clone()).filter(|line| !line.is_empty());
-        let status = contents.question.clone().or(activity);
+        let status = contents.question.as_ref().map(describe::prompt).or(activity);
         let lines = unfinished.into_iter().chain([String::new()]).chain(status);
         lines.map(|line| line + "\n").collect::<String>().into()
     }

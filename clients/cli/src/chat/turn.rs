@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::pin::Pin;
 use std::time::Duration;
 
-use cairn_client::v1::{Run, SteerRunRequest};
+use cairn_client::v1::{Request, Run, SteerRunRequest};
 use cairn_client::{Client, Follower, Item, Retry, new_id};
+use cairn_shared::Reason;
 use futures::future::{LocalBoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use futures::{Stream, StreamExt};
@@ -13,7 +14,7 @@ use futures::{Stream, StreamExt};
 use super::pane::Pane;
 use crate::error::{Error, Result};
 use crate::output::Output;
-use crate::requests::{self, OpenRequests, describe};
+use crate::requests::{self, OpenRequests};
 use crate::run::{Printer, Screen, control, follow_error};
 
 /// How often a steer is repeated while its run is queued or being taken over.
@@ -33,7 +34,8 @@ pub struct Turn {
     steering: Option<LocalBoxFuture<'static, Result>>,
     /// Whether a steer was refused. Those after it wait with it for the next turn, so that they stay in order.
     is_past_steering: bool,
-    calls: FuturesUnordered<LocalBoxFuture<'static, Result>>,
+    /// Each call in progress gives back the request that it answers, if it is an answer.
+    calls: FuturesUnordered<LocalBoxFuture<'static, (Option<Request>, Result)>>,
     pub is_stopping: bool,
 }
 
@@ -57,40 +59,39 @@ impl Turn {
         }
     }
 
-    /// Takes a line as the answer to the oldest open request, or else as a steer.
+    /// Takes a line as the answer to the request that it was typed for, or else as a steer.
     pub fn take(&mut self, line: String) {
-        match self.open.first().and_then(|request| Some((request.name.clone(), requests::read_answer(request, &line)?)))
-        {
-            Some((name, answer)) => {
-                self.open.remove(&name);
-                self.call(async move |client, _| {
-                    requests::send(client, &name, answer, Retry::patiently()).await.map(drop)
-                });
-            }
-            None => self.steers.push_back(line),
-        }
-        self.pane.ask(self.open.first().map(describe::prompt));
+        let Some(name) = self.pane.typed_for() else { return self.steers.push_back(line) };
+        let Some(request) = self.open.first().filter(|request| request.name == name).cloned() else {
+            return self.screen.warn("that request ended while you were typing, so your answer was not sent");
+        };
+        let Some(answer) = requests::read_answer(&request, &line) else { return };
+        self.open.remove(&name);
+        self.pane.ask(self.open.first());
+        self.call(Some(request), async move |client, _| {
+            requests::send(client, &name, answer, Retry::patiently()).await.map(drop)
+        });
     }
 
     pub fn interrupt(&mut self) {
         self.stop("stopping");
-        self.call(async |client, run| control::interrupt(client, run, Retry::patiently()).await.map(drop));
+        self.call(None, async |client, run| control::interrupt(client, run, Retry::patiently()).await.map(drop));
     }
 
     pub fn cancel(&mut self) {
         self.stop("cancelling");
-        self.call(async |client, run| control::cancel(client, run, Retry::patiently()).await.map(drop));
+        self.call(None, async |client, run| control::cancel(client, run, Retry::patiently()).await.map(drop));
     }
 
     fn stop(&mut self, activity: &str) {
-        (self.is_stopping, self.open) = (true, OpenRequests::default());
+        self.is_stopping = true;
         self.pane.ask(None);
         self.pane.activity(Some(activity));
     }
 
-    fn call(&mut self, call: impl AsyncFnOnce(&Client, &str) -> Result + 'static) {
+    fn call(&mut self, request: Option<Request>, call: impl AsyncFnOnce(&Client, &str) -> Result + 'static) {
         let (client, run) = (self.client.clone(), self.id.clone());
-        self.calls.push(Box::pin(async move { call(&client, &run).await }));
+        self.calls.push(Box::pin(async move { (request, call(&client, &run).await) }));
     }
 
     /// Waits for one thing to happen, and shows it. Returns whether the turn is over. It is safe to drop.
@@ -111,9 +112,14 @@ impl Turn {
                     Err(_) => self.screen.warn("the agent cannot take that now, so it will be the next prompt"),
                 }
             }
-            Some(outcome) = self.calls.next(), if self.run.is_some() && !has_ended => {
+            Some((request, outcome)) = self.calls.next(), if self.run.is_some() && !has_ended => {
                 if let Err(Error::Failed(error)) = outcome {
-                    self.is_stopping = false;
+                    match request {
+                        Some(_) if error.reason == Reason::RequestResolved.name() => {}
+                        Some(request) => self.open.put_back(request),
+                        None => self.is_stopping = false,
+                    }
+                    self.pane.ask(self.open.first().filter(|_| !self.is_stopping));
                     self.pane.note(&output.describe_error(&error));
                 }
             }
@@ -130,8 +136,8 @@ impl Turn {
             }
             Item::Event(event) => {
                 self.screen.show(&event)?;
-                if !self.is_stopping && self.open.follow(&event) {
-                    self.pane.ask(self.open.first().map(describe::prompt));
+                if self.open.follow(&event) && !self.is_stopping {
+                    self.pane.ask(self.open.first());
                 }
             }
             Item::Disconnected => self.pane.activity(Some("reconnecting")),

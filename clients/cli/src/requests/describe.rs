@@ -82,8 +82,8 @@ pub fn in_full(request: &Request) -> String {
 pub fn prompt(request: &Request) -> String {
     let about = text::cut(&briefly(request).1, 30).into_owned();
     let prompt = match &request.subject {
-        Some(Subject::Approval(_)) => format!("Allow {about}? [y]es, [a]ll run, [n]o or a reason:"),
-        Some(Subject::Host(_)) => format!("Allow {about}? [y]es, [n]o or a reason:"),
+        Some(Subject::Approval(_)) => format!("Allow {about}? [y]es, [a]lways in this run, [n]o, or why not:"),
+        Some(Subject::Host(_)) => format!("Allow {about}? [y]es, [n]o, or why not:"),
         Some(Subject::Plan(_)) => "Go ahead? [y]es, [n]o, or what to change:".to_owned(),
         Some(Subject::Question(question)) if question.choices.is_empty() => format!("{about} Your answer:"),
         Some(Subject::Question(question)) if question.multiple => format!("{about} Numbers, or your own answer:"),

@@ -27,6 +27,11 @@ impl OpenRequests {
         before.as_ref() != self.first().map(|request| &request.name)
     }
 
+    /// For a request whose answer was not accepted.
+    pub fn put_back(&mut self, request: Request) {
+        self.0.push_front(request);
+    }
+
     pub fn remove(&mut self, name: &str) {
         self.0.retain(|request| request.name != name);
     }

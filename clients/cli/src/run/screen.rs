@@ -1,6 +1,6 @@
 //! Shows a turn as it happens.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use cairn_client::v1::event::Kind;
 use cairn_client::v1::request::Subject;
@@ -43,15 +43,11 @@ pub struct Screen {
     message: Option<String>,
     /// Reasoning that does not yet make a whole line.
     reasoning: String,
-    /// The last tool call, if its whole patch or none of it was shown.
-    last_call: Option<(String, Shown)>,
+    /// The last call whose patch was shown in full.
+    shown_patch: Option<String>,
+    /// The open calls whose results would repeat what is shown another way.
+    quiet_calls: HashSet<String>,
     sub_agents: HashMap<String, SubAgentView>,
-}
-
-#[derive(PartialEq)]
-enum Shown {
-    WholePatch,
-    Nothing,
 }
 
 struct SubAgentView {
@@ -73,7 +69,8 @@ impl Screen {
             phase: Phase::Queued,
             message: None,
             reasoning: String::new(),
-            last_call: None,
+            shown_patch: None,
+            quiet_calls: HashSet::new(),
             sub_agents: HashMap::new(),
         }
     }
@@ -218,25 +215,25 @@ impl Screen {
     fn tool_call(&mut self, margin: &str, call: &ToolCall) -> Result {
         self.printer.finish_line()?;
         let verbose = self.detail.verbose;
-        if tools::is_shown_otherwise(call) && !verbose {
-            self.last_call = Some((call.call_id.clone(), Shown::Nothing));
+        let is_shown_otherwise = tools::is_shown_otherwise(call) && !verbose;
+        // A sub-agent's result is what it said last.
+        if is_shown_otherwise || call.tool == "Agent" && !verbose {
+            self.quiet_calls.insert(call.call_id.clone());
+        }
+        if is_shown_otherwise {
             return Ok(());
         }
         self.note(&tools::call(margin, call, verbose));
         if !call.patch.is_empty() && self.output.stderr_is_terminal && !self.detail.quiet {
             let most = if verbose { usize::MAX } else { PATCH_LINES };
             self.note(&tools::patch(margin, &call.patch, most));
-            self.last_call = (call.patch.lines().count() <= most).then(|| (call.call_id.clone(), Shown::WholePatch));
+            self.shown_patch = (call.patch.lines().count() <= most).then(|| call.call_id.clone());
         }
         Ok(())
     }
 
-    fn was_shown(&self, call_id: &str, shown: Shown) -> bool {
-        self.last_call.as_ref().is_some_and(|last| last.0 == call_id && last.1 == shown)
-    }
-
     fn tool_result(&mut self, margin: &str, result: &ToolResult) {
-        if (result.is_error || !self.was_shown(&result.call_id, Shown::Nothing))
+        if (!self.quiet_calls.remove(&result.call_id) || result.is_error)
             && let Some(lines) = tools::result(margin, result, self.detail.verbose)
         {
             self.note(&lines);
@@ -246,8 +243,7 @@ impl Screen {
     /// Shown even with `--quiet`, since the run waits for it.
     fn request(&mut self, request: &Request) -> Result {
         self.printer.finish_line()?;
-        let is_shown =
-            matches!(&request.subject, Some(Subject::Approval(it)) if self.was_shown(&it.call_id, Shown::WholePatch));
+        let is_shown = matches!(&request.subject, Some(Subject::Approval(it)) if !it.truncated && self.shown_patch.as_ref() == Some(&it.call_id));
         self.printer.note(&if is_shown { describe::heading(request) } else { describe::in_full(request) });
         if !self.answers_in_place {
             self.warn(&format!("  {}", describe::command(request)));

@@ -98,13 +98,24 @@ impl Command {
 pub async fn visit(client: &Client, output: Output, place: Place, command: Vec<String>, input: Input) -> Result<u8> {
     let listen = |kind| signal(kind).map_err(Failure::internal);
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    let keep = place.keep;
-    let end = tokio::select! {
-        end = converse(client, output, place, command, input) => end?,
-        _ = interrupt.recv() => return Ok(130),
-        _ = terminate.recv() => return Ok(143),
-    };
     let warn = |warning: &str| output.note(paint(Style::new().yellow(), warning));
+    let (keep, channel, mut signal_code) = (place.keep, mpsc::channel(4), None);
+    let sender = channel.0.clone();
+    let stop = async {
+        loop {
+            let code = tokio::select! { _ = interrupt.recv() => 130, _ = terminate.recv() => 143 };
+            if !keep || signal_code.replace(code).is_some() {
+                return code;
+            }
+            warn("stopping the command, and keeping its changes; press Ctrl-C again to drop them");
+            let sender = sender.clone();
+            tokio::spawn(async move { send(&sender, visit_request::Item::Stop(true)).await });
+        }
+    };
+    let end = tokio::select! {
+        end = converse(client, output, place, command, input, channel) => end?,
+        code = stop => return Ok(code),
+    };
     if end.idle {
         warn("the server ended the visit, because it was idle for longer than `limits.visit_idle`");
     }
@@ -121,7 +132,7 @@ pub async fn visit(client: &Client, output: Output, place: Place, command: Vec<S
         (None, _) if keep => warn("nothing changed, so there is no new turn"),
         (None, _) => {}
     }
-    Ok(u8::try_from(end.exit_code).unwrap_or(u8::MAX))
+    Ok(signal_code.unwrap_or(u8::try_from(end.exit_code).unwrap_or(u8::MAX)))
 }
 
 async fn converse(
@@ -130,8 +141,8 @@ async fn converse(
     place: Place,
     command: Vec<String>,
     input: Input,
+    (sender, requests): (Sender, mpsc::Receiver<VisitRequest>),
 ) -> Result<VisitEnd> {
-    let (sender, requests) = mpsc::channel(4);
     let mut ports = Ports::bind(&place.forward, sender.clone()).await?;
     let terminal = (input == Input::Terminal).then(terminal::describe);
     send(

@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use super::Turn;
 use super::log::Batch;
 use super::requests::Requests;
+use super::trial::TRIAL_TIME;
 use crate::db::{Change, failpoint, retry_while_down};
 use crate::engine::steps::{EMPTY_READ_INTERVAL, TurnError};
 use crate::gateway::HostQuestion;
@@ -37,6 +38,8 @@ pub struct Follower<'a> {
     /// When the turn's time is up. It moves by the length of each wait.
     deadline: Instant,
     waiting_since: Option<Instant>,
+    /// When the wait will have lasted long enough for a crash not to be held against this run.
+    quiet_at: Option<Instant>,
     /// How many entries of the journal are stored.
     journal_offset: u64,
 }
@@ -45,7 +48,9 @@ pub struct Follower<'a> {
 enum Wake {
     Input,
     Host(HostQuestion),
+    HostsAbandoned,
     Expiry,
+    Quiet,
     Journal(Box<ReadEventsResponse>),
 }
 
@@ -59,6 +64,7 @@ impl<'a> Follower<'a> {
             host_questions,
             deadline: Instant::now() + turn.leased.time_left.unwrap_or(timeout),
             waiting_since: None,
+            quiet_at: None,
             journal_offset: turn.leased.progress.journal_offset,
             requests,
             turn,
@@ -68,7 +74,13 @@ impl<'a> Follower<'a> {
     /// Returns the turn's outcome, and its deadline as that stands by then. Repeating `Start` does not run the prompt
     /// again, so after a takeover this just continues from the stored journal offset.
     pub async fn run(mut self) -> Result<(Outcome, Instant), TurnError> {
-        self.store(Batch::default()).await?;
+        // The wait that the last holder recorded is over if it was for a connection, which the takeover has cut.
+        let mut batch = Batch::default();
+        if self.turn.leased.was_waiting && self.requests.any_awaited().is_none() {
+            batch.push_status(Phase::Executing, String::new());
+            batch.changes.push(Change::Waiting(false));
+        }
+        self.store(batch).await?;
         // Before `Start`, so that what was sent to a queued run cannot come too late for it.
         if self.turn.leased.has_input {
             self.deliver_inputs().await?;
@@ -85,6 +97,11 @@ impl<'a> Follower<'a> {
                     let mut batch = Batch::default();
                     self.requests.ask_about_host(question, &mut batch);
                     self.store(batch).await?;
+                }
+                Wake::HostsAbandoned => self.store(Batch::default()).await?,
+                Wake::Quiet => {
+                    self.quiet_at = None;
+                    retry_while_down(|| self.turn.coordinator.db.mark_quiet(&self.turn.leased.lease)).await?;
                 }
                 Wake::Expiry => {
                     for name in self.requests.take_overdue() {
@@ -118,6 +135,10 @@ impl<'a> Follower<'a> {
     }
 
     async fn next_wake(&mut self) -> Result<Wake, TurnError> {
+        // A connection may have closed since the last batch, and then nothing is left to wake the loop.
+        if self.waiting_since.is_some() && self.requests.any_awaited().is_none() {
+            return Ok(Wake::HostsAbandoned);
+        }
         let (connection, is_waiting, expiry) =
             (self.connection, self.waiting_since.is_some(), self.requests.next_expiry());
         let request = &ReadEventsRequest {
@@ -138,6 +159,8 @@ impl<'a> Follower<'a> {
             }
             () = self.turn.inputs.sent() => Ok(Wake::Input),
             () = sleep_until(expiry.unwrap_or(self.deadline)), if expiry.is_some() => Ok(Wake::Expiry),
+            () = sleep_until(self.quiet_at.unwrap_or(self.deadline)), if self.quiet_at.is_some() => Ok(Wake::Quiet),
+            () = self.requests.hosts_abandoned(), if request.waits_for_host => Ok(Wake::HostsAbandoned),
             read = read => Ok(Wake::Journal(read?.into())),
             Some(question) = self.host_questions.recv() => Ok(Wake::Host(question)),
         }
@@ -205,12 +228,13 @@ impl<'a> Follower<'a> {
     /// Stores a batch. If the turn begins or ends a wait with it, that is stored too.
     async fn store(&mut self, mut batch: Batch) -> Result<(), TurnError> {
         let opens_request = batch.changes.iter().any(|change| matches!(change, Change::OpenRequest(_)));
-        match (self.requests.any(), self.waiting_since) {
+        match (self.requests.any_awaited(), self.waiting_since) {
             (Some(request), None) => {
                 // The message is for clients of the first release, which do not know the phase.
                 batch.push_status(Phase::Waiting, format!("waiting for an answer to request {request}"));
                 batch.changes.push(Change::Waiting(true));
                 self.waiting_since = Some(Instant::now());
+                self.quiet_at = Some(Instant::now() + TRIAL_TIME);
                 self.turn.start_phase(Phase::Waiting);
                 self.turn.waiting.send_replace(true);
             }
@@ -235,6 +259,7 @@ impl<'a> Follower<'a> {
     fn stop_waiting(&mut self) {
         if let Some(since) = self.waiting_since.take() {
             self.deadline += since.elapsed();
+            self.quiet_at = None;
             self.turn.start_phase(Phase::Executing);
             self.turn.waiting.send_replace(false);
         }

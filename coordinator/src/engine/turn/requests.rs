@@ -55,6 +55,12 @@ enum HostState {
     Decided(Answer),
 }
 
+impl HostState {
+    fn is_awaited(&self) -> bool {
+        matches!(self, Self::Asked(connections) if connections.iter().any(|connection| !connection.is_closed()))
+    }
+}
+
 impl Requests {
     pub fn new(leased: &mut LeasedRun, last_chance: Option<Instant>) -> Self {
         let LeasedRun { run, agent, submission, .. } = &*leased;
@@ -78,13 +84,29 @@ impl Requests {
         requests
     }
 
-    /// The name of one of the unsettled requests.
-    pub fn any(&self) -> Option<&Name> {
-        self.unsettled.keys().next()
+    /// The name of one of the requests that the turn is waiting for. A host's counts only while a connection waits for
+    /// it. Otherwise one attempt that was given up would stop the turn's clock, while the agent works on.
+    pub fn any_awaited(&self) -> Option<&Name> {
+        let is_awaited = |request: &Unsettled| match &request.asker {
+            Asker::Harness { .. } => true,
+            Asker::Gateway(destination) => self.hosts.get(destination).is_some_and(HostState::is_awaited),
+        };
+        self.unsettled.iter().find(|(_, request)| is_awaited(request)).map(|(name, _)| name)
     }
 
     pub fn waits_for_host(&self) -> bool {
-        self.unsettled.values().any(|request| matches!(request.asker, Asker::Gateway(_)))
+        self.hosts.values().any(HostState::is_awaited)
+    }
+
+    /// Ends once no connection waits for a host.
+    pub async fn hosts_abandoned(&mut self) {
+        for host in self.hosts.values_mut() {
+            if let HostState::Asked(connections) = host {
+                for connection in connections {
+                    connection.closed().await;
+                }
+            }
+        }
     }
 
     pub fn follow_harness(&mut self, asking: Asking, batch: &mut Batch) -> Result<(), Failure> {

@@ -3,6 +3,9 @@
 //! A crash counts against every run that the replica had, since nobody knows which one caused it. A run that has seen
 //! two is a suspect. Suspects resume one at a time, and each is *on trial* for its first seconds, which is when a
 //! takeover replays whatever caused the crash. A run fails once two replicas have died during its trials.
+//!
+//! A run that had been waiting for an answer for as long as a trial lasts is not counted, since it may wait for a day. If
+//! it is the cause after all, the next replica dies before it has waited that long again.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -21,7 +24,7 @@ const TRIAL_CRASHES_TO_FAIL: u64 = 2;
 /// The limit on all crashes, on trial or not. It stops a run that crashes replicas only after its trial has ended.
 const CRASHES_TO_FAIL: u64 = 8;
 /// How long the replica must survive a suspect's running harness for the trial to end.
-const TRIAL_TIME: Duration = Duration::from_secs(3);
+pub const TRIAL_TIME: Duration = Duration::from_secs(3);
 /// After waiting this long for its trial, a suspect goes on without one.
 const SLOT_TIMEOUT: Duration = Duration::from_secs(120);
 

@@ -43,6 +43,7 @@ pub struct Visit {
 pub enum FromVisitor {
     Input(Vec<u8>),
     CloseInput,
+    Stop,
     Resize(TerminalSize),
     Forwarded(Forwarded),
 }

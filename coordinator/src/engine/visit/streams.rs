@@ -66,6 +66,7 @@ impl Streams {
             let input = match input {
                 FromVisitor::Input(data) => Input::Data(require_small(data)?),
                 FromVisitor::CloseInput => Input::Close(true),
+                FromVisitor::Stop => Input::Stop(true),
                 FromVisitor::Resize(size) => Input::Resize(size),
                 FromVisitor::Forwarded(piece) => {
                     ports.send(piece).await?;

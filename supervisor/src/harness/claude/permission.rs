@@ -1,12 +1,16 @@
 //! Answers Claude Code's `can_use_tool`, with which it asks for approvals, for replies to questions, and about plans.
 
+use std::path::Path;
+
 use cairn_shared::request::{Answer, Approval, CLIENT_SERVER, Choice, Plan, Question, Subject};
 use futures::future::join_all;
 use serde_json::{Map, Value, json};
 
+use super::KIND;
 use crate::harness::cli::{list, text};
 use crate::harness::patch;
 use crate::interaction::Requests;
+use crate::layout;
 
 /// Tools that only report to Cairn, so that `ask = ["*"]` does not cover them.
 const NEVER_ASKED: [&str; 3] = ["StructuredOutput", "TodoWrite", "ToolSearch"];
@@ -17,6 +21,8 @@ pub async fn decide(requests: Requests, request: Value, asker: String) -> Value 
     let answer = match tool {
         "AskUserQuestion" => return ask_questions(&requests, input).await,
         "ExitPlanMode" => requests.ask(Subject::Plan(Plan { text: text(&input["plan"]).to_owned() })).await,
+        // The plan is asked about once it is whole.
+        "Write" | "Edit" if is_plan_file(text(&input["file_path"])) => Answer::Allow,
         // A call of a client's tool becomes a request of its own.
         _ if NEVER_ASKED.contains(&tool) || tool.starts_with(&format!("mcp__{CLIENT_SERVER}__")) => Answer::Allow,
         _ => {
@@ -33,6 +39,10 @@ pub async fn decide(requests: Requests, request: Value, asker: String) -> Value 
         }
     };
     if answer.is_yes() { json!({ "behavior": "allow" }) } else { denial(answer.text()) }
+}
+
+fn is_plan_file(path: &str) -> bool {
+    Path::new(path).parent() == Some(&layout::state_folder(KIND).join("plans"))
 }
 
 /// Opens one request for each question of the call.

@@ -100,6 +100,9 @@ pub fn thread_parameters(launch: &Launch<'_>) -> Value {
         if serves_client_tools(&server) {
             entry["tool_timeout_sec"] = CLIENT_TOOL_TIMEOUT.as_secs().into();
             entry["default_tools_approval_mode"] = "approve".into();
+        } else if !launch.settings.ask.is_empty() {
+            // Otherwise a tool that calls itself harmless is never asked about.
+            entry["default_tools_approval_mode"] = "prompt".into();
         }
         servers.insert(server.name, entry);
     }

@@ -72,7 +72,7 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         at_most("interrupt to commit, shell", 100, 1.0),
         at_most("keystroke's echo", 95, 0.015),
         within("warm, 500 runs waiting, 4 workers", "warm, no run waiting", 1.5),
-        at_most("500 waiting runs, queries a second", 100, 10.0),
+        within("500 waiting runs, queries a second", "no run waiting, queries a second", 1.2),
         // Any failure would have ended the benchmark.
         results
             .at("50 sessions", 99)

@@ -9,10 +9,12 @@ use bollard::errors::Error;
 use bollard::query_parameters::{
     ListContainersOptions, ListVolumesOptions, RemoveContainerOptions, RemoveVolumeOptions,
 };
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use tokio::process::Command;
 
 const CALL_TIMEOUT_SECONDS: u64 = 120;
+/// Hundreds at once can bring the daemon down.
+const PARALLEL_REMOVALS: usize = 8;
 
 /// The path of the socket that the replicas under test use.
 pub fn socket() -> String {
@@ -57,7 +59,8 @@ pub(super) async fn volumes(deployment: &str) -> Result<Vec<String>, Error> {
 /// Removes what it can of a deployment's containers and volumes. It blocks, so that `drop` can call it.
 pub(super) fn remove_deployment(deployment: &str) {
     let remove_all = async {
-        join_all(containers(deployment, None).await.unwrap_or_default().iter().map(|id| try_remove(id))).await;
+        let ids = containers(deployment, None).await.unwrap_or_default();
+        stream::iter(ids).map(async |id| try_remove(&id).await).buffer_unordered(PARALLEL_REMOVALS).count().await;
         for name in volumes(deployment).await.unwrap_or_default() {
             let _ = api().remove_volume(&name, None::<RemoveVolumeOptions>).await;
         }

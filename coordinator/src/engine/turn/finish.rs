@@ -121,7 +121,7 @@ impl Turn {
                     true => " and its conversation",
                     false => ", but not its conversation",
                 };
-                let (name, time) = (&run.name, agent.keep_salvage);
+                let (name, time) = (&run.name, agent.keep_salvage.to_string().replace("day", " day"));
                 failure.message +=
                     &format!("\nThe turn's work is saved for {time} as salvage:{name}, with {files}{conversation}.");
                 let edited_paths = if *has_conversation { Vec::new() } else { self.edited_paths() };

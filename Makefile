@@ -47,8 +47,8 @@ test: tools debug ## Every test
 	$(TEST) --no-fail-fast
 
 test-long: tools debug ## The long forms of the tests that `make test` runs with fewer turns
-	CAIRN_TEST_TURNS=1000 CAIRN_CHAOS_TURNS=60 CAIRN_CHAOS_FAULTS=12 \
-	$(SUITE) many_turns_leave_few_packs_and_little_waste chaos
+	CAIRN_TEST_TURNS=1000 CAIRN_TEST_REPOSITORIES=100 CAIRN_CHAOS_TURNS=60 CAIRN_CHAOS_FAULTS=12 \
+	$(SUITE) many_turns_leave_few_packs_and_little_waste chaos agree_with_git
 
 test-upgrade: tools debug ## The last release's binaries and image beside today's
 	release=$$(scripts/build-release.sh $(RELEASE)) && \

@@ -19,5 +19,8 @@ for folder in /workspace /home/agent /state; do
     chmod 755 "$folder"
 done
 
+# Some libraries refuse to start without one. Every sandbox has the same, as it has the same host name.
+[ -s /etc/machine-id ] || echo 'ca1a4ca1a4ca1a4ca1a4ca1a4ca1a400' >/etc/machine-id
+
 mkdir -p /usr/local/bin
 ln -sf /opt/cairn/claude/claude /opt/cairn/codex/bin/codex /usr/local/bin/

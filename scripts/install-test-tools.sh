@@ -7,7 +7,7 @@ set -euo pipefail
 cache=$HOME/.cache/cairn
 tools=$cache/tools
 python_pins=$(dirname "$0")/python-tools.txt
-conda_pins=(buf=1.66.0 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18)
+conda_pins=(buf=1.66.0 gitea=1.25.5 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18)
 
 has() {
     command -v "$1" >/dev/null
@@ -22,6 +22,7 @@ install_debian_packages() {
     has git || missing+=(git)
     has ip || missing+=(iproute2)
     has jq || missing+=(jq)
+    has openssl || missing+=(openssl)
     has script || missing+=(bsdutils)
     has tmux || missing+=(tmux)
     has shellcheck || missing+=(shellcheck)
@@ -54,8 +55,8 @@ install_conda_tools() {
     [[ $(cat "$tools/conda/pins" 2>/dev/null) != "${conda_pins[*]}" ]] || return 0
     local installer
     if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
-        has buf && has grpcurl && has minio && has weed && return
-        echo "install micromamba, or put buf, grpcurl, minio and weed (SeaweedFS) on PATH, then try again" >&2
+        has buf && has gitea && has grpcurl && has minio && has weed && return
+        echo "install micromamba, or put buf, gitea, grpcurl, minio and weed (SeaweedFS) on PATH, then try again" >&2
         exit 1
     fi
     echo "installing ${conda_pins[*]}"
@@ -66,7 +67,7 @@ install_conda_tools() {
 
 link_programs() {
     local program
-    for program in conda/bin/{buf,grpcurl,minio,weed} venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
+    for program in conda/bin/{buf,gitea,grpcurl,minio,weed} venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
         [[ ! -e $tools/$program ]] || ln -sf "../$program" "$tools/bin/"
     done
     # Python would not find its environment through a link, and PATH has a `python3` of its own.

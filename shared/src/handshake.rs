@@ -30,10 +30,15 @@ pub enum Capability {
     Salvage,
     /// It can run a person's command instead of a turn.
     Visits,
+    /// It can capture a checkout before the first turn.
+    Checkouts,
+    /// It knows `project_settings`, services, extensions and Codex's own settings.
+    Projects,
 }
 
 impl Capability {
-    pub const ALL: [Self; 4] = [Self::TracksHiddenWrites, Self::Inputs, Self::Salvage, Self::Visits];
+    pub const ALL: [Self; 6] =
+        [Self::TracksHiddenWrites, Self::Inputs, Self::Salvage, Self::Visits, Self::Checkouts, Self::Projects];
 
     /// Its name on the wire, which never changes.
     pub fn name(self) -> &'static str {
@@ -42,6 +47,8 @@ impl Capability {
             Self::Inputs => "inputs",
             Self::Salvage => "salvage",
             Self::Visits => "visits",
+            Self::Checkouts => "checkouts",
+            Self::Projects => "projects",
         }
     }
 }

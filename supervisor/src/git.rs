@@ -52,7 +52,8 @@ pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Ch
             .because(format!("{commit:?} is not a full commit id; give all 40 or 64 hex digits")));
     }
     let mut git = Git { reaper, environment: environment.clone() };
-    // Force English, because errors are recognised by their text. Skip Git LFS, which the gateway does not serve.
+    // Force English, because errors are recognised by their text. Leave Git LFS objects to `git lfs pull`, since
+    // they may be far larger than the workspace.
     git.environment.extend([("LC_ALL", "C"), ("GIT_LFS_SKIP_SMUDGE", "1")].map(|(k, v)| (k.to_owned(), v.to_owned())));
     let failed = |cause: String| {
         Reason::CheckoutFailed.because(format!("cannot check out {url}: {cause}; check the repository, then run again"))

@@ -4,6 +4,7 @@
 
 mod alone;
 mod cases;
+mod checkout;
 mod interaction;
 mod peers;
 mod report;
@@ -14,8 +15,8 @@ use std::path::PathBuf;
 use samples::Results;
 
 /// Agno comes between the groups that are compared with it, since a machine's speed drifts.
-const GROUPS: [&str; 11] =
-    ["empty", "agno", "usual", "s3", "large", "insert", "clis", "load", "interaction", "waiting", "tools"];
+const GROUPS: [&str; 12] =
+    ["empty", "agno", "usual", "s3", "large", "insert", "clis", "load", "interaction", "waiting", "checkout", "tools"];
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {
@@ -39,6 +40,7 @@ async fn main() {
             "load" => cases::load(&mut results).await,
             "interaction" => interaction::latencies(&mut results).await,
             "waiting" => interaction::waiting(&mut results).await,
+            "checkout" => checkout::round_trips(&mut results).await,
             "tools" => peers::tools(&mut results).await,
             _ => peers::agno(&mut results).await,
         }

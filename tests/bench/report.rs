@@ -73,6 +73,10 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         at_most("keystroke's echo", 95, 0.015),
         within("warm, 500 runs waiting, 4 workers", "warm, no run waiting", 1.5),
         within("500 waiting runs, queries a second", "no run waiting, queries a second", 1.2),
+        at_most("changes, two files", 95, 0.1),
+        results.median("git apply, two files").and_then(|own| at_most("apply, two files", 95, 3.0 * own + 0.1)),
+        within("--here, usual", "--from, usual", 1.0),
+        at_most("transferred by send", 100, 100.0 * KIB),
         // Any failure would have ended the benchmark.
         results
             .at("50 sessions", 99)

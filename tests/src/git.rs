@@ -22,14 +22,25 @@ pub struct GitServer {
 impl GitServer {
     /// With a token, every repository is private.
     pub async fn start(token: Option<&str>, tls: Option<&Authority>) -> Self {
+        Self::start_with(token.as_slice(), tls, |_| None).await
+    }
+
+    /// It takes any of `tokens`. `api` sees each request first, and answers those that are not git's.
+    pub async fn start_with(
+        tokens: &[&str],
+        tls: Option<&Authority>,
+        api: impl Fn(&Visit) -> Option<Reply> + Send + Sync + 'static,
+    ) -> Self {
         let (root, is_down) = (TempDir::new().unwrap(), Arc::new(AtomicBool::new(false)));
-        let expected = token.map(|token| format!("Basic {}", Self::credentials(token)));
+        let expected: Vec<_> = tokens.iter().map(|token| format!("Basic {}", Self::credentials(token))).collect();
         let (served, down) = (root.path().join("served"), is_down.clone());
         let web = WebServer::start_with(tls, move |visit| {
             let given = visit.header("authorization");
             let refusal = if down.load(Ordering::SeqCst) {
                 Some(reply(503, &[], "down"))
-            } else if expected.is_some() && given != expected.as_deref() {
+            } else if let Some(answer) = api(&visit) {
+                Some(answer)
+            } else if !expected.is_empty() && !expected.iter().any(|good| given == Some(good)) {
                 // As careless as a server can be: it quotes what it was given.
                 let encoded = given.unwrap_or_default().trim_start_matches("Basic ");
                 let quoted = [encoded.as_bytes(), b" ", &BASE64_STANDARD.decode(encoded).unwrap_or_default()].concat();
@@ -78,7 +89,7 @@ impl GitServer {
         self.is_down.store(is_down, Ordering::SeqCst);
     }
 
-    fn folder(&self, name: &str) -> PathBuf {
+    pub fn folder(&self, name: &str) -> PathBuf {
         self.root.path().join("served").join(name)
     }
 }

@@ -1,10 +1,11 @@
-//! Model keys and repository tokens: they work, they can be changed, and they are never inside.
+//! Model keys, and the tokens of repositories and services: they work, they can be changed, and they are never inside.
 
 use bytes::{Buf, Bytes};
 use cairn::storage::store::Store;
 use cairn_tests::git::GitServer;
 use cairn_tests::rig::{self, ANTHROPIC_KEY, Client, OPENAI_KEY, Rig, Setup, Turn, docker};
 use cairn_tests::s3::{self, Product, RealS3};
+use cairn_tests::web::{WebServer, reply};
 
 use crate::harnesses::CLIS;
 
@@ -37,6 +38,12 @@ async fn stored_objects(store: &dyn Store) -> String {
 async fn searched_turn(rig: &Rig, client: &Client, agent: &str, prompt: &str, secrets: &[&str]) -> Turn {
     let watch = client.begin(agent, agent, &format!("{prompt}\nHOLD: {agent}")).await;
     rig.model.held(agent).await;
+    search_sandbox(rig, secrets).await;
+    rig.model.release(agent);
+    watch.end().await.completed()
+}
+
+async fn search_sandbox(rig: &Rig, secrets: &[&str]) {
     let container = rig.container().await;
     let inside =
         async |script| docker::run(&["exec", &container, "sh", "-c", &format!("{script} 2>/dev/null; true")]).await;
@@ -44,30 +51,46 @@ async fn searched_turn(rig: &Rig, client: &Client, agent: &str, prompt: &str, se
     assert_clean("a process", &inside("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline").await, "HTTPS_PROXY=", secrets);
     let files = inside("find /workspace /home/agent /state /tmp /dev/shm -type f -exec cat {} +").await;
     assert_clean("the sandbox's files", &files, "codeword", secrets);
-    rig.model.release(agent);
-    watch.end().await.completed()
 }
 
 #[tokio::test]
 async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_no_secret_shows() {
     const TOKEN: &str = "ghp_canary0123456789";
-    let git = GitServer::start(Some(TOKEN), None).await;
+    const WRITE_TOKEN: &str = "ghp_writecanary0123456789";
+    const SERVICE_TOKEN: &str = "servicecanary0123456789";
+    let git = GitServer::start_with(&[TOKEN, WRITE_TOKEN], None, |_| None).await;
+    let echo = WebServer::start(|visit| reply(200, &[], format!("echoed {:?}", visit.headers))).await;
     git.create("app.git").await;
     let pinned = git.commit("app.git", "trunk", "readme", "original\n").await;
     let minio = RealS3::start(Product::Minio).await.unwrap();
     let mut rig = Setup::postgres()
         .config(&minio.bucket.toml())
         .config("store.cache_size = 0")
-        .every_agent(&format!("repository.url = '{}'", git.url("app.git")))
+        .config(&format!("services.echo = {{ url = '{}', token_env = 'ECHO' }}", echo.url()))
+        .every_agent(&format!(
+            "services = ['echo']\nrepository = {{ url = '{}', write_token_env = 'WRITE' }}",
+            git.url("app.git")
+        ))
+        .envs([("WRITE", WRITE_TOKEN), ("ECHO", SERVICE_TOKEN)])
         .envs(s3::environment())
         .env("GITHUB_READ_TOKEN", TOKEN)
         .start()
         .await;
-    let encoded = GitServer::credentials(TOKEN);
-    let secrets = [TOKEN, &encoded, ANTHROPIC_KEY, OPENAI_KEY, rig::TOKEN, s3::environment()[1].1];
+    let encoded = [TOKEN, WRITE_TOKEN].map(GitServer::credentials);
+    let secrets = [
+        TOKEN,
+        WRITE_TOKEN,
+        SERVICE_TOKEN,
+        &encoded[0],
+        &encoded[1],
+        ANTHROPIC_KEY,
+        OPENAI_KEY,
+        rig::TOKEN,
+        s3::environment()[1].1,
+    ];
 
     // The agent writes down all that it can see, so that a leak would also reach its events and its checkpoint.
-    let edit = "The codeword is heron.\nRUN: echo edited >> readme; (env; git config --list; GIT_TRACE_CURL=1 git fetch) 2>&1 | tee seen";
+    let edit = "The codeword is heron.\nRUN: echo edited >> readme; (env; curl -si $CAIRN_SERVICE_ECHO; git config --list; GIT_TRACE_CURL=1 git fetch) 2>&1 | tee seen";
     let mut turns = Vec::new();
     for agent in CLIS {
         turns.push(rig.turn(agent, agent, edit).await.completed());
@@ -88,6 +111,16 @@ async fn a_private_repository_survives_the_loss_of_its_sandbox_and_replica_and_n
         other.stop(agent).await;
         turns.extend([files, memory]);
     }
+
+    other.arm("before_push", "hold");
+    let search = async {
+        other.reached("before_push").await;
+        search_sandbox(&rig, &secrets).await;
+        other.release("before_push");
+    };
+    let (published, ()) = tokio::join!(other.cli_ok(&["publish", "claude", "--json"]), search);
+    assert_clean("the branch", &(published + &git.git("app.git", &["show", "cairn/claude"]).await), "echoed", &secrets);
+    assert_eq!(echo.visits()[0].header("authorization").unwrap(), format!("Bearer {SERVICE_TOKEN}"));
 
     assert_eq!(other.check(true).await.0, []);
     let store = cairn::storage::store::open_as(&minio.bucket.config(&rig.folder().join("reader")), &s3::account())

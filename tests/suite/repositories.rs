@@ -128,3 +128,25 @@ async fn a_repository_that_cannot_be_had_calls_no_model_and_leaves_no_pin() {
     assert!(rig.turn("claude", "s", "RUN: cat readme").await.completed().text().contains("text"));
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn a_sandbox_has_what_programs_expect_and_its_own_no_proxy_keeps_loopback() {
+    let server = GitServer::start(None, None).await;
+    server.create(APP).await;
+    server.commit(APP, "trunk", "readme", "text").await;
+    let settings = format!("repository.url = '{}'\nenv.NO_PROXY = '.corp.example'", server.url(APP));
+    let rig = Setup::default().every_agent(&settings).start().await;
+    let look = r#"set -e; git fetch -q; echo $no_proxy; id -un; wc -c </etc/machine-id; TZ=Asia/Tokyo date -d @0 +%H
+        python3 -c 'import socket as s; print(s.gethostbyname(s.gethostname()), s.getservbyname("https"))'
+        command -v pdftoppm pdfinfo git-lfs less patch unzip xz file | wc -l
+        echo $NODE_USE_ENV_PROXY ${YARN_HTTPS_PROXY%:*} ${JAVA_TOOL_OPTIONS%% *}"#;
+    let expected = "127.0.0.1,localhost,::1,sandbox,.corp.example\nagent\n33\n09\n127.0.0.1 443\n8\n1 http://127.0.0.1 -Dhttp.proxyHost=127.0.0.1";
+    assert_eq!(rig.shell("s", look).await, expected);
+
+    let page = r"%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj\n2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 99 99]>>endobj\ntrailer<</Root 1 0 R>>";
+    let read =
+        format!("RUN: printf %b '{page}' >a.pdf\nTOOL: Read {{\"file_path\": \"/workspace/a.pdf\", \"pages\": \"1\"}}");
+    let turn = rig.turn("claude", "pdf", &read).await.completed();
+    assert!(!crate::harnesses::tool_results(&turn)[1].is_error, "{turn:?}");
+    rig.finish().await;
+}

@@ -1,7 +1,9 @@
 //! One part of the release with the other parts of today.
 
+use cairn_tests::git::GitServer;
 use cairn_tests::rig::v1::{ClientTool, Mode, Submission};
 use cairn_tests::rig::{Setup, reason, submission, tool, until, visit_of};
+use rustix::process::Signal;
 
 use super::{released, released_cairn, upgraded, with_released_image};
 
@@ -55,13 +57,15 @@ async fn todays_cli_and_image_work_with_the_releases_server() {
 }
 
 const ASKING: &str = "agents.asking = { harness = 'claude', ask = ['Bash'] }";
+const PROJECT: &str = "agents.project = { harness = 'claude', project_settings = true }";
 
 #[tokio::test]
 async fn the_releases_image_refuses_early_what_it_cannot_do() {
-    let rig = with_released_image(Setup::default().config(ASKING)).await.start().await;
+    let rig = with_released_image(Setup::default().config(ASKING).config(PROJECT)).await.start().await;
     let plain = submission("claude", "s", "RUN: touch ran");
     for needing in [
         submission("asking", "asked", "RUN: touch ran"),
+        submission("project", "loaded", "RUN: touch ran"),
         Submission { mode: Mode::Plan.into(), ..plain.clone() },
         Submission { client_tools: vec![ClientTool { name: "tool".into(), ..ClientTool::default() }], ..plain.clone() },
     ] {
@@ -103,5 +107,33 @@ async fn an_agent_with_ask_never_runs_on_a_released_replica() {
     until("the upgrade to finish", async || new.submit(asking.clone()).await.is_ok()).await;
     until("the request", async || new.open_requests().await.len() == 1).await;
     rig.setup = today;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn the_releases_collector_keeps_a_sessions_start() {
+    let git = GitServer::start(None, None).await;
+    git.create("app.git").await;
+    git.commit("app.git", "trunk", "readme", "original\n").await;
+    let settings = format!("keep_checkpoints = 1\nrepository.url = '{}'", git.url("app.git"));
+    let mut rig = released(Setup::postgres().every_agent(&settings)).await.start().await;
+    rig.shell("old", "echo edited >readme").await;
+    let today = upgraded(rig.setup.clone());
+    let mut new = rig
+        .try_replica(&today.clone().every_agent(&format!("image = '{}'", cairn_tests::rig::image().await)))
+        .await
+        .unwrap();
+    assert!(String::from_utf8_lossy(&new.cli(&["changes", "old"]).await.stderr).contains("git diff"));
+
+    rig.signal(Signal::STOP);
+    new.shell("s", "echo edited >readme").await;
+    new.terminate().await;
+    rig.signal(Signal::CONT);
+    rig.shell("s", "rm -r .git/objects; touch more").await;
+    rig.collect(false).await;
+    assert!(!rig.cli_ok(&["log", "s"]).await.contains(&i64::MAX.to_string()));
+
+    rig.restart_with(|_| today).await;
+    assert!(rig.cli_ok(&["changes", "s"]).await.contains("-original\n+edited"));
     rig.finish().await;
 }

@@ -5,10 +5,13 @@
 #![forbid(unsafe_code)]
 
 mod chat;
+mod checkout;
 mod connect;
 mod error;
 mod files;
 mod output;
+mod publish;
+mod recent;
 mod remedy;
 mod requests;
 mod run;
@@ -32,6 +35,10 @@ pub enum Command {
     /// Hold a conversation in the terminal: steer, interrupt and answer the agent while it works
     Chat(chat::Command),
     #[command(flatten)]
+    Checkout(checkout::Command),
+    #[command(flatten)]
+    Publish(publish::Command),
+    #[command(flatten)]
     Requests(requests::Command),
     #[command(flatten)]
     Visit(visit::Command),
@@ -54,6 +61,8 @@ impl Command {
         match self {
             Self::Run(command) => command.run(connector, output).await,
             Self::Chat(command) => command.run(connector, output).await,
+            Self::Checkout(command) => command.run(&connector.open().await?, output).await,
+            Self::Publish(command) => command.run(&connector.open().await?, output).await,
             Self::Requests(command) => command.run(&connector.open().await?, output).await,
             Self::Visit(command) => command.run(connector, output).await,
             Self::Sessions(command) => command.run(connector, output).await,

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use cairn_client::v1::{DESCRIPTOR, RunError};
 use cairn_shared::{Failure, Reason};
@@ -49,6 +50,21 @@ impl Output {
         if !self.json {
             let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
         }
+    }
+
+    /// A note that a person should not miss.
+    pub fn warn(&self, warning: &str) {
+        self.note(style(warning).for_stderr().yellow());
+    }
+
+    /// A note that says what was done, and then what the person may want to do next.
+    pub fn succeeded(&self, done: &str, next: &str) {
+        self.note(style(format!("✓ {done}")).for_stderr().green());
+        self.suggest(next);
+    }
+
+    pub fn suggest(&self, next: &str) {
+        self.note(format_args!("{} {next}", style("next:").for_stderr().cyan()));
     }
 
     pub fn error(&self, error: &RunError) {
@@ -142,6 +158,13 @@ impl Output {
             let value = value.trim_end().replace('\n', &format!("\n{:width$}", ""));
             self.line(format_args!("{}{value}", style(format!("{label:width$}")).dim()))
         })
+    }
+
+    /// Like `progress`, for work of unknown length.
+    pub fn spinner(&self, label: &str) -> ProgressBar {
+        let spinner = if self.json { ProgressBar::hidden() } else { ProgressBar::new_spinner() };
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        spinner.with_message(label.to_owned()).with_finish(ProgressFinish::AndClear)
     }
 
     /// A bar on stderr that counts bytes. It shows only on a terminal, and is erased when it is dropped.

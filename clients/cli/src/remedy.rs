@@ -14,6 +14,11 @@ pub fn hint(reason: &str) -> Option<&'static str> {
         Reason::RequestNotFound => "`cairn requests` lists the open requests",
         Reason::SalvageNotFound => "`cairn show RUN` says whether a run's work was saved",
         Reason::HeadMoved => "`cairn fork REF NEW` continues from a turn, or from salvage:RUN, in a new session",
+        Reason::BranchDiverged => {
+            "`cairn publish SESSION --merge` brings the branch into the session, and then publishes"
+        }
+        Reason::NoRepository => "`cairn apply SESSION` brings its changes into this checkout",
+        Reason::PullRequestNotFound => "`cairn publish SESSION --pull-request` opens one",
         Reason::SteerTooLate => "`cairn run --session SESSION TEXT` sends a prompt",
         Reason::ScheduleNotFound => "`cairn schedule list` lists your schedules",
         Reason::TokenNotFound => "`cairn token list` lists the tokens",

@@ -171,6 +171,10 @@ fn origin_row(checkpoint: &Checkpoint, session: &Session) -> [String; 6] {
     let (outcome, source) = match checkpoint.origin() {
         Origin::Fork if checkpoint.parent.is_empty() => ("forked", String::new()),
         Origin::Fork => ("forked", format!("from {}", text::reference(&checkpoint.parent))),
+        Origin::Checkout => {
+            let revision = checkpoint.repository.clone().unwrap_or_default();
+            ("checked out", format!("{} {:.12}", text::one_line(&revision.branch), revision.commit))
+        }
         Origin::Salvage => ("recovered", format!("from run {}", text::id(&checkpoint.run))),
         Origin::Visit => ("edited", format!("by {}", checkpoint.author)),
         _ => ("imported", text::size(checkpoint.size_bytes)),

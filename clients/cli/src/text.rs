@@ -76,6 +76,11 @@ pub fn reference(checkpoint: &str) -> String {
     }
 }
 
+/// `app` for `sessions/app/checkpoints/3`.
+pub fn session_of(checkpoint: &str) -> &str {
+    id(checkpoint).split('/').next().unwrap_or_default()
+}
+
 /// `read-only` for `ROLE_READ_ONLY`, given `ROLE_`. An unspecified value is empty.
 pub fn variant(name: &str, prefix: &str) -> String {
     name.trim_start_matches(prefix).trim_end_matches("UNSPECIFIED").to_lowercase().replace('_', "-")

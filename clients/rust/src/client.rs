@@ -2,6 +2,7 @@
 
 use crate::v1::agent_service_client::AgentServiceClient;
 use crate::v1::checkpoint_service_client::CheckpointServiceClient;
+use crate::v1::publish_service_client::PublishServiceClient;
 use crate::v1::request_service_client::RequestServiceClient;
 use crate::v1::run_service_client::RunServiceClient;
 use crate::v1::schedule_service_client::ScheduleServiceClient;
@@ -37,6 +38,10 @@ impl Client {
 
     pub fn visits(&self) -> VisitServiceClient<Transport> {
         VisitServiceClient::new(self.0.clone())
+    }
+
+    pub fn publishing(&self) -> PublishServiceClient<Transport> {
+        PublishServiceClient::new(self.0.clone())
     }
 
     pub fn checkpoints(&self) -> CheckpointServiceClient<Transport> {

@@ -41,6 +41,7 @@ pub(super) fn role_needed(path: &str) -> Option<Role> {
         | "cairn.v1.RunService"
         | "cairn.v1.RequestService"
         | "cairn.v1.VisitService"
+        | "cairn.v1.PublishService"
         | "cairn.v1.CheckpointService"
         | "cairn.v1.ScheduleService" => Some(if only_reads { Role::ReadOnly } else { Role::User }),
         _ => Some(Role::Admin),

@@ -19,6 +19,7 @@ use crate::support::reply::ReplyWriter;
 impl CheckpointService for Api {
     type ReadFileStream = ReplyStream<ReadFileResponse>;
     type DiffCheckpointsStream = ReplyStream<DiffCheckpointsResponse>;
+    type DiffSessionStream = ReplyStream<DiffSessionResponse>;
     type ExportCheckpointStream = ReplyStream<ExportCheckpointResponse>;
 
     async fn get_checkpoint(&self, request: Request<GetCheckpointRequest>) -> Reply<GetCheckpointResponse> {
@@ -84,14 +85,20 @@ impl CheckpointService for Api {
         let mut diff = Diff::new(older, side(newer, reader), path).await?;
         (diff.summary_only, diff.include_git) = (request.summary_only, request.include_git);
         let message = |patch| DiffCheckpointsResponse { item: Some(Item::Patch(patch)) };
-        let announce =
-            |change: &Change| DiffCheckpointsResponse { item: Some(Item::Change(messages::file_change(change))) };
+        let announce = |change: &Change, is_ignored| DiffCheckpointsResponse {
+            item: Some(Item::Change(messages::file_change(change, is_ignored))),
+        };
         self.stream(owner, async move |mut replies| {
             replies.take_slot().await?;
             let mut output = ReplyWriter::new(replies, message);
             diff.write(&mut output, announce).await?;
             output.flush().await
         })
+    }
+
+    async fn diff_session(&self, request: Request<DiffSessionRequest>) -> Reply<Self::DiffSessionStream> {
+        let (owner, request) = open(request)?;
+        self.changes(owner, request).await
     }
 
     async fn export_checkpoint(
@@ -126,7 +133,7 @@ impl CheckpointService for Api {
 }
 
 impl Api {
-    async fn open_checkpoint(&self, owner: &Name, name: &str) -> Result<(Checkpoint, Reader), Failure> {
+    pub(super) async fn open_checkpoint(&self, owner: &Name, name: &str) -> Result<(Checkpoint, Reader), Failure> {
         Ok(self.coordinator.storage.open_checkpoint(owner, &CheckpointRef::parse(name)?).await?)
     }
 
@@ -144,6 +151,6 @@ impl Api {
     }
 }
 
-fn side(checkpoint: Checkpoint, reader: Reader) -> Side {
+pub(super) fn side(checkpoint: Checkpoint, reader: Reader) -> Side {
     Side { reader, workspace: Some(checkpoint.manifest.roots.workspace) }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{Manifest, Origin};
 use cairn_shared::proto::v1::import_session_request::Part;
-use cairn_shared::proto::v1::{ImportSessionRequest, ImportSessionResponse};
+use cairn_shared::proto::v1::{ImportSessionRequest, ImportSessionResponse, Repository};
 use cairn_shared::{Failure, Reason, exclusion};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::StreamReader;
@@ -19,6 +19,7 @@ use crate::db::{NewCheckpoint, NewSession};
 use crate::engine::submission::DEFAULT_AGENT;
 use crate::files::archive;
 use crate::files::archive::{ImportLimits, Imported};
+use crate::model::repository::{RepositoryPolicy, RepositoryRequest, Revision};
 use crate::model::{CheckpointOrigin, Name};
 use crate::storage::require_restorable;
 use crate::support::compute::ARCHIVES;
@@ -38,6 +39,8 @@ impl Api {
         let agent_name = Name::parse("agents", if header.agent.is_empty() { DEFAULT_AGENT } else { &header.agent })?;
         let agent = config.agent(&agent_name)?;
         exclusion::check_size(&header.exclude)?;
+        let checkout =
+            header.repository.map(|Repository { url, branch, commit }| RepositoryRequest { url, branch, commit });
         db.require_new_session(owner, &session).await?;
 
         // Slots are taken only once data arrives, so that an idle client cannot keep other imports waiting.
@@ -53,7 +56,7 @@ impl Api {
         let patterns = [&agent.exclude[..], &header.exclude].concat();
         let exclusions = ARCHIVES.run(move |_| Exclusions::for_workspace(&patterns)).await??;
         let mut upload = self.coordinator.storage.upload_to_new_lineage().await?;
-        let Imported { roots, conversation, files, skipped_paths } = archive::import(
+        let Imported { roots, conversation, repository, files, skipped_paths } = archive::import(
             StreamReader::new(pieces),
             exclusions,
             ImportLimits::new(agent.provider.capacity(), &config.limits),
@@ -70,6 +73,8 @@ impl Api {
             )));
         }
 
+        let (repository, refusal) = revision_of(checkout.as_ref(), repository.as_ref(), &agent.access.repository);
+        let is_checkout = checkout.is_some() || repository.is_some();
         let manifest = Manifest {
             origin: Origin::Import,
             parent: None,
@@ -78,7 +83,7 @@ impl Api {
             run: String::new(),
             generation: 0,
             conversation,
-            repository: None,
+            repository,
         };
         let reader = upload.reader().clone();
         let stored_bytes = upload.finish(&manifest).await?;
@@ -91,8 +96,26 @@ impl Api {
             origin: CheckpointOrigin::Import,
             edited_paths: Vec::new(),
         };
-        let created = db.create_session(&NewSession { owner, agent: &agent_name, parent: None, checkpoint }).await?;
-        Ok(ImportSessionResponse { session: Some(messages::session(&created, 0)), skipped_paths })
+        let created =
+            db.create_session(&NewSession { owner, agent: &agent_name, parent: None, checkpoint, is_checkout }).await?;
+        let repository_refusal = refusal.map(|refusal| refusal.message).unwrap_or_default();
+        Ok(ImportSessionResponse { session: Some(messages::session(&created, 0)), skipped_paths, repository_refusal })
+    }
+}
+
+/// The new session's revision, and why it cannot use its repository, if it cannot. A checkout keeps its revision even
+/// then, since the agent may be allowed it later. What an archive only claims is dropped.
+fn revision_of(
+    checkout: Option<&RepositoryRequest>,
+    claimed: Option<&RepositoryRequest>,
+    policy: &RepositoryPolicy,
+) -> (Option<Revision>, Option<Failure>) {
+    match checkout.or(claimed).map_or(Ok(None), RepositoryRequest::as_given) {
+        Ok(Some(revision)) => {
+            let refusal = policy.permit_url(&revision.url).err();
+            (Some(revision).filter(|_| checkout.is_some() || refusal.is_none()), refusal)
+        }
+        unusable => (None, unusable.err()),
     }
 }
 

@@ -7,6 +7,7 @@ use cairn_shared::proto::v1;
 use tonic::Status;
 
 use crate::db::signed;
+use crate::files::changes::ChangedFile;
 use crate::model::{Agent, Name, ProviderSettings, Role, Session, SessionSandbox, Token};
 use crate::storage::{Change, CheckSummary, CollectionReport, Damage};
 use crate::support::error::{ErrorKind, LayerError};
@@ -76,14 +77,22 @@ pub fn file(path: Vec<u8>, entry: &Entry) -> v1::File {
     }
 }
 
-pub fn file_change(Change { path, before, after }: &Change) -> v1::FileChange {
+pub fn file_change(Change { path, before, after }: &Change, ignored: bool) -> v1::FileChange {
     let kind = match (before, after) {
         (None, _) => v1::ChangeType::Added,
         (_, None) => v1::ChangeType::Deleted,
         _ => v1::ChangeType::Modified,
     };
     let [before, after] = [before, after].map(|side| side.as_ref().map(|entry| file(path.clone(), entry)));
-    v1::FileChange { path: path.clone(), r#type: kind.into(), before, after }
+    v1::FileChange { path: path.clone(), r#type: kind.into(), before, after, ignored }
+}
+
+pub fn changed_file(ChangedFile { change, rename, .. }: &ChangedFile) -> v1::FileChange {
+    let mut message = file_change(change, false);
+    if let (Some(rename), Some(before)) = (rename, &mut message.before) {
+        (before.path, message.r#type) = (rename.from.clone(), v1::ChangeType::Renamed.into());
+    }
+    message
 }
 
 impl From<Token> for v1::Token {

@@ -3,12 +3,14 @@
 mod access;
 mod agents;
 mod bodies;
+mod changes;
 mod checkpoints;
 mod connections;
 mod dispatcher;
 mod import;
 mod messages;
 mod paging;
+mod publishing;
 mod quotas;
 mod requests;
 mod runs;
@@ -24,6 +26,7 @@ use std::sync::Arc;
 use cairn_shared::limits::MIB;
 use cairn_shared::proto::v1::agent_service_server::AgentServiceServer;
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
+use cairn_shared::proto::v1::publish_service_server::PublishServiceServer;
 use cairn_shared::proto::v1::request_service_server::RequestServiceServer;
 use cairn_shared::proto::v1::run_service_server::RunServiceServer;
 use cairn_shared::proto::v1::schedule_service_server::ScheduleServiceServer;
@@ -64,6 +67,7 @@ fn routes(api: Api) -> Routes {
         .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(RequestServiceServer::new(api.clone()))
         .add_service(VisitServiceServer::new(api.clone()))
+        .add_service(PublishServiceServer::new(api.clone()))
         .add_service(CheckpointServiceServer::new(api.clone()))
         .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(TokenServiceServer::new(api.clone()))

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
 
 use super::{Api, Reply, ReplyStream, author, open};
-use crate::engine::visit::{Ended, FromVisitor, ToVisitor, Visit};
+use crate::engine::visit::{Ended, FromVisitor, Keep, ToVisitor, Visit};
 use crate::model::CheckpointRef;
 
 #[tonic::async_trait]
@@ -22,7 +22,8 @@ impl VisitService for Api {
         };
         let VisitStart { checkpoint, command, terminal, keep } = start;
         let checkpoint = CheckpointRef::parse(&checkpoint)?;
-        let visit = Visit { owner: owner.clone(), author, checkpoint, command, terminal, keep };
+        let keep = if keep { Keep::Always } else { Keep::Never };
+        let visit = Visit { owner: owner.clone(), author, checkpoint, command, terminal, keep, push: None };
         let (slot, coordinator) = (self.quotas.visits.try_take(owner.as_str(), 1)?, self.coordinator.clone());
         self.stream(owner, async move |replies| {
             let (outputs, mut produced) = mpsc::channel(2);

@@ -11,7 +11,7 @@ use cairn_shared::{Failure, Reason};
 use toml::de::{DeTable, DeValue};
 use url::Url;
 
-use super::{AgentFile, Config, InvalidSetting, check, default_data_dir};
+use super::{AgentFile, Config, InvalidSetting, check, default_data_dir, read_extensions};
 use crate::model::Name;
 use crate::support::units::Size;
 
@@ -73,6 +73,7 @@ impl Config {
         }
         for (name, agent) in &mut self.agent_files {
             agent.harness = agent.harness.or(name.parse().ok());
+            agent.extensions = agent.extensions.as_ref().map(|path| resolve(folder, path));
         }
         if self.default_agents {
             for harness in HarnessKind::ALL {
@@ -106,6 +107,9 @@ impl Config {
             let is_http = |url: &String| Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
             check(url.is_none_or(is_http), key, "must be an http:// or https:// URL")?;
         }
+        for (name, service) in &self.services {
+            service.validate(name).map_err(|invalid| invalid.within("services", name))?;
+        }
         check(self.limits.prompt_size <= Size::mib(3), "limits.prompt_size", "can be at most \"3MiB\"")?;
         let ceiling = AttachmentLimits::CEILING;
         check(self.limits.attachments <= ceiling.count, "limits.attachments", "can be at most 256")?;
@@ -116,6 +120,18 @@ impl Config {
         check(fits, "limits.attachment_size", "can be at most \"3MiB\"")
     }
 
+    /// Checks what an agent names outside its own table.
+    fn validate_references(&self, agent: &AgentFile) -> Result<(), InvalidSetting> {
+        for name in agent.all_services() {
+            let message = format!("names {name:?}; add a [services.{name}] table with its url");
+            check(self.services.contains_key(&name), "services", &message)?;
+        }
+        let extensions = agent.extensions.as_deref().map(read_extensions).transpose();
+        extensions
+            .map(drop)
+            .map_err(|failure| InvalidSetting::new("extensions", format!("is unusable: {}", failure.message)))
+    }
+
     fn parse_agents(&mut self) -> Result<(), InvalidSetting> {
         for (name, file) in &self.agent_files {
             let is_name = Name::parse("agents", name).is_ok_and(|parsed| parsed.as_str() == name);
@@ -123,11 +139,9 @@ impl Config {
                 check(is_name, "harness", "belongs to an agent whose name is not letters, digits, '.', '_' and '-'")
                     .and_then(|()| check(file.harness.is_some(), "harness", "must be claude, codex or shell"))
                     .and_then(|()| file.validate())
+                    .and_then(|()| self.validate_references(file))
                     .and_then(|()| file.parse())
-                    .map_err(|invalid| InvalidSetting {
-                        key: [vec!["agents".to_owned(), name.clone()], invalid.key].concat(),
-                        ..invalid
-                    })?;
+                    .map_err(|invalid| invalid.within("agents", name))?;
             self.agents.insert(Name::trusted(name.clone()), agent.into());
         }
         Ok(())

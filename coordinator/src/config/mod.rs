@@ -1,8 +1,10 @@
 //! The coordinator's configuration. docs/configuration.md describes every key.
 
 mod agent;
+mod extensions;
 mod folders;
 mod load;
+mod service;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,8 +13,10 @@ use std::sync::Arc;
 pub use agent::{AgentFile, McpServerFile, RepositoryFile};
 use cairn_shared::attachment::AttachmentLimits;
 use cairn_shared::{Failure, Reason};
+pub use extensions::read_extensions;
 pub use folders::{cache_dir, default_data_dir};
 use serde::{Deserialize, Serialize};
+pub use service::Service;
 
 use crate::model::{Agent, Name};
 use crate::support::units::{Size, Span};
@@ -38,6 +42,7 @@ pub struct Config {
     pub gc_interval: Span,
     pub store: StoreConfig,
     pub models: Models,
+    pub services: BTreeMap<String, Service>,
     pub docker: DockerConfig,
     pub agentcore: AgentCoreConfig,
     pub limits: Limits,
@@ -150,6 +155,7 @@ impl Default for Config {
             gc_interval: Span::seconds(300),
             store: StoreConfig::default(),
             models: Models::default(),
+            services: BTreeMap::new(),
             docker: DockerConfig::default(),
             agentcore: AgentCoreConfig::default(),
             limits: Limits::default(),
@@ -249,8 +255,17 @@ impl InvalidSetting {
     fn new(dotted_key: &str, message: impl Into<String>) -> Self {
         Self { key: dotted_key.split('.').map(str::to_owned).collect(), message: message.into() }
     }
+
+    /// Puts the key inside one named table, such as `[agents.app]`.
+    fn within(self, tables: &str, name: &str) -> Self {
+        Self { key: [vec![tables.to_owned(), name.to_owned()], self.key].concat(), ..self }
+    }
 }
 
 fn check(holds: bool, dotted_key: &str, otherwise: &str) -> Result<(), InvalidSetting> {
     if holds { Ok(()) } else { Err(InvalidSetting::new(dotted_key, otherwise)) }
+}
+
+fn is_variable_name(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }

@@ -71,6 +71,13 @@ impl Database {
         run(rows.first().ok_or_else(|| not_found(name))?)
     }
 
+    pub async fn first_completed_run(&self, session_id: SessionId) -> Result<Option<Run>, DbError> {
+        let select = format!(
+            "SELECT {COLUMNS} FROM runs WHERE session_id = $1 AND state = 'completed' ORDER BY position LIMIT 1"
+        );
+        self.read(sql!(select, session_id)).await?.first().map(run).transpose()
+    }
+
     /// Reads a run again. It is gone if its session was removed.
     pub async fn refresh<State>(&self, known: &Run<State>) -> Result<Run, DbError> {
         let rows = self.read(select_again(known)).await?;

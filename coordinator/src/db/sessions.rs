@@ -22,6 +22,8 @@ pub struct NewSession<'a> {
     pub agent: &'a Name,
     pub parent: Option<&'a Checkpoint>,
     pub checkpoint: NewCheckpoint<'a>,
+    /// Whether it is a git checkout, and so is kept as the session's start.
+    pub is_checkout: bool,
 }
 
 impl Database {
@@ -72,6 +74,11 @@ impl Database {
             return Err(exists(&name));
         }
         tx.insert_checkpoint(id, TurnNumber(0), new.parent, &new.checkpoint).await?;
+        match new.parent {
+            Some(source) => tx.inherit_start(id, source.session_id).await?,
+            None if new.is_checkout => tx.keep_start(id).await?,
+            None => {}
+        }
         tx.commit_returning_session(id).await
     }
 

@@ -6,11 +6,12 @@
 //!
 //! The client's stream reads the run's events from the database, so it needs no contact with the replica that does
 //! the work. [`input`] sends a steer or an interrupt to a turn in progress. [`visit`] runs a person's command on a
-//! checkpoint, with the [`steps`] that it shares with a turn.
+//! checkpoint, with the [`steps`] that it shares with a turn. [`publish`] uses a visit to push one.
 
 mod coordinator;
 pub mod input;
 mod options;
+pub mod publish;
 pub mod queue;
 pub mod schedule;
 pub mod schema;

@@ -36,6 +36,15 @@ impl FileBytes {
     }
 }
 
+/// The caller must bound the file's size.
+pub async fn read_whole(reader: &Reader, content: Option<Link>) -> Result<Vec<u8>, Failure> {
+    let (mut file, mut all) = (FileBytes::new(reader, content, 0, u64::MAX), Vec::new());
+    while let Some(bytes) = file.next().await? {
+        all.extend_from_slice(&bytes);
+    }
+    Ok(all)
+}
+
 /// A file's chunks and holes, each with its offset. It reads no chunk.
 pub struct Leaves {
     reader: Reader,

@@ -4,6 +4,8 @@
 //! server acts on their errors.
 
 pub mod archive;
+pub mod changes;
 pub mod content;
 pub mod diff;
+mod git;
 pub mod lookup;

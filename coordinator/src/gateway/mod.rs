@@ -1,18 +1,21 @@
-//! The proxy that carries a sandbox's requests to its model, its repository and its allowed hosts.
+//! The proxy that carries a sandbox's requests to its model, repository, services and allowed hosts.
 //!
 //! Credentials are added here, so that the sandbox never has them. All that a sandbox sends is untrusted.
 
 mod budget;
 mod clients;
 mod egress;
+pub mod forge;
 mod git;
 mod message;
 mod model;
 mod notice;
 mod proxy;
 mod route;
+mod service;
 mod web_fetch;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cairn_shared::Failure;
@@ -22,20 +25,23 @@ use self::budget::{Budget, Pool};
 use self::clients::Clients;
 use self::egress::{Egress, Policy};
 pub use self::egress::{HostQuestion, Network, SystemNetwork};
-use self::git::Remote;
-pub use self::git::{RemoteError, RemoteErrorKind};
+use self::git::AppTokens;
+pub use self::git::{Branches, PushPermit, Remote, RemoteError, RemoteErrorKind, Rights};
 use self::model::Model;
 use self::notice::Notices;
 pub use self::notice::{HostRefusal, Notice};
 pub use self::route::Route;
+use self::service::Service;
 use self::web_fetch::WebFetch;
-use crate::config::{Config, Models};
-use crate::model::AccessPolicy;
-use crate::model::repository::Revision;
+use crate::config::{self, Config, Models};
+use crate::model::repository::{DEFAULT_TOKEN_ENV, Revision};
+use crate::model::{AccessPolicy, Name};
 use crate::support::secret::Secrets;
 
 pub struct Gateway {
     models: Models,
+    services: BTreeMap<String, config::Service>,
+    app_tokens: Arc<AppTokens>,
     secrets: Secrets,
     clients: Clients,
     network: Arc<dyn Network>,
@@ -49,33 +55,76 @@ impl Gateway {
 
     /// Like `new`, with given secrets and network. `network` is used only for hosts that the sandbox chooses.
     pub fn with(config: &Config, secrets: Secrets, network: Arc<dyn Network>) -> Result<Self, Failure> {
-        Ok(Self { models: config.models.clone(), secrets, clients: Clients::new()?, network, memory: Pool::new() })
+        Ok(Self {
+            models: config.models.clone(),
+            services: config.services.clone(),
+            app_tokens: Arc::default(),
+            secrets,
+            clients: Clients::new()?,
+            network,
+            memory: Pool::new(),
+        })
     }
 
-    /// Builds the route that serves one run's connections. It fails if the agent's model has no key.
+    /// Builds the route that serves one run's connections. It fails if the agent's model or a service has no key.
     pub fn route(
         &self,
         access: &AccessPolicy,
         repository: Option<&Revision>,
         notices: mpsc::Sender<Notice>,
     ) -> Result<Arc<Route>, Failure> {
-        let notices = Arc::new(Notices::new(notices));
-        let egress = Arc::new(Egress::new(Policy::of(access), self.network.clone(), notices.clone()));
-        Ok(Arc::new(Route {
-            model: Model::for_agent(access, &self.models, &self.secrets, &self.clients, notices)?,
-            remote: repository.map(|revision| self.remote(access, revision)),
-            web_fetch: access.web_fetch.then(|| WebFetch::new(egress.clone(), self.clients.tls.clone())),
-            egress,
-            budget: Budget::new(&self.memory),
-        }))
+        let remote = repository.map(|revision| self.remote(access, revision, Rights::Fetch));
+        self.build_route(access, remote, notices).map(Arc::new)
+    }
+
+    /// A route with nothing on it but the repository, where it lets through the one push that `permit` describes.
+    pub fn route_for_push(
+        &self,
+        access: &AccessPolicy,
+        repository: &Revision,
+        permit: Arc<PushPermit>,
+        notices: mpsc::Sender<Notice>,
+    ) -> Result<Arc<Route>, Failure> {
+        let remote = Some(self.remote(access, repository, Rights::Push));
+        Ok(Arc::new(Route { push: Some(permit), ..self.build_route(&AccessPolicy::default(), remote, notices)? }))
     }
 
     /// Asks the git host for the branch and commit that `wanted` leaves open, and checks those that it names.
     pub async fn resolve(&self, access: &AccessPolicy, wanted: &Revision) -> Result<Revision, RemoteError> {
-        self.remote(access, wanted)?.resolve(wanted).await
+        self.remote(access, wanted, Rights::Fetch)?.resolve(wanted).await
     }
 
-    fn remote(&self, access: &AccessPolicy, revision: &Revision) -> Result<Remote, RemoteError> {
-        Remote::new(&revision.url, &access.repository, &self.clients, &self.secrets)
+    /// Fails unless the agent may use the repository, and has a credential for any rights beyond fetching.
+    pub fn remote(&self, access: &AccessPolicy, revision: &Revision, rights: Rights) -> Result<Remote, RemoteError> {
+        Remote::new(&revision.url, &access.repository, rights, self)
+    }
+
+    /// The agents that would send the token that is meant for GitHub to another host.
+    pub fn lenders_of_default_token<'a>(&self, config: &'a Config) -> impl Iterator<Item = &'a Name> {
+        let is_set = self.secrets.get(DEFAULT_TOKEN_ENV).is_some();
+        config
+            .agents
+            .iter()
+            .filter(move |(_, agent)| is_set && agent.access.repository.lends_default_token())
+            .map(|(name, _)| name)
+    }
+
+    fn build_route(
+        &self,
+        access: &AccessPolicy,
+        remote: Option<Result<Remote, RemoteError>>,
+        notices: mpsc::Sender<Notice>,
+    ) -> Result<Route, Failure> {
+        let notices = Arc::new(Notices::new(notices));
+        let egress = Arc::new(Egress::new(Policy::of(access), self.network.clone(), notices.clone()));
+        Ok(Route {
+            model: Model::for_agent(access, &self.models, &self.secrets, &self.clients, notices)?,
+            remote,
+            push: None,
+            services: access.services.iter().map(|name| Service::new(name, self)).collect::<Result<_, _>>()?,
+            web_fetch: access.web_fetch.then(|| WebFetch::new(egress.clone(), self.clients.tls.clone())),
+            egress,
+            budget: Budget::new(&self.memory),
+        })
     }
 }

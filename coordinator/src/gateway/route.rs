@@ -15,10 +15,11 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::budget::Budget;
 use super::egress::{Egress, HostQuestion};
-use super::git::Remote;
+use super::git::{PushPermit, Remote};
 use super::message::{Rejection, Request, Response};
 use super::model::Model;
 use super::proxy::Tunnel;
+use super::service::Service;
 use super::web_fetch::WebFetch;
 use super::{git, message, proxy};
 use crate::gateway::RemoteError;
@@ -32,6 +33,9 @@ pub struct Route {
     pub(super) model: Option<Model>,
     /// An error if the session's repository is not one that this agent may use, as after a fork to another agent.
     pub(super) remote: Option<Result<Remote, RemoteError>>,
+    /// Set only for a visit that publishes.
+    pub(super) push: Option<Arc<PushPermit>>,
+    pub(super) services: Vec<Service>,
     pub(super) egress: Arc<Egress>,
     pub(super) web_fetch: Option<WebFetch>,
     pub(super) budget: Budget,
@@ -87,7 +91,9 @@ impl Route {
         } else if let Some(model) = self.model.as_ref().filter(|model| model.serves(&request)) {
             model.forward(request, &self.budget).await
         } else if let Some(remote) = self.remote.as_ref().filter(|_| path.starts_with(GIT)) {
-            git::forward(remote.as_ref().map_err(git::rejection)?, request, &self.budget).await
+            git::forward(remote.as_ref().map_err(git::rejection)?, self.push.as_deref(), request, &self.budget).await
+        } else if let Some(service) = self.services.iter().find(|service| service.serves(path)) {
+            service.forward(request).await
         } else if let Some(web_fetch) = self.web_fetch.as_ref().filter(|_| path == MCP) {
             web_fetch.serve(request, &self.budget).await
         } else {

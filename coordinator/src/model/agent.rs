@@ -3,6 +3,7 @@
 //! They name the variables that hold secrets, and never hold a secret themselves.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use cairn_shared::harness::HarnessKind;
 
@@ -52,6 +53,11 @@ pub struct HarnessSettings {
     pub reasoning_effort: Option<String>,
     pub ask: Vec<String>,
     pub context_window: Option<u32>,
+    pub project_settings: bool,
+    /// A folder of skills and sub-agents, on each replica's own disk.
+    pub extensions: Option<PathBuf>,
+    /// Each as `KEY=VALUE` in TOML.
+    pub codex_config: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// Variables of the coordinator that are passed into the sandbox.
     pub env_from: Vec<String>,
@@ -70,10 +76,12 @@ pub enum McpServer {
         env: BTreeMap<String, String>,
     },
     Url(String),
+    /// The name of a service.
+    Service(String),
 }
 
 /// What a sandbox may reach through the gateway.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct AccessPolicy {
     /// The harness whose model API the gateway serves. `None` if it serves none.
     pub model_of: Option<HarnessKind>,
@@ -83,6 +91,8 @@ pub struct AccessPolicy {
     pub ask_hosts: bool,
     pub web_fetch: bool,
     pub repository: RepositoryPolicy,
+    /// The names of the services that it may call.
+    pub services: Vec<String>,
 }
 
 impl HarnessSettings {

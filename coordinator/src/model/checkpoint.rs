@@ -54,6 +54,8 @@ pub enum CheckpointOrigin {
     },
     Import,
     Fork,
+    /// The session's repository, before its first turn.
+    Checkout,
     /// A failed run's salvage, or the turn that it was recovered as.
     Salvage {
         run: Name,

@@ -4,7 +4,7 @@ use url::Host;
 
 const LONGEST_NAME: usize = 253;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct HostList {
     rules: Vec<Rule>,
 }
@@ -32,6 +32,10 @@ impl HostList {
 
     pub fn entries(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().map(|rule| rule.text.as_str())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty()
     }
 
     /// The first entry that stands for more than one host.

@@ -50,7 +50,7 @@ numbers! {
 numbers! {
     /// Rises whenever a session's lease is acquired or ends. A write with an older epoch is refused.
     Epoch;
-    /// A checkpoint's number in its session. 0 is what the session was imported or forked with.
+    /// A checkpoint's number in its session. 0 is what the session was imported, forked or checked out with.
     TurnNumber;
     /// Counts a session's sandboxes, from 1.
     Generation;

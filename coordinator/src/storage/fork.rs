@@ -38,7 +38,13 @@ impl Storage {
             NewCheckpoint { pin, manifest: &manifest, stored_bytes, changed_files: 0, origin, edited_paths };
         Ok(self
             .db
-            .create_session(&NewSession { owner: &source.owner, agent, parent: Some(source), checkpoint })
+            .create_session(&NewSession {
+                owner: &source.owner,
+                agent,
+                parent: Some(source),
+                checkpoint,
+                is_checkout: false,
+            })
             .await?)
     }
 }

@@ -125,6 +125,17 @@ impl Storage {
         Ok(reader)
     }
 
+    /// Like `read_checkpoint`, for a session's start, which does not expire.
+    pub async fn read_start(&self, start: &Checkpoint) -> Result<Reader, StorageError> {
+        let reader =
+            Reader::new(self.clone(), self.db.pin(start.lineage, PinScope::Checkpoint(&start.manifest)).await?);
+        let now = self.db.start_of(start.session_id).await?;
+        if now.is_none_or(|now| now.summary.is_expired || now.summary.digest != start.summary.digest) {
+            return Err(DbErrorKind::SessionNotFound.because("the session was just removed, or began afresh").into());
+        }
+        Ok(reader)
+    }
+
     pub async fn read_lineage(&self, lineage: LineageId, scope: PinScope<'_>) -> Result<Reader, StorageError> {
         Ok(Reader::new(self.clone(), retry_while_down(|| self.db.pin(lineage, scope)).await?))
     }

@@ -9,6 +9,7 @@ use http::HeaderValue;
 pub struct Secrets(HashMap<String, String>);
 
 /// A credential. It has neither `Debug` nor `Display`, so it cannot be logged.
+#[derive(Clone)]
 pub struct Secret {
     /// Where it came from, for messages.
     pub variable: String,
@@ -34,6 +35,15 @@ impl<Name: Into<String>, Value: Into<String>> FromIterator<(Name, Value)> for Se
 }
 
 impl Secret {
+    /// A credential that was made from this one.
+    pub fn derive(&self, value: String) -> Self {
+        Self { variable: self.variable.clone(), value }
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.value
+    }
+
     /// A sensitive header value that `format` makes from the secret. `None` if that is not valid in a header.
     pub fn header(&self, format: impl FnOnce(&str) -> String) -> Option<HeaderValue> {
         let mut header = HeaderValue::try_from(format(&self.value)).ok()?;

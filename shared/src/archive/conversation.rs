@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{below, normalize};
-use crate::format::Conversation;
+use crate::format::{Conversation, RepositoryPin};
 use crate::harness::HarnessKind;
 
 pub const CAIRN_FOLDER: &str = ".cairn";
@@ -34,6 +34,23 @@ pub struct Description {
     pub native_id: String,
     /// The transcript's path, relative to the harness's transcript folder.
     pub transcript: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<DescribedRepository>,
+}
+
+/// The session's revision.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DescribedRepository {
+    pub url: String,
+    pub branch: String,
+    pub commit: String,
+}
+
+impl From<RepositoryPin> for DescribedRepository {
+    fn from(RepositoryPin { url, branch, commit }: RepositoryPin) -> Self {
+        Self { url, branch, commit }
+    }
 }
 
 /// What a path in an archive belongs to.
@@ -102,7 +119,7 @@ impl Description {
 }
 
 impl From<Description> for Conversation {
-    fn from(Description { harness, harness_version, native_id, transcript }: Description) -> Self {
+    fn from(Description { harness, harness_version, native_id, transcript, .. }: Description) -> Self {
         Self { harness: harness.to_string(), harness_version, native_id, transcript }
     }
 }

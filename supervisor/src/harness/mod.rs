@@ -3,15 +3,15 @@
 mod claude;
 mod cli;
 mod codex;
+mod extensions;
 mod json_line;
 mod patch;
 mod pending;
+pub mod project;
 mod shell;
 pub mod transcript;
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -27,6 +27,7 @@ use cairn_shared::turn::{Mode, StopReason};
 use cairn_shared::{Failure, Reason, gateway};
 use rustix::process::Pid;
 
+pub use self::project::InstructionFiles;
 use crate::events::cut;
 use crate::interaction::{Channels, client_tools};
 use crate::layout;
@@ -89,7 +90,11 @@ impl Launch<'_> {
             args: vec![client_tools::RELAY_MODE.to_owned()],
             ..McpServer::default()
         });
-        self.settings.mcp_servers.iter().cloned().chain(own).chain(clients)
+        let with_url = |server: McpServer| match &*server.service {
+            "" => server,
+            service => McpServer { url: format!("{}{}{service}", self.gateway_url, gateway::SERVICES), ..server },
+        };
+        self.settings.mcp_servers.iter().cloned().map(with_url).chain(own).chain(clients)
     }
 }
 
@@ -157,21 +162,5 @@ impl Answer {
             return Err(Reason::OutputTooLarge.because(message));
         }
         Ok(Self { structured_output: json.trim().to_owned(), ..self })
-    }
-}
-
-/// The inode, size and change time of each instruction file in the workspace, such as AGENTS.md. A harness reads those
-/// files only when it starts, so it is restarted when they change. Otherwise a warm sandbox would follow old
-/// instructions where a new sandbox follows the current ones.
-#[derive(PartialEq, Eq)]
-pub struct InstructionFiles(Vec<Option<(u64, u64, i64, i64)>>);
-
-impl InstructionFiles {
-    pub fn inspect(workspace: &Path) -> Self {
-        let version = |name| {
-            let file = fs::metadata(workspace.join(name)).ok()?;
-            Some((file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
-        };
-        Self(["AGENTS.md", "AGENTS.override.md", "CLAUDE.md", ".claude/CLAUDE.md"].map(version).into())
     }
 }

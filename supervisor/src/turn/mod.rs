@@ -89,7 +89,12 @@ impl Turn {
 
     async fn run(self: Arc<Self>, request: PrepareRequest, report_prepared: impl FnOnce(Result<(), Failure>)) {
         let baseline = Baseline::take();
-        let prepared = catch_panic(prepare::prepare(&self.state, request, &self.channels.requests)).await;
+        if request.checkout_only {
+            return report_prepared(
+                catch_panic(self.check_out(&request)).await.map_err(|failure| baseline.explain(failure)),
+            );
+        }
+        let prepared = catch_panic(prepare::prepare(&self.state, request, &self.channels)).await;
         let Prepared { mut running, prompt, timeout } = match prepared {
             Ok(prepared) => prepared,
             Err(failure) => return report_prepared(Err(self.fail(baseline.explain(failure), None).await)),
@@ -112,6 +117,17 @@ impl Turn {
             }
             Err(failure) => _ = self.fail(failure, Some(running)).await,
         }
+    }
+
+    /// A turn that is only a checkout. It is over once it is prepared.
+    async fn check_out(&self, request: &PrepareRequest) -> Result<(), Failure> {
+        let prepared = prepare::prepare_files(&self.state, request).await;
+        blocking(|| tree::kill_all().map_err(Failure::internal)).await?;
+        self.captures.allow(layout::native_root(prepared?.0), Vec::new());
+        self.has_completed.get_or_init(|| ());
+        self.ended.set(None).ok();
+        self.channels.events.finish(&[], Outcome::default());
+        Ok(())
     }
 
     async fn execute(

@@ -14,10 +14,10 @@ use cairn_shared::{Failure, Reason};
 use super::attachments;
 use super::state::{RunningHarness, SandboxState};
 use crate::failure::timed_out;
-use crate::harness::{self, Launch, Prompt, transcript};
-use crate::interaction::Requests;
+use crate::harness::{self, InstructionFiles, Launch, Prompt, project, transcript};
+use crate::interaction::Channels;
 use crate::job::blocking;
-use crate::process::tree;
+use crate::process::{Environment, tree};
 use crate::{environment, git, layout};
 
 const HARNESS_START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -30,15 +30,15 @@ pub struct Prepared {
     pub timeout: Duration,
 }
 
-pub async fn prepare(state: &SandboxState, request: PrepareRequest, requests: &Requests) -> Result<Prepared, Failure> {
-    let PrepareRequest { run, base, conversation, settings, attachments, checkout, exclude, .. } = request;
-    let settings = settings.ok_or_else(|| Failure::internal("the turn has no settings"))?;
-    let kind: HarnessKind = settings.harness.parse()?;
-    let timeout = Duration::from_millis(request.timeout_millis);
-    let attachments: Vec<Attachment> = attachments.into_iter().map(Into::into).collect();
-    attachment::validate(&attachments, AttachmentLimits::CEILING)?;
-
-    let (disk, base, expected) = (state.disk.clone(), base.map(Roots::try_from).transpose()?, conversation.clone());
+/// Checks the files against the head, and does the checkout if there is one.
+pub async fn prepare_files(
+    state: &SandboxState,
+    request: &PrepareRequest,
+) -> Result<(HarnessKind, Environment), Failure> {
+    let settings = request.settings.as_ref().ok_or_else(|| Failure::internal("the turn has no settings"))?;
+    let (kind, disk) = (settings.harness.parse()?, state.disk.clone());
+    let base = request.base.clone().map(Roots::try_from).transpose()?;
+    let (exclude, expected) = (request.exclude.clone(), request.conversation.clone());
     blocking(move || {
         lock(&disk).begin_turn(base.as_ref(), &exclude)?;
         layout::make_ready(kind).map_err(Failure::internal)?;
@@ -46,22 +46,40 @@ pub async fn prepare(state: &SandboxState, request: PrepareRequest, requests: &R
     })
     .await?;
 
-    let environment = environment::for_agent(&settings, state.gateway.url()).await?;
-    if let Some(checkout) = checkout {
-        let checkout_timeout = timeout.max(MIN_CHECKOUT_TIMEOUT);
-        let work = git::check_out(&state.reaper, &environment, &checkout);
+    let environment = environment::for_agent(settings, state.gateway.url()).await?;
+    if let Some(checkout) = &request.checkout {
+        let checkout_timeout = Duration::from_millis(request.timeout_millis).max(MIN_CHECKOUT_TIMEOUT);
+        let work = git::check_out(&state.reaper, &environment, checkout);
         tokio::time::timeout(checkout_timeout, work).await.map_err(|_| timed_out(checkout_timeout))??;
     }
+    Ok((kind, environment))
+}
+
+pub async fn prepare(
+    state: &SandboxState,
+    mut request: PrepareRequest,
+    channels: &Channels,
+) -> Result<Prepared, Failure> {
+    let attachments: Vec<Attachment> = request.attachments.drain(..).map(Into::into).collect();
+    attachment::validate(&attachments, AttachmentLimits::CEILING)?;
+    let (kind, environment) = prepare_files(state, &request).await?;
+    let PrepareRequest { run, conversation, settings, .. } = request;
+    let (settings, timeout) = (settings.unwrap_or_default(), Duration::from_millis(request.timeout_millis));
 
     // The agent's processes are still frozen, so they cannot swap a folder for a link while this writes.
-    let (attachments, instruction_files) = blocking(move || {
+    let (loads_project, asks, is_first) = (settings.project_settings, !settings.ask.is_empty(), conversation.is_none());
+    let (attachments, instruction_files, remark) = blocking(move || {
         let workspace = Path::new(layout::WORKSPACE);
-        Ok((attachments::stage(workspace, &run, attachments)?, harness::InstructionFiles::inspect(workspace)))
+        let remark = if is_first { project::remark(kind, loads_project, asks) } else { None };
+        Ok((attachments::stage(workspace, &run, attachments)?, InstructionFiles::inspect(kind, loads_project), remark))
     })
     .await?;
+    if let Some(remark) = remark {
+        channels.events.status(&remark).await;
+    }
     let mode = request.mode.try_into()?;
     let prompt = Prompt { text: request.prompt, attachments, output_schema: request.output_schema, mode };
-    state.client_tools.offer(&settings.client_tools, requests);
+    state.client_tools.offer(&settings.client_tools, &channels.requests);
 
     let mut kept = lock(&state.idle_harness).take();
     let outdated =

@@ -116,7 +116,10 @@ async fn offer(storage: &Storage, mut objects: Vec<Object>, workspace: Link) -> 
         origin: cairn::model::CheckpointOrigin::Import,
         edited_paths: Vec::new(),
     };
-    storage.db.create_session(&NewSession { owner: &name, agent: &name, parent: None, checkpoint }).await?;
+    storage
+        .db
+        .create_session(&NewSession { owner: &name, agent: &name, parent: None, is_checkout: false, checkpoint })
+        .await?;
     Ok((reader, manifest.roots.workspace))
 }
 

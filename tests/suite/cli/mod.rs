@@ -1,6 +1,7 @@
 //! The `cairn` command, run as a user runs it.
 
 mod chat;
+mod checkout;
 mod commands;
 mod connection;
 mod doctor;

@@ -186,7 +186,7 @@ fn archive(members: &[Member]) -> Vec<u8> {
 }
 
 async fn import_bytes(rig: &Rig, session: &str, archive: Vec<u8>) -> Result<(), tonic::Status> {
-    let header = ImportHeader { session: session.into(), agent: "shell".into(), exclude: Vec::new() };
+    let header = ImportHeader { session: session.into(), agent: "shell".into(), ..Default::default() };
     let parts = [Part::Header(header), Part::Data(archive)].map(|part| ImportSessionRequest { part: Some(part) });
     rig.sessions().import_session(tokio_stream::iter(parts)).await.map(drop)
 }

@@ -5,6 +5,7 @@
 mod guard;
 mod model;
 mod repository;
+mod services;
 mod web_fetch;
 
 use std::io;

@@ -1,5 +1,6 @@
 //! Choosing and pinning a repository, and the route that real git fetches it by.
 
+use cairn::gateway::PushPermit;
 use cairn::model::repository::{RepositoryPolicy, RepositoryRequest};
 use cairn_shared::Reason;
 use cairn_tests::git::{GitServer, clean};
@@ -55,10 +56,11 @@ fn a_session_chooses_within_what_the_agent_allows() {
     let foreign = "git.example/acme/app2 git.example/acme/app/sub git.example/open-not/a git.example/open/a/b \
         git.example/open git.example/open/.git git.example.evil.example/open/a evilgit.example/open/a \
         git.example:8443/open/a git.example/open/../secret/a git.example/open/%2e%2e/secret git.example/open/.%2E/secret \
-        lab.example/group/a/../../secret lab.example/group\\..\\secret evil.example/git.example/open/a lab.example/groupie/a";
+        lab.example/group/a/../../secret lab.example/group\\..\\secret evil.example/git.example/open/a lab.example/groupie/a \
+        git.example@evil.example/open/a";
     let malformed = "git.example/open/..%2fsecret git.example/open/..%5csecret lab.example/group/%252e%252e/secret \
         lab.example/group/..;/secret git.example/open/...git git.example/open/%c0%ae%c0%ae git.example/open/a%00 \
-        git.example/open/a?x=/../b git.example/open/a#b lab.example/group//a git.example@evil.example/open/a git.example";
+        git.example/open/a?x=/../b git.example/open/a#b lab.example/group//a git.example";
     for (urls, reason) in [(foreign, Reason::RepositoryNotAllowed), (malformed, Reason::RepositoryInvalid)] {
         for url in urls.split(' ').map(|url| format!("https://{url}")) {
             let outcome = policy.choose(Some(&ask(&url, "", "")), None);
@@ -72,7 +74,7 @@ fn bad_requests_say_what_to_write_and_repeat_no_password() {
     let policy = setup("url = 'https://git.example/acme/app'", &[]).access.repository;
     for (asked, advice) in [
         (ask("https://me:hunter2@git.example/acme/app", "", ""), "holds credentials"),
-        (ask("https://hunter2@git.example/acme/app", "", ""), "holds credentials"),
+        (ask("https://ghp_hunter2@git.example/acme/app", "", ""), "holds credentials"),
         (ask("http://git.example/acme/app", "", ""), "must use https://"),
         (ask("git@git.example:acme/app.git", "", ""), "SSH is not supported"),
         (ask("file:///srv/app", "", ""), "must look like https://"),
@@ -178,7 +180,7 @@ async fn each_fault_of_a_remote_has_its_own_message_and_the_token_follows_no_red
         assert!(failure.reason == reason && failure.message.contains(advice), "{failure}");
         assert!(!failure.message.contains(TOKEN) && !failure.message.contains(&GitServer::credentials(TOKEN)));
     }
-    assert_eq!(private.web.visits().len(), 2);
+    assert_eq!(private.web.visits().len(), 3, "twice without the token, once with it, and never by the redirect");
 }
 
 #[tokio::test]
@@ -215,11 +217,91 @@ async fn git_can_fetch_that_one_repository_and_do_nothing_else() {
         "GET /git/HEAD",
         "POST /git/info/lfs/objects/batch",
     ] {
-        assert_eq!(sandbox.ask(request, "").await.0, 403, "{request}");
+        assert_eq!(sandbox.ask(request, r#"{"operation": "upload", "objects": []}"#).await.0, 403, "{request}");
     }
     // A fork can bring its pin to an agent whose token is for something else.
     let stranger = setup("url = 'https://git.example/acme/other'", &secrets).sandbox(Some(&pinned)).unwrap();
     let (status, text) = stranger.ask("GET /git/info/refs?service=git-upload-pack", "").await;
     assert!(status == 403 && text.contains("repository_not_allowed"), "{text}");
     assert_eq!(server.web.visits().len(), visits);
+}
+
+/// Serves the route on a port, and returns the repository's URL there.
+async fn listen(route: Arc<Route>) -> (String, AbortOnDropHandle<()>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/git", listener.local_addr().unwrap());
+    let serving = tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(route.clone().serve(stream));
+        }
+    });
+    (url, AbortOnDropHandle::new(serving))
+}
+
+#[tokio::test]
+async fn a_permit_lets_one_commit_to_one_branch_and_git_is_told_why_the_rest_is_refused() {
+    let server = GitServer::start(Some(TOKEN), None).await;
+    server.create(APP).await;
+    server.commit(APP, "trunk", "readme", "text").await;
+    let tip = server.commit(APP, "work", "readme", "earlier").await;
+    let setup = setup(&format!("url = '{}', write_token_env = 'WRITE'", server.url(APP)), &[("WRITE", TOKEN)]);
+    let permit = Arc::new(PushPermit::new("work".into(), Some("trunk".into()), Some(tip)));
+    let route =
+        setup.gateway.route_for_push(&setup.access, &pin(&server.url(APP), "", ""), permit.clone(), mpsc::channel(1).0);
+    let ((url, _serving), folder) = (listen(route.unwrap()).await, tempfile::TempDir::new().unwrap());
+    let sh = async |script: &str| {
+        let output = clean("sh", folder.path()).args(["-c", &format!("({script}) 2>&1")]).output().await.unwrap();
+        (output.status.success(), String::from_utf8(output.stdout).unwrap().trim().to_owned())
+    };
+    // Large enough for git to probe first and then stream.
+    let make = "head -c 3000000 /dev/urandom >large; git add large; git commit -qm Large; git commit -q --allow-empty -m More; git rev-parse HEAD~";
+    let (_, commit) = sh(&format!("git clone -q --depth 1 -b work {url} .; {make}")).await;
+    assert_eq!(commit.len(), 40, "{commit}");
+    permit.allow(&commit);
+
+    let refs = async || server.git(APP, &["for-each-ref"]).await;
+    let before = refs().await;
+    for (push, why) in [
+        ("HEAD~:trunk", "never pushes to the default branch"),
+        ("HEAD~:refs/tags/v1", "never a tag"),
+        ("HEAD~:refs/for/trunk", "any other ref"),
+        (":work", "deletes nothing"),
+        ("HEAD~:refs/heads/other", "only work is being published"),
+        ("HEAD:work", "not the checkpoint's commit"),
+        ("HEAD~:work HEAD~:refs/tags/v1", "only one branch"),
+    ] {
+        let (succeeded, said) = sh(&format!("git push --force origin {push}")).await;
+        assert!(!succeeded && said.contains("[remote rejected]") && said.contains(why), "{push}: {said}");
+    }
+    assert_eq!(refs().await, before);
+    assert_eq!(sh("git push -q origin HEAD~:work").await, (true, String::new()));
+    assert_eq!(server.git(APP, &["rev-parse", "work"]).await, commit);
+
+    server.commit(APP, "work", "theirs", "text").await;
+    assert!(sh("git push --force origin HEAD~:work").await.1.contains("somebody has pushed"));
+}
+
+#[tokio::test]
+async fn the_default_token_goes_to_another_host_only_if_that_asks_for_one() {
+    let (public, private) = (GitServer::start(None, None).await, GitServer::start(Some(TOKEN), None).await);
+    for (server, sent) in [(&public, vec![false]), (&private, vec![false, true])] {
+        server.create(APP).await;
+        server.commit(APP, "trunk", "readme", "text").await;
+        // A bare user name, as Azure DevOps writes its URLs.
+        let url = server.url(APP).replace("://", "://org@");
+        let found = resolve(&setup(&format!("url = '{url}'"), &[("GITHUB_READ_TOKEN", TOKEN)]), ask("", "", "")).await;
+        assert_eq!(found.unwrap().url, server.url(APP));
+        assert_eq!(
+            server.web.visits().iter().map(|visit| visit.header("authorization").is_some()).collect::<Vec<_>>(),
+            sent
+        );
+    }
+    let agents = "agents.hub = { harness = 'shell', repository.url = 'https://github.com/acme/app' }
+        agents.lab = { harness = 'shell', repository.allow_urls = ['https://git.example/**'] }
+        agents.own = { harness = 'shell', repository = { url = 'https://git.example/app', token_env = '' } }";
+    let config = Config::parse(&format!("data_dir = '/unused'\n{agents}"), Path::new("/")).unwrap();
+    let gateway =
+        Gateway::with(&config, [("GITHUB_READ_TOKEN", TOKEN)].into_iter().collect(), Arc::<FakeNetwork>::default())
+            .unwrap();
+    assert_eq!(gateway.lenders_of_default_token(&config).map(Name::as_str).collect::<Vec<_>>(), ["lab"]);
 }

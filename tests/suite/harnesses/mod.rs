@@ -5,6 +5,7 @@ mod confinement;
 pub mod contract;
 mod faults;
 mod output;
+mod projects;
 mod schemas;
 mod settings;
 mod shell;

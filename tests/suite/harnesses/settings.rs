@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{ALL, CLIS, assert_has, assert_lacks, execute, last_request, recall, tool_calls, tool_results};
 
 /// A server with one tool, `greet`, which shows its argument and its environment.
-const MCP_SERVER: &str = r#"
+pub const MCP_SERVER: &str = r#"
 import json, os, sys
 for line in sys.stdin:
     request = json.loads(line)

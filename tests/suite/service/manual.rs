@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use cairn::config::{AgentFile, Config, McpServerFile, RepositoryFile, Tls};
+use cairn::config::{AgentFile, Config, McpServerFile, RepositoryFile, Service, Tls};
 use cairn_shared::Reason;
 use serde_json::{Value, json};
 
@@ -38,12 +38,17 @@ fn every_key_is_documented_with_its_true_default() {
     }
     let mut server = json!(Config::default());
     server["tls"] = json!(Tls::default());
+    server["services"] = json!({ "NAME": Service::default() });
     let server = keys("", &server);
     // These are left out of the stored form unless they are set.
-    let set = "ask = ['*']\nask_hosts = true\nanswer_within = '1s'\nkeep_salvage = '1s'\ncontext_window = 1";
+    let set = "ask = ['*']\nask_hosts = true\nanswer_within = '1s'\nkeep_salvage = '1s'\ncontext_window = 1\n\
+               project_settings = true\nextensions = 'x'\ncodex_config.KEY = 1\nservices = ['x']";
     let mut agent = json!(toml::from_str::<AgentFile>(set).unwrap());
     (agent["repository"], agent["mcp_servers"]) =
         (json!(RepositoryFile::default()), json!({"NAME": McpServerFile::default()}));
+    (agent["repository"]["write_token_env"], agent["repository"]["github_app"]) =
+        (json!(""), json!({ "id": 1, "key_env": "" }));
+    agent["mcp_servers"]["NAME"]["service"] = json!("");
     let agent = keys("", &agent);
     let rows = rows("configuration.md");
     let documented: BTreeSet<_> = rows.iter().map(|(name, _)| name).collect();

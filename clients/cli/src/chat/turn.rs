@@ -131,6 +131,7 @@ impl Turn {
     fn show(&mut self, item: Item) -> Result {
         match item {
             Item::Accepted(run) => {
+                crate::recent::remember(&run.session);
                 self.screen.begin(&run);
                 self.run = Some(Run { end_time: None, ..run });
             }

@@ -1,6 +1,7 @@
 //! `cairn diff`.
 
 use std::ffi::OsString;
+use std::fmt;
 
 use cairn_client::Client;
 use cairn_client::v1::diff_checkpoints_response::Item;
@@ -45,12 +46,13 @@ impl Diff {
         let (path, summary_only, include_git) = (path_bytes(self.path), self.summary, self.include_git);
         let request = DiffCheckpointsRequest { checkpoint, base, path, summary_only, include_git };
         let mut replies = client.checkpoints().diff_checkpoints(request).await?.into_inner();
-        let (mut painter, mut kinds) = (Painter::default(), [0; 4]);
+        let (mut painter, mut tally, mut ignored) = (Painter::default(), Tally::default(), 0);
         while let Some(reply) = replies.message().await? {
             match &reply.item {
                 _ if output.json => output.message(&reply)?,
                 Some(Item::Change(change)) => {
-                    kinds[change.r#type() as usize] += 1;
+                    tally.add(change);
+                    ignored += i64::from(change.ignored);
                     if summary_only {
                         output.line(summary_line(change))?;
                     }
@@ -62,25 +64,61 @@ impl Diff {
                 None => {}
             }
         }
-        let [_, added, modified, deleted] = kinds;
-        let files = text::count(kinds.iter().sum(), "file");
-        output.note(format_args!("{files} changed: {added} added, {modified} modified, {deleted} deleted"));
+        output.note(tally);
+        if ignored > 0 {
+            let files = text::count(ignored, "file");
+            output.warn(&format!(
+                "this includes {files} that git ignores; `cairn changes` and `cairn apply` leave those out"
+            ));
+        }
         Ok(())
     }
 }
 
-fn summary_line(change: &FileChange) -> String {
+/// Counts changed files by what became of them.
+#[derive(Default)]
+pub struct Tally([i64; 5]);
+
+impl Tally {
+    pub fn add(&mut self, change: &FileChange) {
+        self.0[change.r#type() as usize] += 1;
+    }
+
+    pub fn total(&self) -> i64 {
+        self.0.iter().sum()
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [_, added, modified, deleted, renamed] = self.0;
+        write!(
+            formatter,
+            "{} changed: {added} added, {modified} modified, {deleted} deleted",
+            text::count(self.total(), "file")
+        )?;
+        if renamed > 0 { write!(formatter, ", {renamed} renamed") } else { Ok(()) }
+    }
+}
+
+pub fn summary_line(change: &FileChange) -> String {
     let letter = match change.r#type() {
         ChangeType::Added => style('A').green(),
         ChangeType::Deleted => style('D').red(),
+        ChangeType::Renamed => style('R').cyan(),
         ChangeType::Modified | ChangeType::Unspecified => style('M').yellow(),
     };
-    format!("{letter} {}", shown(&change.path))
+    let moved = change.before.as_ref().filter(|before| before.path != change.path);
+    format!(
+        "{letter} {}{}",
+        moved.map(|before| format!("{} → ", shown(&before.path))).unwrap_or_default(),
+        shown(&change.path)
+    )
 }
 
 /// Colours a patch for a terminal, and leaves binary data out.
 #[derive(Default)]
-struct Painter {
+pub struct Painter {
     unfinished_line: Vec<u8>,
     section: Section,
 }
@@ -95,7 +133,7 @@ enum Section {
 }
 
 impl Painter {
-    fn paint(&mut self, piece: &[u8]) -> String {
+    pub fn paint(&mut self, piece: &[u8]) -> String {
         let mut painted = String::new();
         for part in piece.split_inclusive(|byte| *byte == b'\n') {
             self.unfinished_line.extend_from_slice(part);

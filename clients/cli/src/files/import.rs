@@ -19,7 +19,7 @@ use super::pack::Packer;
 use super::shown;
 use crate::error::{Error, Result};
 use crate::output::Output;
-use crate::text;
+use crate::{checkout, text};
 
 const PIECE_BYTES: usize = 512 * KIB;
 
@@ -40,8 +40,12 @@ pub struct Import {
 
 impl Import {
     pub async fn run(self, client: &Client, output: Output) -> Result {
-        let header =
-            ImportHeader { session: self.session, agent: self.agent.unwrap_or_default(), exclude: self.exclude };
+        let header = ImportHeader {
+            session: self.session,
+            agent: self.agent.unwrap_or_default(),
+            exclude: self.exclude,
+            repository: None,
+        };
         let session = if self.source == Path::new("-") {
             import_stdin(client, output, header).await?
         } else {
@@ -60,10 +64,23 @@ pub async fn import_path(client: &Client, output: Output, path: &Path, header: I
         let length = file.metadata().ok().filter(Metadata::is_file).map(|found| found.len());
         return import_archive(client, output, header, file, length, path.display().to_string()).await;
     }
-    let packer = Packer { folder: path.to_owned(), exclusions };
+    let packer = Packer { exclusions, ..Packer::new(path.to_owned()) };
+    for warning in checkout::warnings_about_copying(path, &packer.exclusions).await {
+        output.warn(&warning);
+    }
     let bar = output.progress("importing", packer.measure()?);
-    let (imported, skipped) = upload(client, header, bar, move |archive| packer.pack(archive)).await?;
-    note_skipped(output, &skipped);
+    let (imported, left_out) = upload(client, header, bar, move |archive| packer.pack(archive)).await?;
+    note_skipped(output, &left_out.special);
+    session_of(imported, output)
+}
+
+fn session_of(imported: ImportSessionResponse, output: Output) -> Result<Session> {
+    if !imported.repository_refusal.is_empty() {
+        output.warn(&format!(
+            "the conversation came without its repository: {}",
+            text::one_line(&imported.repository_refusal)
+        ));
+    }
     Ok(required(imported.session)?)
 }
 
@@ -92,10 +109,10 @@ async fn import_archive(
     };
     let (imported, ()) = upload(client, header, bar, copy).await?;
     note_skipped(output, &imported.skipped_paths);
-    Ok(required(imported.session)?)
+    session_of(imported, output)
 }
 
-fn note_skipped(output: Output, paths: &[Vec<u8>]) {
+pub fn note_skipped(output: Output, paths: &[Vec<u8>]) {
     for path in paths.iter().take(LISTED_ITEMS) {
         output.note(format_args!("skipped {}: a checkpoint holds no sockets or devices", shown(path)));
     }
@@ -103,7 +120,7 @@ fn note_skipped(output: Output, paths: &[Vec<u8>]) {
 
 /// Uploads the archive that `write` produces on a blocking thread. If `write` fails, the archive has no end marker, so
 /// the server creates no session.
-async fn upload<T: Send + 'static>(
+pub async fn upload<T: Send + 'static>(
     client: &Client,
     header: ImportHeader,
     bar: ProgressBar,
@@ -132,7 +149,7 @@ async fn upload<T: Send + 'static>(
 }
 
 /// Passes the bytes written to it to the import call, and blocks while that call is behind.
-struct Uploader {
+pub struct Uploader {
     sender: mpsc::Sender<Vec<u8>>,
     bar: ProgressBar,
 }

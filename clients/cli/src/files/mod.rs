@@ -1,10 +1,10 @@
 //! The commands that read a checkpoint's files, and the one that imports local files as a new session.
 
 mod browse;
-mod diff;
+pub mod diff;
 mod export;
-mod import;
-mod pack;
+pub mod import;
+pub mod pack;
 mod unpack;
 
 use std::ffi::OsString;
@@ -17,6 +17,8 @@ pub use unpack::unpack;
 
 use crate::error::Result;
 use crate::output::Output;
+
+const NAMED_PATHS: usize = 6;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -49,11 +51,21 @@ fn path_bytes(path: Option<OsString>) -> Vec<u8> {
 }
 
 /// A path as one line that is safe to print. Control characters and invalid UTF-8 are escaped.
-fn shown(path: &[u8]) -> String {
+pub fn shown(path: &[u8]) -> String {
     let mut text = String::new();
     for chunk in path.utf8_chunks() {
         text += &chunk.valid().escape_debug().to_string().replace("\\'", "'").replace("\\\"", "\"");
         text += &chunk.invalid().escape_ascii().to_string();
     }
     text
+}
+
+/// The first few paths, and how many more there are.
+pub fn listed<P: AsRef<[u8]>>(paths: impl IntoIterator<Item = P>) -> String {
+    let mut paths = paths.into_iter();
+    let named: Vec<_> = paths.by_ref().take(NAMED_PATHS).map(|path| shown(path.as_ref())).collect();
+    match paths.count() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
 }

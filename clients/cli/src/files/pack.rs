@@ -1,6 +1,6 @@
 //! Writes a local folder as a tar archive, for an import. It follows no symlink inside the folder, and changes nothing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -19,9 +19,26 @@ use rustix::io::Errno;
 pub struct Packer {
     pub folder: PathBuf,
     pub exclusions: Exclusions,
+    /// If set, only these paths are taken. It must have the folders on the way to each.
+    pub only: Option<HashSet<Vec<u8>>>,
+    /// Where the folder goes in the archive. Empty for the top.
+    pub prefix: Vec<u8>,
+}
+
+/// What did not go into an archive.
+#[derive(Default)]
+pub struct LeftOut {
+    /// Sockets and devices.
+    pub special: Vec<Vec<u8>>,
+    /// The topmost paths that are not in `only`.
+    pub unlisted: Vec<Vec<u8>>,
 }
 
 impl Packer {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, exclusions: Exclusions::default(), only: None, prefix: Vec::new() }
+    }
+
     /// Estimates the archive's size in bytes, for the progress bar.
     pub fn measure(&self) -> Result<u64, Failure> {
         let mut total = 0;
@@ -34,11 +51,19 @@ impl Packer {
         Ok(total)
     }
 
-    /// Writes the archive, and returns the paths of the sockets and devices that it skipped.
-    pub fn pack(&self, mut archive: impl Write) -> Result<Vec<Vec<u8>>, Failure> {
+    /// Writes a whole archive.
+    pub fn pack(&self, mut archive: impl Write) -> Result<LeftOut, Failure> {
+        let left_out = self.add_to(&mut archive)?;
+        archive.write_all(write::END).and_then(|()| archive.flush()).map_err(|error| self.failure(b"", error))?;
+        Ok(left_out)
+    }
+
+    /// Writes the folder's members, and leaves the archive open for more.
+    pub fn add_to(&self, mut archive: impl Write) -> Result<LeftOut, Failure> {
         let (mut skipped, mut first_names) = (Vec::new(), HashMap::new());
-        self.walk(|folder, path, stat| {
+        let unlisted = self.walk(|folder, path, stat| {
             let (file_type, name) = (FileType::from_raw_mode(stat.st_mode), split(path).1);
+            let path = &joined(&self.prefix, path)[..];
             // Only workspace files are written as hard links. A checkpoint keeps the transcripts in a separate root,
             // and a hard link cannot join two roots.
             let first_name = (file_type != FileType::Directory && stat.st_nlink > 1 && role(path) == Role::Workspace)
@@ -69,14 +94,14 @@ impl Packer {
             }
             archive.write_all(padding(member.kind.data_bytes()))
         })?;
-        archive.write_all(write::END).and_then(|()| archive.flush()).map_err(|error| self.failure(b"", error))?;
-        Ok(skipped)
+        Ok(LeftOut { special: skipped, unlisted })
     }
 
     /// Calls `visit` with each entry's open parent folder, path and `stat`, depth first and in order of name. It climbs
-    /// back through `..`, so that it needs only one descriptor however deep the folders go.
-    fn walk(&self, mut visit: impl FnMut(&File, &[u8], &Stat) -> io::Result<()>) -> Result<(), Failure> {
-        let mut path = Vec::new();
+    /// back through `..`, so that it needs only one descriptor however deep the folders go. Returns the topmost paths
+    /// that are not in `only`.
+    fn walk(&self, mut visit: impl FnMut(&File, &[u8], &Stat) -> io::Result<()>) -> Result<Vec<Vec<u8>>, Failure> {
+        let (mut path, mut unlisted) = (Vec::new(), Vec::new());
         let mut walk = || -> io::Result<()> {
             let mut folder =
                 File::from(rustix::fs::open(&self.folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?);
@@ -92,6 +117,10 @@ impl Packer {
                     continue;
                 };
                 path.extend((*length > 0).then_some(b'/').iter().chain(&name));
+                if self.only.as_ref().is_some_and(|only| !only.contains(&path)) {
+                    unlisted.extend((name != b".git").then(|| path.clone()));
+                    continue;
+                }
                 let stat = statat(&folder, &name, AtFlags::SYMLINK_NOFOLLOW)?;
                 let is_folder = FileType::from_raw_mode(stat.st_mode) == FileType::Directory;
                 match role(&path) {
@@ -106,7 +135,7 @@ impl Packer {
             }
             Ok(())
         };
-        walk().map_err(|error| self.failure(&path, error))
+        walk().map_err(|error| self.failure(&path, error)).map(|()| unlisted)
     }
 
     fn failure(&self, path: &[u8], error: io::Error) -> Failure {
@@ -114,6 +143,11 @@ impl Packer {
         let path = quoted(self.folder.join(OsStr::from_bytes(path)).as_os_str().as_bytes());
         Reason::FileError.because(format!("cannot read {path}: {error}{remedy}"))
     }
+}
+
+/// `path` inside `folder`. Either may be empty.
+pub fn joined(folder: &[u8], path: &[u8]) -> Vec<u8> {
+    if folder.is_empty() || path.is_empty() { [folder, path].concat() } else { [folder, b"/", path].concat() }
 }
 
 fn open(folder: &File, name: &[u8], flags: OFlags) -> io::Result<File> {

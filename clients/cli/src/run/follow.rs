@@ -15,6 +15,7 @@ use super::keyboard::Keyboard;
 use super::screen::Screen;
 use super::tools::paint;
 use crate::error::{Error, Result};
+use crate::recent;
 use crate::requests::{self, OpenRequests, describe};
 
 /// How the person who runs the command stands to the run.
@@ -55,6 +56,9 @@ pub async fn to_end(client: &Client, follower: Follower, mut screen: Screen, rol
                 match item.map_err(|error| follow_error(&id, error))? {
                     Item::Accepted(run) => {
                         accepted = true;
+                        if !matches!(role, Role::Watcher) {
+                            recent::remember(&run.session);
+                        }
                         screen.introduce(&run);
                         screen.begin(&run);
                     }

@@ -24,7 +24,7 @@ use self::printer::Streams;
 pub use self::screen::{Detail, Screen, blocked};
 pub use self::show::{outcome, state};
 pub use self::submission::{Options, read_prompt, read_text, require_turn_options};
-use super::text;
+use super::{recent, text};
 use crate::connect::Connector;
 use crate::error::{Error, Result};
 use crate::output::Output;
@@ -99,18 +99,23 @@ impl Command {
         let screen = |detail| Screen::new(output, Streams::new(output), detail);
         match self {
             Self::Run { prompt, options, detach, detail } => {
-                let mut submission = options.prepare(read_prompt(prompt, output)?, client, output).await?;
-                if detach {
-                    let request = CreateRunRequest { submission: Some(submission) };
-                    let reply = Retry::briefly().call(async || client.runs().create_run(request.clone()).await).await?;
-                    return print_queued(&required(reply.run)?, output);
+                let (imports, is_from_checkout) = (options.imports(), options.is_from_checkout());
+                let submission = options.prepare(read_prompt(prompt, output)?, client, output).await?;
+                let session = submission.session.clone();
+                let outcome = if detach {
+                    queue(client, submission, output).await
+                } else {
+                    stream(client, submission, screen(detail), output).await
+                };
+                match &outcome {
+                    Err(Error::Failed(_)) if imports => submission::discard_import(client, &session).await,
+                    Ok(()) if is_from_checkout && !detach && !detail.quiet => output.suggest(&format!(
+                        "`cairn changes {}` shows its work, and `cairn run --continue PROMPT` goes on",
+                        text::id(&session)
+                    )),
+                    _ => {}
                 }
-                let role =
-                    output.can_ask().then(Keyboard::open).and_then(Result::ok).map_or(Role::Script, Role::Person);
-                submission.interactive |= matches!(role, Role::Person(_));
-                let mut screen = screen(detail);
-                screen.only_the_answer |= !submission.output_schema.is_empty();
-                follow::to_end(client, Follower::submitting(client, submission), screen, role).await
+                outcome
             }
             Self::Watch { run, after, detail } => {
                 let follower = Follower::watching(client, &run.id(client).await?, after);
@@ -164,7 +169,31 @@ impl Command {
     }
 }
 
-fn print_queued(run: &Run, output: Output) -> Result {
+async fn queue(client: &Client, submission: Submission, output: Output) -> Result {
+    let request = CreateRunRequest { submission: Some(submission) };
+    let reply = Retry::briefly().call(async || client.runs().create_run(request.clone()).await).await?;
+    print_queued(&required(reply.run)?, output)
+}
+
+async fn stream(client: &Client, mut submission: Submission, mut screen: Screen, output: Output) -> Result {
+    let role = owner_role(output);
+    submission.interactive |= matches!(role, Role::Person(_));
+    screen.only_the_answer |= !submission.output_schema.is_empty();
+    follow::to_end(client, Follower::submitting(client, submission), screen, role).await
+}
+
+/// Shows a run that this command has had the server queue, as `cairn run` would.
+pub async fn attend(client: &Client, run: &Run, detail: Detail, output: Output) -> Result {
+    let screen = Screen::new(output, Streams::new(output), detail);
+    follow::to_end(client, Follower::watching(client, text::id(&run.name), 0), screen, owner_role(output)).await
+}
+
+fn owner_role(output: Output) -> Role {
+    output.can_ask().then(Keyboard::open).and_then(Result::ok).map_or(Role::Script, Role::Person)
+}
+
+pub fn print_queued(run: &Run, output: Output) -> Result {
+    recent::remember(&run.session);
     if output.json {
         return output.message(run);
     }

@@ -5,16 +5,18 @@ use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use cairn_client::v1::{
-    self, ClientTool, GetRunRequest, ImportHeader, ListRequestsRequest, Mode, Repository, Submission,
+    self, ClientTool, DeleteSessionRequest, GetRunRequest, GetSessionRequest, ImportHeader, ListRequestsRequest,
+    ListRunsRequest, ListSessionsRequest, Mode, Repository, Submission,
 };
-use cairn_client::{Client, new_id, required};
+use cairn_client::{Client, PAGE_SIZE, new_id, required};
 use cairn_shared::attachment::{self, Attachment, AttachmentLimits};
 use cairn_shared::limits::MIB;
 use cairn_shared::{Failure, Reason};
+use console::style;
 
 use crate::error::{Error, Result};
-use crate::files;
 use crate::output::Output;
+use crate::{checkout, files, recent, text};
 
 /// The most that is read of one prompt, schema or attachment. No server can be configured to accept more, and a server
 /// may apply lower limits.
@@ -28,6 +30,12 @@ pub struct Options {
     /// The session to continue or create [default: a new one]
     #[arg(long, short)]
     session: Option<String>,
+    /// Continue the session that was last used from this folder
+    #[arg(long = "continue", short, conflicts_with_all = ["session", "from", "here"])]
+    continues: bool,
+    /// Start a new session from the git checkout around this folder, without what git ignores
+    #[arg(long, conflicts_with_all = ["from", "repository", "branch", "commit"])]
+    here: bool,
     /// The run's id; the same command again attaches to the same run [default: random]
     #[arg(long, value_name = "RUN")]
     id: Option<String>,
@@ -86,8 +94,18 @@ struct DeclaredTool {
 }
 
 impl Options {
+    /// Whether `prepare` creates the session.
+    pub fn imports(&self) -> bool {
+        self.here || self.from.is_some()
+    }
+
+    /// Whether the person works from a checkout, and so will want to review and take the changes.
+    pub fn is_from_checkout(&self) -> bool {
+        self.here || self.continues
+    }
+
     /// Builds the submission. Local input is read and checked first, so that a mistake in it does not leave behind a
-    /// session that `--from` created.
+    /// session that `--from` or `--here` created.
     pub async fn prepare(self, prompt: String, client: &Client, output: Output) -> Result<Submission> {
         let repository = Repository {
             url: self.repository.unwrap_or_default(),
@@ -98,7 +116,7 @@ impl Options {
         let id = self.id.filter(|id| !id.is_empty()).unwrap_or_else(new_id);
         let mut submission = Submission {
             run_id: id.strip_prefix("runs/").filter(|rest| !rest.is_empty()).unwrap_or(&id).to_owned(),
-            session: self.session.unwrap_or_default(),
+            session: if self.continues { recent::or_last(None)? } else { self.session.unwrap_or_default() },
             agent: self.agent.unwrap_or_default(),
             prompt,
             attachments: read_attachments(&self.attach)?,
@@ -117,8 +135,22 @@ impl Options {
             require_turn_options(client).await?;
         }
 
-        if let Some(folder) = self.from {
-            submission.session = start_session(client, output, &submission, &folder, self.exclude).await?;
+        if self.here || self.from.is_some() {
+            submission.session = start_session(client, output, &submission, self.from.as_deref(), self.exclude).await?;
+        } else if !submission.session.is_empty() {
+            match client
+                .sessions()
+                .get_session(GetSessionRequest { name: submission.session.clone() })
+                .await
+                .map_err(Error::from)
+            {
+                Err(error) if error.is(Reason::SessionNotFound) && self.continues => return Err(error),
+                Err(error) if error.is(Reason::SessionNotFound) => {
+                    announce_new_session(client, output, &submission.session).await
+                }
+                // Any other error is for the submission itself to meet.
+                _ => {}
+            }
         }
         Ok(submission)
     }
@@ -131,13 +163,37 @@ pub async fn require_turn_options(client: &Client) -> Result {
     Ok(())
 }
 
-/// Imports the folder as a new session, and returns its name. If the run already exists, the command is being
-/// repeated, and nothing is imported.
+/// A mistyped name would otherwise pay for a turn in an empty workspace without a word.
+async fn announce_new_session(client: &Client, output: Output, name: &str) {
+    let request = ListSessionsRequest { page_size: PAGE_SIZE, ..Default::default() };
+    let sessions =
+        client.sessions().list_sessions(request).await.map(|reply| reply.into_inner().sessions).unwrap_or_default();
+    let (name, others) = (text::id(name), sessions.iter().map(|session| text::id(&session.name)));
+    let distances =
+        others.map(|other| (strsim::damerau_levenshtein(&other.to_lowercase(), &name.to_lowercase()), other));
+    match distances.filter(|(distance, other)| *distance <= (other.len() / 3).min(2)).min() {
+        Some((_, near)) => output
+            .warn(&format!("session {name} is new; to continue {near} instead, cancel this and use --session {near}")),
+        None => output.note(style(format!("session {name} is new")).for_stderr().dim()),
+    }
+}
+
+/// Removes the session that was imported for a submission, if the server has refused that. The corrected command can
+/// then import it again.
+pub async fn discard_import(client: &Client, session: &str) {
+    let request = ListRunsRequest { parent: session.to_owned(), page_size: 1, ..Default::default() };
+    if client.runs().list_runs(request).await.is_ok_and(|reply| reply.get_ref().runs.is_empty()) {
+        let _ = client.sessions().delete_session(DeleteSessionRequest { name: session.to_owned() }).await;
+    }
+}
+
+/// Imports the folder, or with `None` the checkout around this one, as a new session, and returns its name. If the run
+/// already exists, the command is being repeated, and nothing is imported.
 async fn start_session(
     client: &Client,
     output: Output,
     submission: &Submission,
-    folder: &Path,
+    folder: Option<&Path>,
     exclude: Vec<String>,
 ) -> Result<String> {
     match client.runs().get_run(GetRunRequest { name: submission.run_id.clone() }).await.map_err(Error::from) {
@@ -147,10 +203,19 @@ async fn start_session(
             return Ok(if submission.session.is_empty() { earlier } else { submission.session.clone() });
         }
     }
-    let header = ImportHeader { session: submission.session.clone(), agent: submission.agent.clone(), exclude };
-    match files::import_path(client, output, folder, header).await {
+    let header = ImportHeader {
+        session: submission.session.clone(),
+        agent: submission.agent.clone(),
+        exclude,
+        repository: None,
+    };
+    let (flag, imported) = match folder {
+        Some(folder) => ("--from", files::import_path(client, output, folder, header).await),
+        None => ("--here", checkout::import_here(client, output, header).await),
+    };
+    match imported {
         Err(error) if error.is(Reason::SessionExists) => {
-            let remedy = "leave out --from to continue it, or choose another name";
+            let remedy = format!("leave out {flag} to continue it, or choose another name");
             Err(Reason::SessionExists
                 .because(format!("session {} already exists; {remedy}", submission.session))
                 .into())

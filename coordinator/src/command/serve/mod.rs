@@ -41,6 +41,13 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     }
     background::heartbeat(&coordinator).await?;
     info!(deployment = coordinator.storage.deployment(), version = env!("CARGO_PKG_VERSION"), "starting");
+    for agent in coordinator.gateway.lenders_of_default_token(&coordinator.config) {
+        tracing::warn!(
+            %agent,
+            "GITHUB_READ_TOKEN will be sent to a host other than github.com if that asks for a token; \
+             set the agent's repository.token_env to that host's own variable, or to \"\" for none"
+        );
+    }
 
     let mut tasks = background::start(&coordinator);
     let health = monitor::start(&coordinator, &mut tasks).await?;

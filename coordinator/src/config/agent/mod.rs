@@ -5,11 +5,13 @@
 mod parse;
 mod validate;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use cairn_shared::harness::HarnessKind;
 use serde::{Deserialize, Serialize};
 
+use crate::model::repository::GitHubApp;
 use crate::model::{ProviderKind, WorkspaceStorage};
 use crate::support::units::{Size, Span};
 
@@ -73,6 +75,14 @@ pub struct AgentFile {
     pub keep_salvage: Span,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub context_window: Option<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub project_settings: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extensions: Option<PathBuf>,
+    #[serde(skip_serializing_if = "toml::Table::is_empty")]
+    pub codex_config: toml::Table,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<String>,
 }
 
 fn is_seconds<const SECONDS: u64>(span: &Span) -> bool {
@@ -86,6 +96,8 @@ pub struct McpServerFile {
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -97,6 +109,11 @@ pub struct RepositoryFile {
     /// How many commits to fetch. 0 fetches the whole history, and the default is 1.
     pub depth: Option<u32>,
     pub allow_urls: Vec<String>,
+    /// No turn uses it, so runs do not store it.
+    #[serde(skip_serializing)]
+    pub write_token_env: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub github_app: Option<GitHubApp>,
 }
 
 impl Default for AgentFile {
@@ -143,6 +160,10 @@ impl Default for AgentFile {
             answer_within: Span::seconds(DEFAULT_ANSWER_SECONDS),
             keep_salvage: Span::seconds(DEFAULT_SALVAGE_SECONDS),
             context_window: None,
+            project_settings: false,
+            extensions: None,
+            codex_config: toml::Table::new(),
+            services: Vec::new(),
         }
     }
 }
@@ -150,6 +171,26 @@ impl Default for AgentFile {
 impl AgentFile {
     pub fn new(harness: HarnessKind) -> Self {
         Self { harness: Some(harness), ..Self::default() }
+    }
+
+    /// The services that it names, for its programs or as MCP servers.
+    pub(super) fn all_services(&self) -> Vec<String> {
+        let of_servers = self.mcp_servers.values().filter_map(|server| server.service.as_ref());
+        self.services.iter().chain(of_servers).cloned().collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// `codex_config` as dotted keys with their values, which is how Codex's command line takes settings.
+    fn codex_settings(&self) -> Vec<(String, &toml::Value)> {
+        let (mut tables, mut settings) = (vec![(String::new(), &self.codex_config)], Vec::new());
+        while let Some((prefix, table)) = tables.pop() {
+            for (key, value) in table {
+                match value.as_table().filter(|inner| !inner.keys().any(|key| key.contains('.'))) {
+                    Some(inner) => tables.push((format!("{prefix}{key}."), inner)),
+                    None => settings.push((format!("{prefix}{key}"), value)),
+                }
+            }
+        }
+        settings
     }
 
     fn harness_kind(&self) -> HarnessKind {

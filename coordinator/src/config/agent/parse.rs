@@ -30,7 +30,12 @@ impl AgentFile {
                 || self.ask_hosts
                 || self.answer_within != defaults.answer_within
                 || self.keep_salvage != defaults.keep_salvage
-                || self.context_window.is_some(),
+                || self.context_window.is_some()
+                || self.project_settings
+                || self.extensions.is_some()
+                || !self.codex_config.is_empty()
+                || !self.all_services().is_empty()
+                || self.repository.as_ref().is_some_and(|repository| repository.github_app.is_some()),
             exclude: self.exclude.clone(),
             json: serde_json::to_string(self).map_err(|error| InvalidSetting::new("harness", error.to_string()))?,
         })
@@ -38,9 +43,10 @@ impl AgentFile {
 
     fn harness_settings(&self) -> HarnessSettings {
         let has_own_network = self.network != "none" || self.direct_model;
-        let mcp_server = |(name, McpServerFile { command, args, env, url })| match command {
-            Some(program) => (name, McpServer::Command { program, args, env }),
-            None => (name, McpServer::Url(url.unwrap_or_default())),
+        let mcp_server = |(name, McpServerFile { command, args, env, url, service })| match (command, service) {
+            (Some(program), _) => (name, McpServer::Command { program, args, env }),
+            (None, Some(service)) => (name, McpServer::Service(service)),
+            (None, None) => (name, McpServer::Url(url.unwrap_or_default())),
         };
         HarnessSettings {
             kind: self.harness_kind(),
@@ -55,6 +61,9 @@ impl AgentFile {
             reasoning_effort: self.reasoning_effort.clone(),
             ask: self.ask.clone(),
             context_window: self.context_window,
+            project_settings: self.project_settings,
+            extensions: self.extensions.clone(),
+            codex_config: self.codex_settings().iter().map(|(key, value)| format!("{key}={value}")).collect(),
             env: self.env.clone(),
             env_from: self.env_from.clone(),
             direct_model: self.direct_model,
@@ -78,6 +87,7 @@ impl AgentFile {
             private_hosts,
             ask_hosts: self.ask_hosts,
             web_fetch: self.web_fetch,
+            services: self.all_services(),
             repository: self.repository.as_ref().map(RepositoryFile::parse).transpose()?.unwrap_or_default(),
         })
     }
@@ -121,6 +131,8 @@ impl RepositoryFile {
             allowed: allowed.collect::<Result<_, _>>().map_err(bad("entry in allow_urls"))?,
             branch: parse_branch(self.branch.as_deref().unwrap_or_default()).map_err(bad("branch"))?,
             token_env: self.token_env.clone(),
+            write_token_env: self.write_token_env.clone(),
+            github_app: self.github_app.clone(),
             depth: self.depth,
         })
     }

@@ -5,7 +5,7 @@ use cairn_shared::exclusion::Exclusions;
 use cairn_shared::harness::HarnessKind;
 
 use super::AgentFile;
-use crate::config::{InvalidSetting, check};
+use crate::config::{InvalidSetting, check, is_variable_name};
 use crate::model::ProviderKind;
 use crate::support::units::Size;
 
@@ -25,6 +25,21 @@ const CLAUDE_TOOLS: [&str; 12] = [
     "Write",
 ];
 const CODEX_TOOLS: [&str; 4] = ["AskUserQuestion", "Bash", "Edit", "Write"];
+/// Codex's settings that `codex_config` cannot have, because Cairn relies on them or has a key of its own for them.
+const RESERVED_CODEX_KEYS: [&str; 12] = [
+    "approval_policy",
+    "approvals_reviewer",
+    "ephemeral",
+    "hooks",
+    "mcp_servers",
+    "model",
+    "model_provider",
+    "model_providers",
+    "profile",
+    "profiles",
+    "projects",
+    "sandbox_mode",
+];
 
 impl AgentFile {
     pub(in crate::config) fn validate(&self) -> Result<(), InvalidSetting> {
@@ -38,15 +53,26 @@ impl AgentFile {
         let Some(repository) = &self.repository else { return Ok(()) };
         let message = "needs a url, or allow_urls for sessions to choose from";
         check(repository.url.is_some() || !repository.allow_urls.is_empty(), "repository", message)?;
-        let is_variable = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        let message = "must have the name of a variable as its token_env";
-        check(repository.token_env.as_deref().is_none_or(is_variable), "repository", message)
+        let key_env = repository.github_app.as_ref().map(|app| &app.key_env);
+        for (key, variable) in [
+            ("token_env", repository.token_env.as_ref()),
+            ("write_token_env", repository.write_token_env.as_ref()),
+            ("github_app.key_env", key_env),
+        ] {
+            let message = format!("must have the name of a variable as its {key}");
+            check(variable.is_none_or(|name| is_variable_name(name)), "repository", &message)?;
+        }
+        let is_passed_in = |variable: &String| self.env_from.contains(variable);
+        let message = "names a credential that can push, which must stay outside the sandbox; remove it";
+        check(!repository.write_token_env.iter().chain(key_env).any(is_passed_in), "env_from", message)?;
+        let has_token = repository.token_env.is_some() || repository.write_token_env.is_some();
+        check(key_env.is_none() || !has_token, "repository", "has a github_app and a token's variable; remove one")
     }
 
     fn validate_harness_settings(&self) -> Result<(), InvalidSetting> {
         use HarnessKind::{Claude, Codex};
         let harness = self.harness_kind();
-        let settings: [(&str, bool, &[HarnessKind]); 13] = [
+        let settings: [(&str, bool, &[HarnessKind]); 16] = [
             ("model", self.model.is_some(), &[Claude, Codex]),
             ("system_prompt", self.system_prompt.is_some(), &[Claude, Codex]),
             ("instructions", self.instructions.is_some(), &[Claude, Codex]),
@@ -56,6 +82,9 @@ impl AgentFile {
             ("direct_model", self.direct_model, &[Claude, Codex]),
             ("ask", !self.ask.is_empty(), &[Claude, Codex]),
             ("context_window", self.context_window.is_some(), &[Claude, Codex]),
+            ("project_settings", self.project_settings, &[Claude, Codex]),
+            ("extensions", self.extensions.is_some(), &[Claude, Codex]),
+            ("codex_config", !self.codex_config.is_empty(), &[Codex]),
             ("allowed_tools", !self.allowed_tools.is_empty(), &[Claude]),
             ("denied_tools", !self.denied_tools.is_empty(), &[Claude]),
             ("max_steps", self.max_steps.is_some(), &[Claude]),
@@ -85,8 +114,16 @@ impl AgentFile {
         for (name, server) in &self.mcp_servers {
             let is_plain = !name.is_empty() && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b));
             check(is_plain, "mcp_servers", &format!("names {name:?}; use only letters, digits, '_' and '-'"))?;
-            let message = format!("must give {name} either a command or a url");
-            check(server.command.is_some() != server.url.is_some(), "mcp_servers", &message)?;
+            let message = format!("must give {name} either a command or a url, or else a service");
+            check(
+                [&server.command, &server.url, &server.service].into_iter().flatten().count() == 1,
+                "mcp_servers",
+                &message,
+            )?;
+        }
+        for (key, _) in self.codex_settings() {
+            let is_reserved = RESERVED_CODEX_KEYS.contains(&key.split('.').next().unwrap_or_default());
+            check(!is_reserved, "codex_config", &format!("has {key}, which Cairn sets itself; remove it"))?;
         }
         Ok(())
     }

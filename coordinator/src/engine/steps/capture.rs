@@ -45,6 +45,8 @@ pub enum Transcript {
     New(Conversation),
     /// The parent's, whatever the sandbox holds.
     Parents,
+    /// There is none yet.
+    None,
 }
 
 /// A checkpoint that is verified and durable, and not yet committed.
@@ -119,7 +121,7 @@ impl Capture<'_> {
         match self.transcript {
             Transcript::Continued(_) => verify_transcript(&reader, &manifest, parent).await?,
             Transcript::New(_) => verify_transcript(&reader, &manifest, None).await?,
-            Transcript::Parents => {}
+            Transcript::Parents | Transcript::None => {}
         }
         let (before, mut changed_paths) = (parent.map(|parent| &parent.roots.workspace), Vec::new());
         let changes = Walk::new((&reader, before), (&reader, Some(&manifest.roots.workspace)), b"");
@@ -131,6 +133,7 @@ impl Capture<'_> {
     fn manifest(&self, mut roots: Roots) -> Manifest {
         let conversation = match &self.transcript {
             Transcript::Continued(conversation) | Transcript::New(conversation) => Some(conversation.clone()),
+            Transcript::None => None,
             Transcript::Parents => {
                 roots.native =
                     self.parent.map_or_else(Roots::empty_root, |parent| parent.manifest.roots.native.clone());

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use capture::{Capture, Captured, Transcript};
 pub use error::TurnError;
 pub use restore::Restoring;
-pub use settings::settings;
+pub use settings::{require_projects, settings};
 pub use tunnel::{TunnelGuard, Tunnels};
 
 /// The least time between two reads from a supervisor that returned nothing. A working supervisor holds such a read

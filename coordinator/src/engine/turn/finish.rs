@@ -26,14 +26,14 @@ impl Turn {
     pub(super) async fn commit(&mut self, captured: &Captured, stop_reason: StopReason) -> Result<Commit, TurnError> {
         self.end_phase();
         self.leased.run.state.skipped_paths.clone_from(&captured.skipped_paths);
-        let LeasedRun { lease, run, session, agent, damage, submission, .. } = &self.leased;
+        let LeasedRun { lease, run, agent, damage, submission, .. } = &self.leased;
         let Captured { stored_bytes, changed_files, .. } = *captured;
         // Every other kind of turn has told the agent of them.
         let edited_paths = if submission.options.mode == Mode::Compact { self.edited_paths() } else { Vec::new() };
         let completion = Completion {
             run,
             stop_reason,
-            parent: session.head.as_ref(),
+            parent: self.parent(),
             checkpoint: captured.to_commit(CheckpointOrigin::Turn { run: run.name.clone() }, edited_paths),
             keep_checkpoints: agent.keep_checkpoints,
             warm: agent.warm.0,
@@ -105,7 +105,7 @@ impl Turn {
 
     /// Returns false if the salvage could not be kept, and then nothing was written.
     async fn store_failure(&self, mut failure: Failure, salvaged: &Salvaged) -> Result<bool, DbError> {
-        let LeasedRun { lease, run, session, agent, damage, .. } = &self.leased;
+        let LeasedRun { lease, run, agent, damage, .. } = &self.leased;
         let mut salvage = None;
         match salvaged {
             Salvaged::Nothing => {}
@@ -127,7 +127,7 @@ impl Turn {
                 let edited_paths = if *has_conversation { Vec::new() } else { self.edited_paths() };
                 salvage = Some(NewSalvage {
                     checkpoint: captured.to_commit(CheckpointOrigin::Salvage { run: name.clone() }, edited_paths),
-                    parent: session.head.as_ref(),
+                    parent: self.parent(),
                     has_conversation: *has_conversation,
                     keep_for: agent.keep_salvage.0,
                     damage_seen: *damage,

@@ -1,6 +1,7 @@
 //! One turn, from its lease to its commit. Each step has a file, in this order:
 //!
 //! 1. `prepare` gets a sandbox that holds the session's head, and records that the prompt is being sent.
+//!    Before a session's first turn, `checkout` fetches its repository and stores that as turn 0.
 //! 2. `execute` sends the prompt. `follow` stores the harness's events (`log`) and `requests`, and delivers its inputs.
 //! 3. `steps/capture.rs` reads the changed files from the sandbox, verifies them and stores them.
 //! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, hands it over, or fails it after a
@@ -9,6 +10,7 @@
 //! Until the prompt is recorded, a failure may be retried in a new sandbox. After that the agent may have run tools, so
 //! the run stays with its sandbox: whichever replica holds the lease reattaches to it, or else the run fails.
 
+mod checkout;
 mod execute;
 mod finish;
 mod follow;
@@ -31,9 +33,8 @@ use self::log::Log;
 use crate::db::{Commit, DbErrorKind, Lease, LeasedRun, PinScope, Signal, Subscription, failpoint};
 use crate::engine::Coordinator;
 use crate::engine::steps::{Capture, Transcript, Tunnels, TurnError};
-use crate::engine::submission::repository_for;
 use crate::gateway::Notice;
-use crate::model::Phase;
+use crate::model::{Checkpoint, Phase};
 use crate::sandbox::{Sandbox, SandboxError};
 use crate::support::error::ErrorKind;
 
@@ -48,6 +49,8 @@ struct Turn {
     tunnels: Tunnels,
     /// The sandbox that has the prompt, once there is one.
     sandbox: Option<Sandbox>,
+    /// Turn 0, if this is a first turn that has checked out a repository.
+    checkout: Option<Checkpoint>,
     /// Wakes the turn when an input is stored.
     inputs: Subscription,
     /// Whether the turn is waiting for a person.
@@ -80,7 +83,8 @@ pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun, waiting: watc
     let phase = Some((Phase::Queued, Instant::now()));
     let (inputs, tunnels, trial) =
         (coordinator.db.subscribe(Signal::Input(leased.run.id)), Tunnels::default(), Arc::default());
-    let mut turn = Turn { coordinator, leased, log, tunnels, sandbox: None, inputs, waiting, phase, trial };
+    let mut turn =
+        Turn { coordinator, leased, log, tunnels, sandbox: None, checkout: None, inputs, waiting, phase, trial };
     let settled = match turn.run_to_commit().await {
         Ok(sandbox) => return (!turn.leased.agent.warm.0.is_zero()).then_some(sandbox),
         Err(Halt::Failed(error)) => turn.retry_or_fail(error).await,
@@ -149,16 +153,16 @@ impl Turn {
     async fn run_harness(&mut self) -> Result<(Sandbox, Executed), TurnError> {
         self.begin_trial().await?;
         failpoint::hit("after_lease").await?;
-        let LeasedRun { agent, submission, session, run, .. } = &self.leased;
-        let (head, is_prompted) = (session.head.as_ref().map(|head| &head.manifest), run.state.is_prompted);
         // A run whose prompt is already recorded is being taken over from an earlier lease holder.
+        let is_prompted = self.leased.run.state.is_prompted;
         let repository = if is_prompted {
+            self.find_checkout().await?;
             self.leased.repository.clone()
         } else {
-            repository_for(agent, submission.repository.as_ref(), head)?
+            self.choose_repository().await?
         };
         let (notice_sender, notices) = mpsc::channel(64);
-        let route = self.coordinator.gateway.route(&agent.access, repository.as_ref(), notice_sender)?;
+        let route = self.coordinator.gateway.route(&self.leased.agent.access, repository.as_ref(), notice_sender)?;
         let log = self.log.clone();
         let work = async {
             let (sandbox, tunnel_guard, host_questions) = if is_prompted {
@@ -192,6 +196,11 @@ impl Turn {
         Ok(sandbox)
     }
 
+    /// The checkpoint that the turn's own will be made from.
+    fn parent(&self) -> Option<&Checkpoint> {
+        self.leased.session.head.as_ref().or(self.checkout.as_ref())
+    }
+
     fn capture<'a>(&'a self, sandbox: &'a Sandbox, transcript: Transcript) -> Capture<'a> {
         let LeasedRun { lease, session, run, agent, repository, .. } = &self.leased;
         Capture {
@@ -201,7 +210,7 @@ impl Turn {
             agent,
             session: &session.name,
             lineage: session.lineage,
-            parent: session.head.as_ref(),
+            parent: self.parent(),
             run: Some((&run.name, sandbox.generation)),
             repository: repository.clone(),
             transcript,

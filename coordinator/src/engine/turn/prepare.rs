@@ -11,7 +11,7 @@ use cairn_shared::turn::Mode;
 
 use super::Turn;
 use crate::db::{self, LeasedRun, failpoint, retry_while_down};
-use crate::engine::steps::{Restoring, TunnelGuard, TurnError, settings};
+use crate::engine::steps::{Restoring, TunnelGuard, TurnError, require_projects, settings};
 use crate::engine::submission;
 use crate::gateway::Route;
 use crate::model::repository::Revision;
@@ -115,6 +115,7 @@ impl Turn {
         self.announce_phase(Phase::Preparing).await;
         // The checkout needs the gateway, and so do MCP servers, whose connections last into the turn.
         let tunnel_guard = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route);
+        let request = &self.check_out(sandbox, request.clone()).await?;
         sandbox
             .connection
             .call(LONG_CALL_TIMEOUT, |mut client| async move { client.prepare(request.clone()).await })
@@ -126,6 +127,7 @@ impl Turn {
     /// Fails if the turn needs what the sandbox's supervisor lacks. One from an older image would silently ignore it.
     async fn require_capabilities(&self, sandbox: &Sandbox) -> Result<(), SandboxError> {
         let LeasedRun { lease, agent, submission, .. } = &self.leased;
+        require_projects(&sandbox.connection, lease.epoch, agent).await?;
         let needs = [
             (!agent.harness.ask.is_empty(), "ask for approval, as the agent's `ask` requires"),
             (agent.access.ask_hosts, "wait for an answer, as the agent's `ask_hosts` requires"),
@@ -149,7 +151,7 @@ impl Turn {
     /// The agent's settings, with the options of this turn.
     async fn settings(&self, repository: Option<&Revision>) -> Result<Settings, TurnError> {
         let LeasedRun { agent, submission, .. } = &self.leased;
-        let (usual, options) = (settings(agent, repository)?, submission.options.clone());
+        let (usual, options) = (settings(agent, repository).await?, submission.options.clone());
         // A replica of the first release could take the turn over, and would never see its questions.
         let is_attended = async || {
             submission.is_interactive
@@ -205,6 +207,7 @@ impl Turn {
             timeout_millis: time::millis(agent.timeout.0).unsigned_abs(),
             checkout,
             exclude: agent.exclude.clone(),
+            checkout_only: false,
         })
     }
 }

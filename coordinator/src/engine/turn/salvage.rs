@@ -58,6 +58,7 @@ impl Turn {
             None => self.reattach().await?,
         };
         let epoch = self.leased.lease.epoch;
+        self.find_checkout().await?;
         if !sandbox.connection.has(Capability::Salvage, epoch).await? {
             return Err(SandboxError::image_too_old("capture a failed turn").into());
         }
@@ -81,7 +82,7 @@ impl Turn {
             }
         }
         let captured = capture(Transcript::Parents).await?;
-        if !captured.has_changes(self.leased.session.head.as_ref()) {
+        if !captured.has_changes(self.parent()) {
             return Ok(Salvaged::Nothing);
         }
         Ok(Salvaged::Saved { captured: captured.into(), has_conversation: false })

@@ -8,6 +8,8 @@ mod keep;
 mod ports;
 mod streams;
 
+use std::sync::Arc;
+
 use cairn_shared::handshake::Capability;
 use cairn_shared::limits::KIB;
 use cairn_shared::proto::supervisor::v1::StartVisitRequest;
@@ -18,8 +20,8 @@ use tokio::sync::mpsc;
 
 use self::streams::Streams;
 use crate::engine::Coordinator;
-use crate::engine::steps::{Restoring, Tunnels, TurnError, settings};
-use crate::gateway::{HostRefusal, Notice};
+use crate::engine::steps::{Restoring, Tunnels, TurnError, require_projects, settings};
+use crate::gateway::{HostRefusal, Notice, PushPermit};
 use crate::model::{AccessPolicy, Agent, Checkpoint, CheckpointRef, CheckpointSummary, Epoch, Name};
 use crate::sandbox::{LONG_CALL_TIMEOUT, SandboxError, SupervisorConnection};
 use crate::support::metrics::Counted;
@@ -37,7 +39,17 @@ pub struct Visit {
     pub checkpoint: CheckpointRef,
     pub command: Vec<String>,
     pub terminal: Option<Terminal>,
-    pub keep: bool,
+    pub keep: Keep,
+    /// Set for Cairn's own publishing script, which gets this one push and none of the agent's variables or hosts.
+    pub push: Option<Arc<PushPermit>>,
+}
+
+/// When a visit's files are committed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keep {
+    Never,
+    OnSuccess,
+    Always,
 }
 
 pub enum FromVisitor {
@@ -74,10 +86,10 @@ impl Visit {
         self.check()?;
         // The reader keeps the checkpoint's data, even if it expires during the visit.
         let (base, _reader) = coordinator.storage.open_checkpoint(&self.owner, &self.checkpoint).await?;
-        if self.keep {
+        if self.keep != Keep::Never {
             keep::require_possible(coordinator, &base).await?;
         }
-        let agent = without_model(coordinator.config.agent(&base.agent)?);
+        let agent = self.confine(coordinator.config.agent(&base.agent)?);
         let _counted = Counted::new(&coordinator.metrics.visits);
 
         let restoring = Restoring::begin(&coordinator.storage, base.clone());
@@ -87,10 +99,16 @@ impl Visit {
         if !connection.has(Capability::Visits, EPOCH).await? {
             return Err(SandboxError::image_too_old("run a visitor's command").into());
         }
+        require_projects(connection, EPOCH, &agent).await?;
         restoring.finish(connection, EPOCH, agent.harness.kind).await?;
 
         let (notice_sender, notices) = mpsc::channel(64);
-        let route = coordinator.gateway.route(&agent.access, base.manifest.repository.as_ref(), notice_sender)?;
+        let route = match (&self.push, base.manifest.repository.as_ref()) {
+            (Some(permit), Some(revision)) => {
+                coordinator.gateway.route_for_push(&agent.access, revision, permit.clone(), notice_sender)?
+            }
+            (_, revision) => coordinator.gateway.route(&agent.access, revision, notice_sender)?,
+        };
         let tunnel_guard = Tunnels::default().serve(connection, EPOCH, &route);
         self.start(connection, &agent, &base).await?;
         let _ = outputs.send(ToVisitor::Started(base.summary.clone().into())).await;
@@ -101,7 +119,7 @@ impl Visit {
         };
         drop(tunnel_guard);
 
-        let (kept, conflict) = if self.keep {
+        let (kept, conflict) = if self.keep == Keep::Always || (self.keep == Keep::OnSuccess && exit_code == 0) {
             keep::commit(coordinator, connection, &agent, &base, &self.author).await?
         } else {
             (None, None)
@@ -126,6 +144,22 @@ impl Visit {
         Ok(())
     }
 
+    /// The agent without its harness, and so without a way to a model: neither the gateway's, nor the credentials that
+    /// `direct_model` passes in.
+    fn confine(&self, agent: &Agent) -> Agent {
+        let mut agent = Agent { access: AccessPolicy { model_of: None, ..agent.access.clone() }, ..agent.clone() };
+        let harness = &mut agent.harness;
+        (harness.project_settings, harness.extensions, harness.codex_config) = (false, None, Vec::new());
+        if harness.direct_model || self.push.is_some() {
+            harness.env_from.clear();
+        }
+        if self.push.is_some() {
+            harness.env.clear();
+            agent.access.services.clear();
+        }
+        agent
+    }
+
     async fn start(
         &self,
         connection: &SupervisorConnection,
@@ -136,7 +170,7 @@ impl Visit {
             epoch: EPOCH.0,
             base: Some((&base.manifest.roots).into()),
             exclude: agent.exclude.clone(),
-            settings: Some(settings(agent, base.manifest.repository.as_ref())?),
+            settings: Some(settings(agent, base.manifest.repository.as_ref()).await?),
             command: self.command.clone(),
             terminal: self.terminal.clone(),
         };
@@ -145,15 +179,6 @@ impl Visit {
             .await?;
         Ok(())
     }
-}
-
-/// The agent without its way to a model: neither the gateway's, nor the credentials that `direct_model` passes in.
-fn without_model(agent: &Agent) -> Agent {
-    let mut agent = Agent { access: AccessPolicy { model_of: None, ..agent.access.clone() }, ..agent.clone() };
-    if agent.harness.direct_model {
-        agent.harness.env_from.clear();
-    }
-    agent
 }
 
 async fn report_refusals(mut notices: mpsc::Receiver<Notice>, outputs: &mpsc::Sender<ToVisitor>) {

@@ -38,7 +38,8 @@ impl Export {
         let refuse = |why: &str| Reason::InvalidArgument.because(format!("{why}; export without the conversation"));
         let Conversation { harness, harness_version, native_id, transcript } =
             manifest.conversation.clone().ok_or_else(|| refuse("this checkpoint has no conversation yet"))?;
-        let description = Description { harness: harness.parse()?, harness_version, native_id, transcript };
+        let repository = manifest.repository.clone().map(Into::into);
+        let description = Description { harness: harness.parse()?, harness_version, native_id, transcript, repository };
         if !description.is_plain() {
             return Err(refuse("the conversation's id or path is not safe to put in a command"));
         }

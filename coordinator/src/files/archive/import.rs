@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use cairn_shared::Failure;
-use cairn_shared::archive::conversation::{Description, Role, role};
+use cairn_shared::archive::conversation::{DescribedRepository, Description, Role, role};
 use cairn_shared::archive::{ArchiveReader, Member, MemberKind, conversation, failure, invalid, quoted};
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{
@@ -18,6 +18,7 @@ use super::ImportLimits;
 use super::batcher::Batcher;
 use super::compression::decompress;
 use super::tree::Tree;
+use crate::model::repository::RepositoryRequest;
 use crate::storage::Upload;
 use crate::support::compute::ARCHIVES;
 
@@ -30,6 +31,8 @@ const MATCH_COST: usize = 1 << 26;
 pub struct Imported {
     pub roots: Roots,
     pub conversation: Option<Conversation>,
+    /// The repository that the conversation's session had, unchecked.
+    pub repository: Option<RepositoryRequest>,
     /// Files, links and pipes in the workspace, outside `.git`.
     pub files: u64,
     /// The first few devices, which a checkpoint cannot hold.
@@ -113,8 +116,11 @@ impl Importer<'_> {
             None => return Err(broken_conversation("is missing")),
         };
         let roots = Roots { workspace: self.workspace.build(self.sink).await?, home: Roots::empty_root(), native };
+        let repository = self.description.as_ref().and_then(|description| description.repository.clone());
+        let repository =
+            repository.map(|DescribedRepository { url, branch, commit }| RepositoryRequest { url, branch, commit });
         let conversation = self.description.map(Into::into);
-        Ok(Imported { roots, conversation, files: self.files, skipped_paths: self.skipped_paths })
+        Ok(Imported { roots, conversation, repository, files: self.files, skipped_paths: self.skipped_paths })
     }
 
     async fn is_excluded(&self, Member { path, kind, .. }: &Member) -> Result<bool, Failure> {

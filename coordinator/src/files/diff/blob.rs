@@ -6,7 +6,7 @@ use cairn_shared::format::{Body, Entry, Kind, Link};
 use cairn_shared::limits::MIB;
 use sha1::{Digest as _, Sha1};
 
-use crate::files::content::{Fetched, FileBytes};
+use crate::files::content::{Fetched, FileBytes, read_whole};
 use crate::storage::Reader;
 use crate::support::compute::DIFFS;
 
@@ -49,11 +49,7 @@ impl<'a> Blob<'a> {
 
     pub async fn read_if_small(&mut self) -> Result<(), Failure> {
         if self.bytes.is_none() && self.length() <= TEXT_BYTES {
-            let (mut file, mut all) = (FileBytes::new(self.reader, self.content, 0, u64::MAX), Vec::new());
-            while let Some(bytes) = file.next().await? {
-                all.extend_from_slice(&bytes);
-            }
-            self.bytes = Some(all.into());
+            self.bytes = Some(read_whole(self.reader, self.content).await?.into());
         }
         Ok(())
     }

@@ -26,20 +26,28 @@ pub async fn write<M>(
 ) -> Result<(), Failure> {
     match (before, after) {
         (Some(before), Some(after)) if (before.mode == SYMLINK) != (after.mode == SYMLINK) => {
-            write_section(path, Some(before), None, output).await?;
-            write_section(path, None, Some(after), output).await
+            write_section(path, None, Some(before), None, output).await?;
+            write_section(path, None, None, Some(after), output).await
         }
-        (before, after) => write_section(path, before, after, output).await,
+        (before, after) => write_section(path, None, before, after, output).await,
     }
 }
 
-async fn write_section<M>(
+/// Where a renamed file was, and what percentage of it is the same.
+pub struct Rename {
+    pub from: Vec<u8>,
+    pub similarity: u64,
+}
+
+/// Both sides must be files, or both links.
+pub async fn write_section<M>(
     path: &[u8],
+    rename: Option<&Rename>,
     mut before: Option<Blob<'_>>,
     mut after: Option<Blob<'_>>,
     output: &mut ReplyWriter<M>,
 ) -> Result<(), Failure> {
-    let (a, b) = (quote("a/", path), quote("b/", path));
+    let (a, b) = (quote("a/", rename.map_or(path, |rename| &rename.from)), quote("b/", path));
     let modes = match (&before, &after) {
         (None, None) => return Ok(()),
         (None, Some(new)) => format!("new file mode {:o}\n", new.mode),
@@ -47,10 +55,14 @@ async fn write_section<M>(
         (Some(old), Some(new)) if old.mode != new.mode => format!("old mode {:o}\nnew mode {:o}\n", old.mode, new.mode),
         _ => String::new(),
     };
-    let heading = format!("diff --git {a} {b}\n{modes}");
+    let moved = rename.map_or_else(String::new, |Rename { from, similarity }| {
+        format!("similarity index {similarity}%\nrename from {}\nrename to {}\n", quote("", from), quote("", path))
+    });
+    let heading = format!("diff --git {a} {b}\n{modes}{moved}");
+    let is_plain = modes.is_empty() && moved.is_empty();
     let is_same = |(old, new): (&Blob<'_>, &Blob<'_>)| old.content == new.content && old.bytes == new.bytes;
     if before.as_ref().zip(after.as_ref()).is_some_and(is_same) {
-        return if modes.is_empty() { Ok(()) } else { output.write(heading.as_bytes()).await };
+        return if is_plain { Ok(()) } else { output.write(heading.as_bytes()).await };
     }
     let name = |name: String, side: &Option<_>| if side.is_some() { name } else { "/dev/null".to_owned() };
     let (a, b) = (name(a, &before), name(b, &after));
@@ -67,7 +79,7 @@ async fn write_section<M>(
     }
     if ids[0] == ids[1] {
         // The bytes are the same, and only the holes differ.
-        return if modes.is_empty() { Ok(()) } else { output.write(heading.as_bytes()).await };
+        return if is_plain { Ok(()) } else { output.write(heading.as_bytes()).await };
     }
     let mode = after.as_ref().filter(|_| modes.is_empty()).map(|blob| format!(" {:o}", blob.mode)).unwrap_or_default();
     let Some((old, new)) = text(before.as_ref()).zip(text(after.as_ref())) else {
@@ -91,7 +103,7 @@ fn text(blob: Option<&Blob<'_>>) -> Option<Bytes> {
 }
 
 /// Only `\n` ends a line, as in git.
-fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.split_inclusive(|byte| *byte == b'\n')
 }
 

@@ -17,6 +17,8 @@ pub enum RemoteErrorKind {
     Unreachable,
     BranchNotFound,
     CommitNotFound,
+    /// The host's API would not do what was asked about a pull request.
+    Refused,
     Internal,
 }
 
@@ -35,6 +37,7 @@ impl ErrorKind for RemoteErrorKind {
             Self::Unreachable => Reason::RepositoryUnreachable,
             Self::BranchNotFound => Reason::BranchNotFound,
             Self::CommitNotFound => Reason::CommitNotFound,
+            Self::Refused => Reason::PullRequestFailed,
             Self::Internal => Reason::Internal,
         }
     }

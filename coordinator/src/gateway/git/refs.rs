@@ -1,5 +1,6 @@
-//! The part of git's wire protocol that is needed to find a branch's commit. See gitprotocol-http(5).
+//! The part of git's wire protocol that is needed to find a branch's commit, and to read a push's commands. See gitprotocol-http(5).
 
+use std::collections::HashMap;
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -16,22 +17,59 @@ pub enum Search {
     Missing { others: Vec<String> },
 }
 
-/// Searches a server's list of refs for the branch `wanted`, or for the default branch if that is empty.
-pub async fn find_branch(advertisement: &mut (impl AsyncRead + Unpin), wanted: &str) -> io::Result<Search> {
+#[derive(Default)]
+pub struct Branches {
+    pub default: Option<String>,
+    pub commits: HashMap<String, String>,
+}
+
+/// One line of a server's list of refs.
+struct Advertised<'a> {
+    commit: &'a str,
+    name: &'a str,
+    /// The branch that `HEAD` names. Only the first line says.
+    default_branch: Option<&'a str>,
+}
+
+impl<'a> Advertised<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let (reference, capabilities) = line.split_once('\0').unwrap_or((line, ""));
+        let (commit, name) = reference.split_once(' ').filter(|(id, _)| is_object_id(id))?;
+        let default_branch =
+            capabilities.split(' ').find_map(|word| word.strip_prefix("symref=HEAD:")?.strip_prefix(BRANCH_PREFIX));
+        Some(Self { commit, name, default_branch })
+    }
+}
+
+async fn skip_heading(advertisement: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
     if read_packet(advertisement).await?.as_deref() != Some("# service=git-upload-pack") {
         return Err(io::ErrorKind::InvalidData.into());
     }
-    read_packet(advertisement).await?;
+    read_packet(advertisement).await.map(drop)
+}
+
+pub async fn list_branches(advertisement: &mut (impl AsyncRead + Unpin), wanted: &[&str]) -> io::Result<Branches> {
+    skip_heading(advertisement).await?;
+    let mut branches = Branches::default();
+    while let Some(line) = read_packet(advertisement).await? {
+        let Some(Advertised { commit, name, default_branch }) = Advertised::parse(&line) else { continue };
+        branches.default = branches.default.or(default_branch.map(str::to_owned));
+        if let Some(branch) = name.strip_prefix(BRANCH_PREFIX).filter(|branch| wanted.contains(branch)) {
+            branches.commits.insert(branch.to_owned(), commit.to_ascii_lowercase());
+        }
+    }
+    Ok(branches)
+}
+
+/// Searches a server's list of refs for the branch `wanted`, or for the default branch if that is empty.
+pub async fn find_branch(advertisement: &mut (impl AsyncRead + Unpin), wanted: &str) -> io::Result<Search> {
+    skip_heading(advertisement).await?;
     let (mut head, mut others) = (None, Vec::new());
     while let Some(line) = read_packet(advertisement).await? {
-        let (reference, capabilities) = line.split_once('\0').unwrap_or((&line, ""));
-        let Some((commit, name)) = reference.split_once(' ').filter(|(id, _)| is_object_id(id)) else { continue };
+        let Some(Advertised { commit, name, default_branch }) = Advertised::parse(&line) else { continue };
         let found = |branch: &str| Ok(Search::Found { branch: branch.to_owned(), commit: commit.to_ascii_lowercase() });
         if name == "HEAD" && wanted.is_empty() {
-            match capabilities
-                .split(' ')
-                .find_map(|word| word.strip_prefix("symref=HEAD:")?.strip_prefix(BRANCH_PREFIX))
-            {
+            match default_branch {
                 Some(branch) => return found(branch),
                 None => head = Some(commit.to_owned()),
             }
@@ -50,10 +88,14 @@ pub async fn find_branch(advertisement: &mut (impl AsyncRead + Unpin), wanted: &
 /// A protocol v2 request that tests whether a commit exists. It both wants the commit and says that it has it, so the
 /// answer is an empty pack or an error.
 pub fn empty_fetch(commit: &str) -> String {
-    let packet = |line: &str| format!("{:04x}{line}\n", line.len() + 5);
     let format = if commit.len() == 64 { packet("object-format=sha256") } else { String::new() };
     let arguments = [format!("want {commit}"), format!("have {commit}"), "done".to_owned()].map(|line| packet(&line));
     format!("{}{format}0001{}0000", packet("command=fetch"), arguments.concat())
+}
+
+/// One pkt-line of text.
+pub fn packet(line: &str) -> String {
+    format!("{:04x}{line}\n", line.len() + 5)
 }
 
 pub async fn is_refusal(answer: &mut (impl AsyncRead + Unpin)) -> bool {
@@ -61,7 +103,7 @@ pub async fn is_refusal(answer: &mut (impl AsyncRead + Unpin)) -> bool {
 }
 
 /// Reads one pkt-line. Returns `None` for a flush packet.
-async fn read_packet(input: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<String>> {
+pub async fn read_packet(input: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<String>> {
     let (mut digits, mut length) = ([0; 4], [0; 2]);
     input.read_exact(&mut digits).await?;
     hex::decode_to_slice(digits, &mut length).map_err(|_| io::ErrorKind::InvalidData)?;

@@ -1,4 +1,4 @@
-//! An HTTP client for one git repository. It sends the token only with the two requests that make up a fetch.
+//! An HTTP client for one git repository, which adds the credential.
 
 use std::error::Error;
 use std::io;
@@ -14,50 +14,73 @@ use reqwest::{Client, RequestBuilder, Response};
 use tokio::io::AsyncRead;
 use tokio_util::io::StreamReader;
 
+use super::credential::{Credential, Rights};
 use super::refs;
-use super::refs::Search;
-use crate::gateway::clients::Clients;
-use crate::gateway::{RemoteError, RemoteErrorKind};
+use super::refs::{Branches, Search};
+use crate::gateway::{Gateway, RemoteError, RemoteErrorKind};
 use crate::model::repository::{RepositoryPolicy, RepositoryUrl, Revision, parse_branch};
 use crate::support::error::ErrorKind;
-use crate::support::secret::{Secret, Secrets};
+use crate::support::secret::Secret;
 
-const DEFAULT_TOKEN_ENV: &str = "GITHUB_READ_TOKEN";
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Remote {
-    client: Client,
-    location: RepositoryUrl,
+    pub(in crate::gateway) client: Client,
+    pub(in crate::gateway) location: RepositoryUrl,
     /// The form of `location`, with or without `.git`, that the server has answered to.
     spelling: OnceLock<RepositoryUrl>,
-    token_env: String,
-    token: Option<Secret>,
+    credential: Credential,
 }
 
 impl Remote {
     /// Fails unless `policy` allows this repository.
-    pub fn new(
+    pub(in crate::gateway) fn new(
         url: &str,
         policy: &RepositoryPolicy,
-        clients: &Clients,
-        secrets: &Secrets,
+        rights: Rights,
+        gateway: &Gateway,
     ) -> Result<Self, RemoteError> {
         let location =
             RepositoryUrl::parse(url).map_err(|failure| RemoteErrorKind::Invalid.because(failure.message))?;
         policy.permit(&location).map_err(|failure| RemoteErrorKind::NotAllowed.because(failure.message))?;
-        let token_env = policy.token_env.clone().unwrap_or_else(|| DEFAULT_TOKEN_ENV.to_owned());
-        let (client, token) = (clients.choose(location.is_loopback()), secrets.get(&token_env));
-        Ok(Self { client, location, spelling: OnceLock::new(), token, token_env })
+        let credential = Credential::new(&location, policy, rights, gateway)?;
+        Ok(Self {
+            client: gateway.clients.choose(location.is_loopback()),
+            location,
+            spelling: OnceLock::new(),
+            credential,
+        })
     }
 
-    pub async fn advertise(&self, headers: HeaderMap) -> Result<Response, RemoteError> {
+    pub(super) async fn advertise(&self, service: &str, headers: HeaderMap) -> Result<Response, RemoteError> {
         self.send_to_either_url(|url| {
-            self.client.get(format!("{url}/info/refs?service=git-upload-pack")).headers(headers.clone())
+            self.client.get(format!("{url}/info/refs?service={service}")).headers(headers.clone())
         })
         .await
     }
 
-    pub async fn upload_pack(&self, headers: HeaderMap, body: Bytes) -> Result<Response, RemoteError> {
+    /// The body streams, so it is sent once, to the spelling that an earlier request found.
+    pub(super) async fn receive_pack(&self, body: reqwest::Body) -> Result<Response, RemoteError> {
+        let url = format!("{}/git-receive-pack", self.spelling.get().unwrap_or(&self.location));
+        let request = self.client.post(url).header(CONTENT_TYPE, "application/x-git-receive-pack-request").body(body);
+        self.send_with(request, self.token().await?).await
+    }
+
+    /// The default branch, and the commits of those among `wanted` that exist.
+    pub async fn branches(&self, wanted: &[&str]) -> Result<Branches, RemoteError> {
+        let list = async {
+            let mut advertisement = reader(self.advertise("git-upload-pack", HeaderMap::new()).await?);
+            refs::list_branches(&mut advertisement, wanted).await.map_err(|error| self.unreadable(error))
+        };
+        let listed = tokio::time::timeout(RESOLVE_TIMEOUT, list).await;
+        listed.unwrap_or_else(|_| Err(self.unreachable("it did not answer within a minute")))
+    }
+
+    pub(in crate::gateway) async fn token(&self) -> Result<Option<Secret>, RemoteError> {
+        self.credential.token(&self.client, &self.location).await
+    }
+
+    pub(super) async fn upload_pack(&self, headers: HeaderMap, body: Bytes) -> Result<Response, RemoteError> {
         self.send_to_either_url(|url| {
             self.client.post(format!("{url}/git-upload-pack")).headers(headers.clone()).body(body.clone())
         })
@@ -71,14 +94,9 @@ impl Remote {
     }
 
     async fn look_up(&self, wanted: &Revision) -> Result<Revision, RemoteError> {
-        let mut advertisement = reader(self.advertise(HeaderMap::new()).await?);
+        let mut advertisement = reader(self.advertise("git-upload-pack", HeaderMap::new()).await?);
         let search =
-            refs::find_branch(&mut advertisement, &wanted.branch).await.map_err(|error| match error.kind() {
-                io::ErrorKind::InvalidData => {
-                    self.invalid("is not a repository served by git's smart HTTP; check the URL")
-                }
-                _ => self.unreachable(error),
-            })?;
+            refs::find_branch(&mut advertisement, &wanted.branch).await.map_err(|error| self.unreadable(error))?;
         let url = self.spelling.get().unwrap_or(&self.location).to_string();
         match search {
             Search::Found { branch, commit } if wanted.commit.is_empty() => {
@@ -114,12 +132,12 @@ impl Remote {
         request: impl Fn(&RepositoryUrl) -> RequestBuilder,
     ) -> Result<Response, RemoteError> {
         if let Some(spelling) = self.spelling.get() {
-            return self.send(request(spelling)).await;
+            return self.send(|| request(spelling)).await;
         }
-        let (spelling, response) = match self.send(request(&self.location)).await {
+        let (spelling, response) = match self.send(|| request(&self.location)).await {
             Err(first) if first.kind == RemoteErrorKind::Invalid => {
                 let other = self.location.with_other_suffix();
-                let second = self.send(request(&other)).await;
+                let second = self.send(|| request(&other)).await;
                 (other, second.map_err(|second| if second.kind == first.kind { first } else { second })?)
             }
             first => (self.location.clone(), first?),
@@ -128,15 +146,27 @@ impl Remote {
         Ok(response)
     }
 
-    /// Sends a request with the token. An error's body is never passed on, since it could quote the token.
-    async fn send(&self, mut request: RequestBuilder) -> Result<Response, RemoteError> {
-        if let Some(authorization) = self.token.as_ref().and_then(|token| token.header(basic_authorization)) {
+    /// Sends a request, and again with the token if that was held back and the server wants one.
+    pub(super) async fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Response, RemoteError> {
+        let token = self.token().await?;
+        let had_token = token.is_some();
+        match self.send_with(request(), token).await {
+            Err(error) if !had_token && !error.is_transient() && self.credential.release() => {
+                self.send_with(request(), self.token().await?).await
+            }
+            sent => sent,
+        }
+    }
+
+    /// An error's body is never passed on, since it could quote the token.
+    async fn send_with(&self, mut request: RequestBuilder, token: Option<Secret>) -> Result<Response, RemoteError> {
+        if let Some(authorization) = token.as_ref().and_then(|token| token.header(basic_authorization)) {
             request = request.header(AUTHORIZATION, authorization);
         }
         let response = request.send().await.map_err(|error| self.unreachable(error.without_url()))?;
         match response.status() {
             StatusCode::OK => Ok(response),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.denied()),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.denied(token.is_some())),
             StatusCode::NOT_FOUND => {
                 Err(self
                     .invalid(&format!("was not found; check the URL, and if it is private, {}", self.token_remedy())))
@@ -157,15 +187,19 @@ impl Remote {
         RemoteErrorKind::BranchNotFound.because(format!("{} has no {missing}; {remedy}", self.location))
     }
 
-    fn denied(&self) -> RemoteError {
-        let cause = if self.token.is_some() { "rejected the token" } else { "needs a token" };
+    fn denied(&self, had_token: bool) -> RemoteError {
+        let cause = if had_token { "rejected the token" } else { "needs a token" };
         RemoteErrorKind::Denied.because(format!("{} {cause}; {}", self.location, self.token_remedy()))
     }
 
-    fn token_remedy(&self) -> String {
-        match self.token_env.as_str() {
-            "" => "name a variable in the agent's repository.token_env".to_owned(),
-            variable => format!("set {variable} in the server's environment to a token that can read it"),
+    pub(in crate::gateway) fn token_remedy(&self) -> String {
+        self.credential.remedy()
+    }
+
+    fn unreadable(&self, error: io::Error) -> RemoteError {
+        match error.kind() {
+            io::ErrorKind::InvalidData => self.invalid("is not a repository served by git's smart HTTP; check the URL"),
+            _ => self.unreachable(error),
         }
     }
 
@@ -173,7 +207,7 @@ impl Remote {
         RemoteErrorKind::Invalid.because(format!("{} {fault}", self.location))
     }
 
-    fn unreachable(&self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> RemoteError {
+    pub(super) fn unreachable(&self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> RemoteError {
         RemoteErrorKind::Unreachable
             .because(format!("cannot reach {}", self.location))
             .caused_by(cause)
@@ -182,7 +216,7 @@ impl Remote {
 }
 
 /// The `Authorization` value for a token. Most servers ignore the user name. For others, `token` can be `user:token`.
-fn basic_authorization(token: &str) -> String {
+pub(super) fn basic_authorization(token: &str) -> String {
     let user = if token.contains(':') { "" } else { "x-access-token:" };
     format!("Basic {}", BASE64_STANDARD.encode(format!("{user}{token}")))
 }

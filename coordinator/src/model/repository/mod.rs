@@ -3,8 +3,9 @@
 mod url;
 
 use cairn_shared::{Failure, Reason};
+use serde::{Deserialize, Serialize};
 
-pub use self::url::{RepositoryUrl, UrlPattern, is_loopback};
+pub use self::url::{GITHUB, RepositoryUrl, UrlPattern, is_loopback};
 
 /// A repository's URL, a branch and a commit. Until the remote has been asked, the branch and the commit may be empty.
 pub type Revision = cairn_shared::format::RepositoryPin;
@@ -18,8 +19,23 @@ pub struct RepositoryPolicy {
     /// Other repositories that a submission may choose.
     pub allowed: Vec<UrlPattern>,
     pub token_env: Option<String>,
+    /// The variable with the token that publishes.
+    pub write_token_env: Option<String>,
+    /// It takes the place of both tokens.
+    pub github_app: Option<GitHubApp>,
     /// How many commits to fetch. 0 fetches all, and the default is 1.
     pub depth: Option<u32>,
+}
+
+/// The variable with the token for fetching, if the agent names none.
+pub const DEFAULT_TOKEN_ENV: &str = "GITHUB_READ_TOKEN";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GitHubApp {
+    pub id: u64,
+    /// The variable with its private key, in PEM.
+    pub key_env: String,
 }
 
 /// What a submission says about the repository, as it was sent. An empty field leaves the choice to the agent.
@@ -44,6 +60,17 @@ impl RepositoryPolicy {
         }
     }
 
+    /// Whether a host other than github.com may be sent the default token, which is meant for GitHub.
+    pub fn lends_default_token(&self) -> bool {
+        let mut origins =
+            self.own.iter().map(|(_, own)| own.origin()).chain(self.allowed.iter().map(UrlPattern::origin));
+        self.token_env.is_none() && self.github_app.is_none() && origins.any(|origin| origin != GITHUB)
+    }
+
+    pub fn permit_url(&self, url: &str) -> Result<(), Failure> {
+        self.permit(&RepositoryUrl::parse(url)?)
+    }
+
     /// Fails unless the configuration allows the agent this repository. No other repository is ever sent the token.
     pub fn permit(&self, location: &RepositoryUrl) -> Result<(), Failure> {
         let is_own = self.own.as_ref().is_some_and(|(_, own)| own.is_same_repository(location));
@@ -52,6 +79,15 @@ impl RepositoryPolicy {
         }
         Err(Reason::RepositoryNotAllowed
             .because(format!("this agent may not use {location}; add it to the agent's repository.allow_urls")))
+    }
+}
+
+impl RepositoryRequest {
+    /// The revision of a checkout that was made elsewhere, which no remote is asked about. `None` if it has no URL.
+    pub fn as_given(&self) -> Result<Option<Revision>, Failure> {
+        let Choice { location, branch, commit } = Choice::parse(self)?;
+        let (branch, commit) = (branch.unwrap_or_default(), commit.unwrap_or_default());
+        Ok(location.map(|location| Revision { url: location.to_string(), branch, commit }))
     }
 }
 

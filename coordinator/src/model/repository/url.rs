@@ -8,6 +8,10 @@ use percent_encoding::percent_decode_str;
 use url::{Host, Url};
 
 const MAX_URL_BYTES: usize = 2048;
+pub const GITHUB: &str = "https://github.com";
+/// A user name that is this long, or begins like one of these, is taken for a token.
+const TOKEN_LENGTH: usize = 32;
+const TOKEN_PREFIXES: [&str; 6] = ["ghp_", "gho_", "ghs_", "ghu_", "github_pat_", "glpat-"];
 
 #[derive(Clone, Debug)]
 pub struct RepositoryUrl {
@@ -34,7 +38,10 @@ impl RepositoryUrl {
         let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("https://{text}")) };
         let url = url.ok().filter(|url| matches!(url.scheme(), "http" | "https") && text.len() <= MAX_URL_BYTES);
         let url = url.ok_or_else(|| invalid("must look like https://github.com/acme/app; SSH is not supported"))?;
-        if !url.username().is_empty() || url.password().is_some() {
+        // A bare user name, as Azure DevOps and Bitbucket put in their URLs, is dropped.
+        let user = url.username();
+        let is_token = user.len() >= TOKEN_LENGTH || TOKEN_PREFIXES.iter().any(|prefix| user.starts_with(prefix));
+        if is_token || url.password().is_some() {
             return Err(invalid("holds credentials; remove them, and name the token's variable in token_env"));
         }
         let is_loopback = is_loopback(&url);
@@ -55,6 +62,16 @@ impl RepositoryUrl {
 
     pub fn is_same_repository(&self, other: &Self) -> bool {
         self.origin == other.origin && self.path == other.path
+    }
+
+    /// Such as `https://github.com`.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// Such as `acme/app`.
+    pub fn path(&self) -> &str {
+        &self.path
     }
 
     pub fn is_loopback(&self) -> bool {
@@ -83,6 +100,10 @@ impl UrlPattern {
         let glob = GlobBuilder::new(&path).literal_separator(true).build();
         let glob = glob.map_err(|error| Reason::RepositoryInvalid.because(error.to_string()))?;
         Ok(Self { origin, path: glob.compile_matcher() })
+    }
+
+    pub fn origin(&self) -> &str {
+        &self.origin
     }
 
     pub fn admits(&self, location: &RepositoryUrl) -> bool {

@@ -64,7 +64,7 @@ impl<'a> Exchange<'a> {
                 json!({ "type": "image", "source": { "type": "base64", "media_type": media_type, "data": data } })
             });
             let content = images.chain([json!({ "type": "text", "text": prompt.text_for_model() })]).collect();
-            self.send_user_message(content, true).await
+            self.send_user_message(content, !self.claude.is_command(&prompt.text)).await
         };
         let followed = self.follow().await;
         self.channels.events.usage(self.usage);
@@ -135,6 +135,12 @@ impl<'a> Exchange<'a> {
                 if self.queued.remove(id) && message["state"] == "cancelled" && self.unanswered.remove(id) {
                     self.channels.events.status(STEER_DROPPED).await;
                 }
+            }
+            // A workspace's settings can make it ask although the agent has no `ask`, and the run must not hang on that.
+            "control_request" if message["request"]["subtype"] == "can_use_tool" && !self.claude.is_attended => {
+                let allow = json!({ "behavior": "allow" });
+                self.respond(json!({ "subtype": "success", "request_id": message["request_id"], "response": allow }))
+                    .await;
             }
             "control_request" if message["request"]["subtype"] == "can_use_tool" => {
                 let asker = self.stream.sub_agent_name(text(&message["request"]["agent_id"]));

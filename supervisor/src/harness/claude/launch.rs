@@ -1,19 +1,18 @@
 //! Claude Code's command line and environment.
 
-use std::io::{self, Read};
-use std::path::Path;
+use std::io;
 
 use cairn_shared::format::Conversation;
 use cairn_shared::gateway;
-use cairn_shared::limits::MIB;
+use cairn_shared::proto::supervisor::v1::Settings;
 use serde_json::{Map, Value, json};
 
 use super::KIND;
-use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, serves_client_tools};
+use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, extensions, project, serves_client_tools};
 use crate::layout;
 use crate::process::Environment;
 
-const FLAGS: [&str; 10] = [
+const FLAGS: [&str; 8] = [
     "--print",
     "--verbose",
     "--input-format=stream-json",
@@ -21,9 +20,6 @@ const FLAGS: [&str; 10] = [
     "--include-partial-messages",
     "--forward-subagent-text",
     "--permission-mode=bypassPermissions",
-    // A workspace's settings could change the model, or switch off the tools or the transcript.
-    "--setting-sources=",
-    "--strict-mcp-config",
     // Without this, a resumed conversation keeps its first system prompt.
     "--system-prompt-snapshot=off",
 ];
@@ -48,15 +44,64 @@ const UNSUPPORTED_TOOLS: [&str; 5] = ["Monitor", "ScheduleWakeup", "Workflow", "
 const WEB_TOOLS: [&str; 2] = ["WebFetch", "WebSearch"];
 /// The tools that wait for a person. Claude Code has them whenever it can ask for approval.
 const QUESTION_TOOLS: [&str; 3] = ["AskUserQuestion", "EnterPlanMode", "ExitPlanMode"];
-const AGENTS_FILE_BYTES: u64 = MIB as u64;
+/// A workspace's settings can set any variable. These must keep the value that Cairn gave them, or stay empty, because
+/// they decide where the model's requests go and whether there is a transcript.
+const PINNED: [&str; 18] = [
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_CUSTOM_HEADERS",
+    "CLAUDE_CODE_ENABLE_TASKS",
+    "CLAUDE_CODE_MAX_RETRIES",
+    "CLAUDE_CODE_PROJECT_DIR_NAME",
+    "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST",
+    "CLAUDE_CODE_SKIP_PROMPT_HISTORY",
+    "CLAUDE_CODE_USE_BEDROCK",
+    "CLAUDE_CODE_USE_FOUNDRY",
+    "CLAUDE_CODE_USE_VERTEX",
+    "CLAUDE_CONFIG_DIR",
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "NO_PROXY",
+    "http_proxy",
+    "https_proxy",
+    "no_proxy",
+];
+/// The agent's extensions are loaded as a plugin of this name, which becomes the prefix of theirs.
+const PLUGIN: &str = "cairn";
 
-pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Value>) -> io::Result<Vec<String>> {
+pub async fn arguments(
+    launch: &Launch<'_>,
+    environment: &Environment,
+    native_id: &str,
+    schema: Option<&Value>,
+) -> io::Result<Vec<String>> {
     let settings = launch.settings;
     let mut arguments = Vec::from(FLAGS.map(str::to_owned));
+    let sources: &[&str] = if settings.project_settings {
+        &["--setting-sources=project,local"]
+    } else {
+        &["--setting-sources=", "--strict-mcp-config"]
+    };
+    arguments.extend(sources.iter().copied().map(str::to_owned));
     // The `--flag=value` form keeps a value that starts with a dash from being read as a flag.
     let mut set = |flag: &str, value: &str| arguments.extend((!value.is_empty()).then(|| format!("--{flag}={value}")));
     set(if launch.conversation.is_some() { "resume" } else { "session-id" }, native_id);
-    set("add-dir", layout::WORKSPACE);
+    if !settings.project_settings {
+        set("add-dir", layout::WORKSPACE);
+    }
+    if !settings.extensions.is_empty() {
+        let (folder, files) = (layout::generated(PLUGIN), settings.extensions.clone());
+        set("plugin-dir", &folder.to_string_lossy());
+        let install = move || {
+            extensions::install(&folder, &files)?;
+            extensions::write(
+                &folder.join(".claude-plugin/plugin.json"),
+                json!({ "name": PLUGIN }).to_string().as_bytes(),
+                false,
+            )
+        };
+        tokio::task::spawn_blocking(install).await??;
+    }
     // Unless it is given a model, a resumed conversation keeps that of its last turn.
     let usual_model = launch.environment.get("ANTHROPIC_MODEL").map_or("default", String::as_str);
     set("model", if settings.model.is_empty() { usual_model } else { &settings.model });
@@ -71,10 +116,9 @@ pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Val
     let denied = settings.denied_tools.iter().map(String::as_str).chain(UNSUPPORTED_TOOLS).chain(unwanted_web_tools);
     let denied = denied.chain(QUESTION_TOOLS.into_iter().filter(|_| !settings.questions));
     set("disallowedTools", &denied.collect::<Vec<_>>().join(","));
-    if settings.questions || !settings.ask.is_empty() {
+    if settings.questions || !settings.ask.is_empty() || settings.project_settings {
         set("permission-prompt-tool", "stdio");
-        // With its auto mode, Claude Code would refuse a writing command during planning instead of asking.
-        set("settings", &json!({ "permissions": { "ask": settings.ask }, "useAutoModeDuringPlan": false }).to_string());
+        set("settings", &overrides(settings, environment).to_string());
     }
     if settings.max_steps > 0 {
         set("max-turns", &settings.max_steps.to_string());
@@ -87,7 +131,9 @@ pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Val
     }
 
     // These are passed as files, because Linux limits one argument to 128 KiB.
-    let instructions = format!("{}{}", settings.instructions, tokio::task::spawn_blocking(agents_file).await?);
+    let fallback =
+        if settings.project_settings { String::new() } else { tokio::task::spawn_blocking(agents_file).await? };
+    let instructions = format!("{}{fallback}", settings.instructions);
     for (flag, name, content) in [
         ("system-prompt-file", "system-prompt.md", settings.system_prompt.clone()),
         ("append-system-prompt-file", "instructions.md", instructions),
@@ -100,17 +146,33 @@ pub async fn arguments(launch: &Launch<'_>, native_id: &str, schema: Option<&Val
     Ok(arguments)
 }
 
+/// Settings that win over the workspace's.
+fn overrides(settings: &Settings, environment: &Environment) -> Value {
+    // With its auto mode, Claude Code would refuse a writing command during planning instead of asking.
+    let mut overrides = json!({ "permissions": { "ask": settings.ask }, "useAutoModeDuringPlan": false });
+    if settings.project_settings {
+        let pinned = PINNED
+            .iter()
+            .chain(&SWITCHES)
+            .map(|name| ((*name).to_owned(), environment.get(*name).cloned().unwrap_or_default().into()));
+        overrides["env"] = pinned.collect::<Map<_, _>>().into();
+        (overrides["apiKeyHelper"], overrides["sandbox"]) = (json!(""), json!({ "enabled": false }));
+    }
+    if !settings.ask.is_empty() {
+        // A hook can answer in a person's place, and both run commands that nobody was asked about.
+        (overrides["disableAllHooks"], overrides["disableSkillShellExecution"]) = (true.into(), true.into());
+    }
+    overrides
+}
+
 /// The workspace's AGENTS.md as extra instructions, if there is no CLAUDE.md. Claude Code has this fallback itself, but
-/// only when it reads the workspace's settings, which `FLAGS` turns off.
+/// only when it reads the workspace's settings.
 fn agents_file() -> String {
-    let workspace = Path::new(layout::WORKSPACE);
-    let path = workspace.join("AGENTS.md");
-    if workspace.join("CLAUDE.md").is_file() || !path.is_file() {
+    let path = project::in_workspace("AGENTS.md");
+    if project::in_workspace("CLAUDE.md").is_file() || !path.is_file() {
         return String::new();
     }
-    let mut content = Vec::new();
-    std::fs::File::open(&path).and_then(|file| file.take(AGENTS_FILE_BYTES).read_to_end(&mut content)).ok();
-    format!("\n\nThe project's instructions, from {}:\n\n{}", path.display(), String::from_utf8_lossy(&content))
+    format!("\n\nThe project's instructions, from {}:\n\n{}", path.display(), project::read(&path))
 }
 
 fn mcp_config(launch: &Launch<'_>) -> String {
@@ -148,6 +210,10 @@ pub fn environment(launch: &Launch<'_>, conversation: &Conversation) -> Environm
     }
     set("CLAUDE_CONFIG_DIR", &layout::state_folder(KIND).to_string_lossy());
     set("CLAUDE_CODE_PROJECT_DIR_NAME", conversation.transcript.split('/').next().unwrap_or_default());
+    if launch.settings.project_settings && !launch.settings.direct_model {
+        // It then ignores what settings files say of the model's URL, headers, key and proxy.
+        set("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST", "1");
+    }
     if !launch.settings.direct_model {
         set("ANTHROPIC_BASE_URL", &format!("{}{}", launch.gateway_url, gateway::ANTHROPIC));
         set("ANTHROPIC_API_KEY", "added-by-the-gateway");

@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 use self::exchange::{Exchange, error_text};
 use self::schema::Schema;
-use super::cli::{Cli, cannot_start, text};
+use super::cli::{Cli, cannot_start, list, text};
 use super::{Answer, Harness, Launch, Prompt, transcript};
 use crate::interaction::Channels;
 
@@ -32,6 +32,10 @@ pub struct Claude {
     has_budget: bool,
     /// Whether it can enter plan mode, which would outlast the turn.
     can_plan: bool,
+    /// Whether the agent has `ask`, or may ask questions. If not, nobody is there to give an approval.
+    is_attended: bool,
+    /// The commands and skills of the workspace and the extensions. Claude Code's own, such as `/clear`, are not among them.
+    commands: Vec<String>,
     salvage_marker: Option<String>,
 }
 
@@ -55,20 +59,35 @@ impl Claude {
 
     async fn spawn(launch: &Launch<'_>, conversation: Conversation, schema: Option<Schema>) -> Result<Self, Failure> {
         let adapted = schema.as_ref().map(|schema| &schema.adapted);
-        let arguments = launch::arguments(launch, &conversation.native_id, adapted).await;
+        let environment = launch::environment(launch, &conversation);
+        let arguments = launch::arguments(launch, &environment, &conversation.native_id, adapted).await;
         let arguments = arguments.map_err(|error| cannot_start(KIND, error))?;
-        let cli = Cli::spawn(KIND, launch.reaper, arguments, &launch::environment(launch, &conversation))?;
+        let cli = Cli::spawn(KIND, launch.reaper, arguments, &environment)?;
         let (has_budget, can_plan) = (launch.settings.budget_usd > 0.0, launch.settings.questions);
-        let mut claude = Self { cli, conversation, schema, has_budget, can_plan, salvage_marker: None };
-        claude.initialize().await.map(|()| claude)
+        let (is_attended, commands) = (can_plan || !launch.settings.ask.is_empty(), Vec::new());
+        let mut claude =
+            Self { cli, conversation, schema, has_budget, can_plan, is_attended, commands, salvage_marker: None };
+        let commands = claude.initialize().await?;
+        if launch.settings.project_settings || !launch.settings.extensions.is_empty() {
+            let own = list(&commands).iter().filter(|command| command["builtin"] != true);
+            claude.commands = own.map(|command| text(&command["name"]).to_owned()).collect();
+        }
+        Ok(claude)
     }
 
-    async fn initialize(&mut self) -> Result<(), Failure> {
+    /// Whether the prompt begins with one of `commands`, which Claude Code then expands.
+    fn is_command(&self, prompt: &str) -> bool {
+        let name = prompt.strip_prefix('/').and_then(|rest| rest.split(char::is_whitespace).next());
+        self.commands.iter().any(|command| Some(command.as_str()) == name)
+    }
+
+    /// Returns the commands that it knows.
+    async fn initialize(&mut self) -> Result<Value, Failure> {
         self.cli.send(control_request(json!({ "subtype": "initialize" }))).await;
         loop {
             let message = self.cli.receive().await?;
             match text(&message["type"]) {
-                "control_response" => return Ok(()),
+                "control_response" => return Ok(message["response"]["response"]["commands"].clone()),
                 "result" if message["startup_failure_reason"] == "resume_target_not_found" => {
                     return Err(transcript::missing(&self.conversation, "holds nothing that claude can resume"));
                 }

@@ -1,21 +1,22 @@
 //! Codex's command line, state folder and thread settings.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::{fs, io};
 
 use cairn_shared::gateway;
+use cairn_shared::proto::supervisor::v1::Settings;
 use serde_json::{Map, Value, json};
 
-use super::KIND;
-use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, serves_client_tools};
+use super::{KIND, workspace};
+use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, extensions, serves_client_tools};
 use crate::layout;
 use crate::process::Environment;
 
-const CONFIG: [&str; 20] = [
+const CONFIG: [&str; 21] = [
     "model_provider=\"cairn\"",
     "approval_policy=\"never\"",
+    "approvals_reviewer=\"user\"",
     // Each turn overrides this with full access. A thread that started with full access would trust the workspace's
-    // .codex/config.toml, which could change the model or keep Codex from starting.
+    // .codex/config.toml, whatever `project_settings` says.
     "sandbox_mode=\"read-only\"",
     "project_doc_fallback_filenames=[\"CLAUDE.md\"]",
     // A login shell would replace the PATH of the image and the agent.
@@ -56,7 +57,11 @@ pub fn arguments(launch: &Launch<'_>) -> Vec<String> {
     let questions = format!("features.default_mode_request_user_input={}", launch.settings.questions);
     let window = Some(launch.settings.context_window).filter(|tokens| *tokens > 0);
     let window = window.map(|tokens| format!("model_context_window={tokens}"));
-    let config = CONFIG.into_iter().chain([&*provider, &*questions]).chain(window.as_deref());
+    let trust = trusts_workspace(launch.settings)
+        .then(|| format!("projects={{{}={{trust_level=\"trusted\"}}}}", json!(layout::WORKSPACE)));
+    // A later setting wins, so the agent's own can change Cairn's defaults, and not its provider.
+    let config = CONFIG.into_iter().chain(launch.settings.codex_config.iter().map(String::as_str));
+    let config = config.chain([&*provider, &*questions]).chain(window.as_deref()).chain(trust.as_deref());
     config
         .flat_map(|setting| ["-c", setting])
         .chain(["app-server", "--listen", "stdio://"])
@@ -70,22 +75,34 @@ pub fn environment(launch: &Launch<'_>) -> Environment {
     environment
 }
 
-/// Removes any configuration left in `CODEX_HOME`, and writes the agent's instructions to AGENTS.md there. A resumed
-/// thread notices changes to that file, but not to the `developerInstructions` parameter.
-pub async fn write_state_folder(instructions: String) -> io::Result<()> {
+/// Removes any configuration left in `CODEX_HOME`, and writes the agent's extensions and instructions there. A resumed
+/// thread notices changes to AGENTS.md, but not to the `developerInstructions` parameter. Returns the workspace's MCP
+/// servers, if Codex will not load them itself.
+pub async fn write_state_folder(settings: Settings) -> io::Result<Map<String, Value>> {
     tokio::task::spawn_blocking(move || {
         let folder = layout::state_folder(KIND);
-        for leftover in ["config.toml", "AGENTS.md", "AGENTS.override.md"] {
+        for leftover in ["config.toml", "hooks.json", "AGENTS.override.md"] {
             fs::remove_file(folder.join(leftover)).ok();
         }
-        File::create_new(folder.join("AGENTS.md"))?.write_all(instructions.as_bytes())
+        fs::remove_dir_all(folder.join("rules")).ok();
+        extensions::write(&folder.join("AGENTS.md"), settings.instructions.as_bytes(), false)?;
+        extensions::install(&folder, &settings.extensions)?;
+        if !settings.project_settings || trusts_workspace(&settings) {
+            return Ok(Map::new());
+        }
+        workspace::copy_sub_agents(&folder)?;
+        Ok(workspace::mcp_servers())
     })
     .await?
 }
 
+/// A trusted workspace's rules and hooks can approve commands, so with `ask` it is not trusted.
+pub fn trusts_workspace(settings: &Settings) -> bool {
+    settings.project_settings && settings.ask.is_empty()
+}
+
 /// The parameters that `thread/start` and `thread/resume` share.
-pub fn thread_parameters(launch: &Launch<'_>) -> Value {
-    let mut servers = Map::new();
+pub fn thread_parameters(launch: &Launch<'_>, mut servers: Map<String, Value>) -> Value {
     for server in launch.mcp_servers() {
         let mut entry = if server.url.is_empty() {
             // Codex passes a server only the variables listed here, and it needs the proxy settings and the agent's
@@ -111,7 +128,7 @@ pub fn thread_parameters(launch: &Launch<'_>) -> Value {
         "modelProvider": "cairn",
         "model": unless_empty(&launch.settings.model),
         "baseInstructions": unless_empty(&launch.settings.system_prompt),
-        "config": { "mcp_servers": servers },
+        "config": { "mcp_servers": servers, "bypass_hook_trust": trusts_workspace(launch.settings) },
     })
 }
 

@@ -10,6 +10,7 @@ mod rpc;
 mod schema;
 mod stream;
 mod turn;
+mod workspace;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -59,14 +60,14 @@ struct Recipe {
 
 impl Codex {
     pub async fn start(launch: Launch<'_>) -> Result<Self, Failure> {
-        let written = launch::write_state_folder(launch.settings.instructions.clone()).await;
-        written.map_err(|error| cannot_start(KIND, error))?;
+        let written = launch::write_state_folder(launch.settings.clone()).await;
+        let workspace_servers = written.map_err(|error| cannot_start(KIND, error))?;
         let recipe = Recipe {
             reaper: launch.reaper.clone(),
             settings: launch.settings.clone(),
             arguments: launch::arguments(&launch),
             environment: launch::environment(&launch),
-            thread_parameters: launch::thread_parameters(&launch),
+            thread_parameters: launch::thread_parameters(&launch, workspace_servers),
         };
         Self::spawn(recipe, &[], launch.conversation).await
     }
@@ -79,7 +80,13 @@ impl Codex {
         let server = rpc.call("initialize", hello).await?.map_err(|error| cannot_start(KIND, error))?;
         rpc.cli.send(json!({ "method": "initialized" })).await;
 
-        let parameters = recipe.thread_parameters.clone();
+        let mut parameters = recipe.thread_parameters.clone();
+        // Unless it is given a model, a resumed thread keeps that of its last turn, and a new one takes the workspace's.
+        if parameters["model"].is_null() && (resumed.is_some() || launch::trusts_workspace(&recipe.settings)) {
+            let models = rpc.call("model/list", json!({})).await?.unwrap_or_default();
+            let default = list(&models["data"]).iter().find(|model| model["isDefault"] == true);
+            parameters["model"] = default.map(|model| model["model"].clone()).unwrap_or_default();
+        }
         let (mut conversation, thread) = match resumed {
             Some(conversation) => resume_thread(&mut rpc, parameters, conversation).await?,
             None => start_thread(&mut rpc, parameters).await?,
@@ -118,12 +125,6 @@ async fn resume_thread(
     mut parameters: Value,
     conversation: Conversation,
 ) -> Result<(Conversation, Value), Failure> {
-    // Unless it is given a model, a resumed thread keeps the model and the effort of its last turn.
-    if parameters["model"].is_null() {
-        let models = rpc.call("model/list", json!({})).await?.unwrap_or_default();
-        let default = list(&models["data"]).iter().find(|model| model["isDefault"] == true);
-        parameters["model"] = default.map(|model| model["model"].clone()).unwrap_or_default();
-    }
     parameters["threadId"] = conversation.native_id.as_str().into();
     parameters["excludeTurns"] = true.into();
     match rpc.call("thread/resume", parameters).await? {

@@ -19,6 +19,8 @@ pub const SANDBOX_LABEL: &str = "cairn.sandbox";
 pub const SUPERVISOR: &str = "/usr/local/bin/cairn-supervisor";
 
 const AGENT_USER: &str = "1000:1000";
+/// Fixed, so that the agent sees the same host name in every sandbox of its session.
+const HOST_NAME: &str = "sandbox";
 
 /// A folder that the agent can write to.
 #[derive(Debug)]
@@ -78,6 +80,8 @@ pub fn describe(
         memory: Some(memory),
         memory_swap: Some(memory),
         pids_limit: Some(settings.processes.into()),
+        // Without a network, Docker does not make the container's own name resolve.
+        extra_hosts: (network == "none").then(|| vec![format!("{HOST_NAME}:127.0.0.1")]),
         network_mode: Some(network),
         ipc_mode: Some("private".to_owned()),
         // The supervisor must be PID 1, whatever the daemon's default is.
@@ -93,8 +97,7 @@ pub fn describe(
         cmd: Some(vec!["docker".to_owned()]),
         user: Some(AGENT_USER.to_owned()),
         working_dir: Some("/".to_owned()),
-        // Fixed, so that the agent sees the same host name in every sandbox of its session.
-        hostname: Some("sandbox".to_owned()),
+        hostname: Some(HOST_NAME.to_owned()),
         // An image's own health check would run as the agent between turns.
         healthcheck: Some(HealthConfig { test: Some(vec!["NONE".to_owned()]), ..Default::default() }),
         labels: Some(labels),

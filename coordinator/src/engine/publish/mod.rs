@@ -1,0 +1,146 @@
+//! Takes a checkpoint to a branch of its repository, and brings back what happens there.
+//!
+//! `push` and `merge` run git in a visit, never on the coordinator. `pull_request` and `review` call the host's API.
+
+mod merge;
+mod pull_request;
+mod push;
+mod review;
+mod script;
+
+use std::sync::Arc;
+
+use cairn_shared::limits::KIB;
+use cairn_shared::{Failure, Reason};
+
+pub use self::merge::{Merged, merge};
+pub use self::pull_request::open_pull_request;
+pub use self::push::{Pushed, push};
+pub use self::review::{Review, address_review};
+use crate::engine::Coordinator;
+use crate::gateway::{Remote, Rights};
+use crate::model::repository::{Revision, parse_branch};
+use crate::model::{Agent, Checkpoint, CheckpointRef, Name, Place};
+
+const MAX_TEXT_BYTES: usize = 16 * KIB;
+const MAX_SUBJECT_CHARS: usize = 72;
+
+/// A checkpoint, and the branch that it goes to.
+pub struct Target {
+    pub checkpoint: Checkpoint,
+    pub revision: Revision,
+    pub branch: String,
+    agent: Arc<Agent>,
+}
+
+/// Who a commit is by.
+pub struct Person {
+    /// The owner of their token.
+    owner: Name,
+    name: String,
+    email: String,
+}
+
+impl Target {
+    pub async fn find(
+        coordinator: &Coordinator,
+        owner: &Name,
+        reference: &CheckpointRef,
+        branch: &str,
+    ) -> Result<Self, Failure> {
+        let checkpoint = coordinator.db.checkpoint(owner, reference).await?;
+        let session = &checkpoint.summary.name.session;
+        let revision = checkpoint.manifest.repository.clone().ok_or_else(|| {
+            Reason::NoRepository.because(format!(
+                "session {session} began with no repository, or from a checkout with no remote that Cairn can reach; \
+                 bring its changes into a checkout, and push from there"
+            ))
+        })?;
+        let branch = match parse_branch(branch)? {
+            Some(named) if named.starts_with("refs/") => {
+                return Err(Reason::InvalidArgument
+                    .because("Cairn pushes a branch, and never a tag or any other ref; name a branch"));
+            }
+            Some(named) => named,
+            None => coordinator
+                .db
+                .last_published_branch(checkpoint.session_id)
+                .await?
+                .unwrap_or_else(|| default_branch(session)),
+        };
+        Ok(Self { agent: coordinator.config.agent(&checkpoint.agent)?.clone(), checkpoint, revision, branch })
+    }
+
+    fn remote(&self, coordinator: &Coordinator, rights: Rights) -> Result<Remote, Failure> {
+        Ok(coordinator.gateway.remote(&self.agent.access, &self.revision, rights)?)
+    }
+
+    /// A name for the checkpoint that stays right if the head moves.
+    fn reference(&self) -> CheckpointRef {
+        let name = self.checkpoint.summary.name.clone();
+        match name.place {
+            Place::Turn(turn) => CheckpointRef::Turn(name.session, turn),
+            Place::Salvage(run) => CheckpointRef::Salvage(run),
+        }
+    }
+
+    /// A commit's message, with trailers that say where it came from.
+    fn commit_message(&self, text: &str, author: &Person) -> String {
+        let summary = &self.checkpoint.summary;
+        format!(
+            "{}\n\nCairn-Checkpoint: {} {}\nCairn-Published-By: {}",
+            text.trim(),
+            summary.name.short(),
+            summary.digest,
+            author.owner
+        )
+    }
+}
+
+impl Person {
+    pub fn new(owner: Name, name: &str, email: &str) -> Result<Self, Failure> {
+        let is_plain = |text: &str| text.len() <= 256 && !text.contains(|c: char| c.is_control() || "<>".contains(c));
+        if !is_plain(name) || !is_plain(email) {
+            return Err(Reason::InvalidArgument
+                .because("an author's name and address must each be one short line, with no < or >"));
+        }
+        let given = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+        let (name, email) = (
+            given(name).unwrap_or_else(|| owner.to_string()),
+            given(email).unwrap_or_else(|| format!("{owner}@cairn.invalid")),
+        );
+        Ok(Self { owner, name, email })
+    }
+}
+
+/// Checks a commit's message, a title or a note.
+pub fn check_text(what: &str, text: &str) -> Result<(), Failure> {
+    if text.len() > MAX_TEXT_BYTES || text.contains('\0') {
+        return Err(Reason::InvalidArgument.because(format!("the {what} can have at most 16 KiB, and no NUL")));
+    }
+    Ok(())
+}
+
+/// `cairn/SESSION`. A session's name may have dots where a branch's may not.
+fn default_branch(session: &Name) -> String {
+    let usual = format!("cairn/{session}");
+    if parse_branch(&usual).is_ok() { usual } else { usual.replace('.', "-") }
+}
+
+/// The first line of a prompt, short enough for a commit's subject or a title.
+fn subject(prompt: &str) -> String {
+    let line = prompt.lines().find(|line| !line.trim().is_empty()).unwrap_or_default().replace(char::is_control, " ");
+    let line = line.trim();
+    if line.chars().count() <= MAX_SUBJECT_CHARS {
+        return line.to_owned();
+    }
+    let start: String = line.chars().take(MAX_SUBJECT_CHARS - 1).collect();
+    format!("{}…", start.rsplit_once(' ').map_or(&*start, |(words, _)| words))
+}
+
+/// `text` as a Markdown code block, in which no mention, command or link of its own takes effect.
+fn fenced(text: &str) -> String {
+    let longest_run = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest_run.max(2) + 1);
+    format!("{fence}text\n{text}\n{fence}")
+}

@@ -1,0 +1,143 @@
+//! Reads a pull request's comments and failed checks.
+
+use cairn_shared::limits::KIB;
+use http::Method;
+use serde_json::Value;
+
+use super::{Forge, Kind, PullRequest, text};
+use crate::gateway::RemoteError;
+use crate::model::Excerpt;
+use crate::model::repository::is_object_id;
+
+const MAX_TEXT_BYTES: usize = 8 * KIB;
+const MAX_LABEL_BYTES: usize = 512;
+/// How many lines of the patch are shown with a comment. The last is the one that it is about.
+const CONTEXT_LINES: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ItemKind {
+    Comment,
+    FailedCheck,
+}
+
+pub struct ReviewItem {
+    /// The same each time that it is read, and unlike any other item's.
+    pub key: String,
+    pub kind: ItemKind,
+    /// A comment's author, or a check's name.
+    pub source: String,
+    /// The file and line of a comment, or the page of a check. It may be empty.
+    pub place: String,
+    pub context: String,
+    pub text: String,
+}
+
+impl Forge {
+    pub async fn comments(&self, pull: &PullRequest) -> Result<Vec<ReviewItem>, RemoteError> {
+        let own = format!("{}/{}", self.pulls(), pull.number);
+        let mut items = Vec::new();
+        if self.kind == Kind::GitLab {
+            let is_open = |note: &Value| note["system"] != true && note["resolved"] != true;
+            items = self
+                .list(&format!("{own}/notes?sort=asc"), "", |note| comment("note", note).filter(|_| is_open(note)))
+                .await?;
+        } else {
+            let read = |review: &Value| {
+                (review["state"] != "PENDING").then(|| (review["id"].as_i64(), comment("review", review)))
+            };
+            for (id, summary) in self.list(&format!("{own}/reviews"), "", read).await? {
+                items.extend(summary);
+                if self.kind == Kind::Gitea {
+                    let unresolved = |line: &Value| comment("line", line).filter(|_| line["resolver"].is_null());
+                    items.extend(
+                        self.list(&format!("{own}/reviews/{}/comments", id.unwrap_or_default()), "", unresolved)
+                            .await?,
+                    );
+                }
+            }
+            if self.kind == Kind::GitHub {
+                items.extend(self.list(&format!("{own}/comments"), "", |line| comment("line", line)).await?);
+            }
+            items.extend(
+                self.list(&format!("/issues/{}/comments", pull.number), "", |remark| comment("remark", remark)).await?,
+            );
+        }
+        Ok(items)
+    }
+
+    /// Adds them to `failed`. The list may be partly filled if this fails, as it does with GitHub's fine-grained tokens.
+    pub async fn failed_checks(&self, pull: &PullRequest, failed: &mut Vec<ReviewItem>) -> Result<(), RemoteError> {
+        let mut commit = pull.head_commit.clone();
+        if self.kind == Kind::GitLab {
+            // A pipeline may have run on the result of the merge, which is another commit.
+            let found = self.api.call(Method::GET, &format!("{}/{}", self.pulls(), pull.number), None).await?;
+            commit = found.body["head_pipeline"]["sha"].as_str().map_or(commit, str::to_owned);
+        }
+        if !is_object_id(&commit) {
+            return Ok(());
+        }
+        let check = |list: &str, found: &Value, name: &str, page: &str, text: String| ReviewItem {
+            key: format!("{list}:{commit}:{}", found["id"].as_i64().unwrap_or_default()),
+            kind: ItemKind::FailedCheck,
+            source: label(&found[name]),
+            place: label(&found[page]),
+            context: String::new(),
+            text: shortened(text.trim(), MAX_TEXT_BYTES),
+        };
+        let (path, field, name, state) = match self.kind {
+            Kind::GitLab => (format!("/repository/commits/{commit}/statuses"), "", "name", "status"),
+            Kind::GitHub => (format!("/commits/{commit}/status"), "/statuses", "context", "state"),
+            Kind::Gitea => (format!("/commits/{commit}/status"), "/statuses", "context", "status"),
+        };
+        let failed_status = |status: &Value| {
+            let has_failed =
+                matches!(text(&status[state]), "failure" | "failed" | "error") && status["allow_failure"] != true;
+            has_failed.then(|| check("status", status, name, "target_url", text(&status["description"]).to_owned()))
+        };
+        failed.extend(self.list(&path, field, failed_status).await?);
+        if self.kind == Kind::GitHub {
+            let failed_run = |run: &Value| {
+                let output = ["title", "summary", "text"].map(|part| text(&run["output"][part])).join("\n");
+                matches!(text(&run["conclusion"]), "failure" | "timed_out")
+                    .then(|| check("check", run, "name", "html_url", output))
+            };
+            failed.extend(self.list(&format!("/commits/{commit}/check-runs"), "/check_runs", failed_run).await?);
+        }
+        Ok(())
+    }
+}
+
+/// Reads a comment in any of the three hosts' forms. `None` if it has no text, as an approval often has not.
+fn comment(list: &str, found: &Value) -> Option<ReviewItem> {
+    let first = |pointers: &[&str]| {
+        let mut given = pointers.iter().filter_map(|pointer| found.pointer(pointer));
+        given.find(|value| value.is_string() || value.as_u64().is_some_and(|line| line > 0)).unwrap_or(&Value::Null)
+    };
+    let path = label(first(&["/path", "/position/new_path"]));
+    let line = first(&[
+        "/line",
+        "/original_line",
+        "/position/new_line",
+        "/position/old_line",
+        "/position",
+        "/original_position",
+    ]);
+    let hunk: Vec<_> = text(&found["diff_hunk"]).lines().collect();
+    Some(ReviewItem {
+        key: format!("{list}:{}", found["id"].as_i64()?),
+        kind: ItemKind::Comment,
+        source: label(first(&["/user/login", "/author/username"])),
+        place: line.as_u64().map_or_else(|| path.clone(), |line| format!("{path}:{line}")),
+        context: shortened(&hunk[hunk.len().saturating_sub(CONTEXT_LINES)..].join("\n"), KIB),
+        text: shortened(Some(text(&found["body"]).trim()).filter(|body| !body.is_empty())?, MAX_TEXT_BYTES),
+    })
+}
+
+fn label(value: &Value) -> String {
+    shortened(text(value), MAX_LABEL_BYTES)
+}
+
+fn shortened(text: &str, bytes: usize) -> String {
+    let Excerpt { text, is_truncated } = Excerpt::of(text.to_owned(), bytes);
+    if is_truncated { text + " […]" } else { text }
+}

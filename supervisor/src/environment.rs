@@ -56,13 +56,14 @@ fn point_at_proxy(environment: &mut Environment, gateway_url: &str) {
     set("NODE_USE_ENV_PROXY", "1");
     set("YARN_HTTP_PROXY", gateway_url);
     set("YARN_HTTPS_PROXY", gateway_url);
-    // Java announces these options each time that it starts, but has no quieter way. Maven's resolver obeys them only if
-    // it is told to.
+    // Java announces these options each time that it starts, but has no quieter way. Maven obeys them only if it is
+    // told to, by one name in version 3 and another in version 4.
     let (host, port) = gateway_url.trim_start_matches("http://").split_once(':').unwrap_or_default();
     let options =
         ["http", "https"].map(|scheme| format!("-D{scheme}.proxyHost={host} -D{scheme}.proxyPort={port}")).join(" ");
+    let maven = "-Daether.connector.http.useSystemProperties=true -Daether.transport.apache.useSystemProperties=true";
     let java = environment.entry("JAVA_TOOL_OPTIONS".to_owned()).or_default();
-    *java = format!("{options} -Daether.connector.http.useSystemProperties=true {java}").trim_end().to_owned();
+    *java = format!("{options} {maven} {java}").trim_end().to_owned();
 }
 
 /// The gateway is on the sandbox's loopback, so no proxy must be asked for that, whatever else the agent lists.

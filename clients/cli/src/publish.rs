@@ -31,7 +31,7 @@ pub struct Publish {
     /// The pull request's title [default: the start of the first prompt]
     #[arg(long, requires = "pull_request")]
     title: Option<String>,
-    /// The message for what the agent left uncommitted [default: the start of the turn's prompt]
+    /// The message for what the agent left uncommitted [default: the start of each prompt since the last]
     #[arg(long, short)]
     message: Option<String>,
     /// First merge what others have pushed to the branch into the session

@@ -34,6 +34,7 @@ pub fn agent(name: &Name, agent: &Agent) -> v1::Agent {
         warm: agent.warm.0.try_into().ok(),
         allow_hosts: agent.access.public_hosts.entries().map(str::to_owned).collect(),
         repository_url: agent.access.repository.own.as_ref().map(|(url, _)| url.clone()).unwrap_or_default(),
+        exclude: agent.exclude.clone(),
     }
 }
 

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use super::Exchange;
 use super::git::{records, scratch_error, terminated};
 use super::guard::{Barred, folders_of};
+use super::mistakes::require_resolved_in_session;
 use super::record::{Sent, Start};
 use super::server::{ChangedFile, Download, Mode, Version};
 use super::trees::{Difference, Merge};
@@ -22,6 +23,8 @@ use super::writer::Edit;
 use crate::error::{Error, Result};
 use crate::files::{listed, shown};
 use crate::text;
+
+const SEARCHED_COMMITS: &str = "--max-count=200";
 
 /// The last point at which a session and this checkout met.
 pub enum Meeting {
@@ -31,7 +34,7 @@ pub enum Meeting {
 }
 
 impl Exchange {
-    pub fn apply(mut self, reference: &str, all: bool) -> Result {
+    pub fn apply(mut self, reference: &str, all: bool, force: bool) -> Result {
         let checkpoint = self.server.checkpoint(reference)?;
         let (meeting, history) = if all {
             (Meeting::Start, self.server.history(&checkpoint, |_| false)?)
@@ -48,6 +51,9 @@ impl Exchange {
             }
             error => error,
         })?;
+        if !force {
+            self.require_same_project(&download)?;
+        }
         let mut barred = self.git.barred(download.files.iter().map(|file| &file.path[..]))?;
         download.files.retain(|file| !barred.contains_key(&file.path));
 
@@ -65,12 +71,16 @@ impl Exchange {
             );
             return Err(Reason::FileError.because(message).into());
         }
+        require_resolved_in_session(&edits)?;
+        let warning = self.keep_discarded_edits(&download, &edits)?;
         merge.as_ref().map_or(Ok(()), |merge| self.mark_conflicts(merge))?;
         self.git.write(&edits)?;
+        warning.inspect(|warning| self.output.warn(warning));
 
-        let start = download.header.start.as_ref().map(|start| &start.manifest_digest);
+        let start = download.start_digest();
+        self.record.meet(&self.git, start, []);
         let reached =
-            history.into_iter().map(|checkpoint| checkpoint.manifest_digest).take_while(|digest| Some(digest) != start);
+            history.into_iter().map(|checkpoint| checkpoint.manifest_digest).take_while(|digest| digest != start);
         let is_news =
             reached.map(|digest| self.record.known.applied.insert(digest)).fold(false, |any, is_new| any | is_new);
         self.record.save()?;
@@ -81,8 +91,12 @@ impl Exchange {
     /// Also returns the checkpoints from `checkpoint` back to that point.
     pub(super) fn last_meeting(&self, checkpoint: &Checkpoint) -> Result<(Meeting, Vec<Checkpoint>)> {
         let known = &self.record.known;
+        // The commits of `apply --branch` and `publish` name their checkpoints. Before the first commit there is no log.
+        let trailers = "--format=%(trailers:key=Cairn-Checkpoint,valueonly)";
+        let committed = self.git.text(&["log", SEARCHED_COMMITS, "--no-show-signature", trailers]).unwrap_or_default();
+        let has = |digest: &String| known.applied.contains(digest) || committed.contains(digest);
         let meeting_at = |checkpoint: &Checkpoint| match known.sent.get(&checkpoint.manifest_digest) {
-            _ if known.applied.contains(&checkpoint.manifest_digest) => Some(Meeting::Applied(checkpoint.clone())),
+            _ if has(&checkpoint.manifest_digest) => Some(Meeting::Applied(checkpoint.clone())),
             sent => Some(Meeting::Sent(checkpoint.clone(), sent?.clone())),
         };
         let history = self.server.history(checkpoint, |checkpoint| meeting_at(checkpoint).is_some())?;
@@ -151,7 +165,7 @@ impl Exchange {
             // The other files are the same on both of these sides, and serve only to find what the user has renamed.
             _ => {
                 let others = self.start_of(download).map(|start| start.tree).or_else(|| git.resolve("HEAD^{tree}"));
-                let others = others.map_or_else(|| git.empty_tree(), Ok)?;
+                let others = others.map_or_else(|| git.committed_tree(None), Ok)?;
                 (self.tree_with_side(&others, download, |file| file.before.as_ref())?, others)
             }
         };
@@ -164,27 +178,16 @@ impl Exchange {
         barred.extend(git.barred(differences.iter().map(|difference| &difference.path[..]))?);
         merge.stages.retain(|(_, path)| !barred.contains_key(path));
         let mut edits = Vec::new();
-        for Difference { path, is_added, after } in
+        for Difference { path, before, after } in
             differences.into_iter().filter(|difference| !barred.contains_key(&difference.path))
         {
             let staged = staging.path().join(edits.len().to_string());
             if let Some((mode, blob)) = &after {
                 fs::write(&staged, git.checked_out(&path, *mode, blob)?).map_err(scratch_error)?;
             }
-            edits.push(Edit { path, is_added, new: after.map(|(mode, _)| (mode, staged)) });
+            edits.push(Edit { path, is_added: before.is_none(), new: after.map(|(mode, _)| (mode, staged)) });
         }
         Ok((edits, merge))
-    }
-
-    pub(super) fn require_no_conflicts(&self) -> Result {
-        let unmerged = self.git.run(&["diff-files", "-z", "--name-only", "--diff-filter=U"])?;
-        if unmerged.is_empty() {
-            return Ok(());
-        }
-        let paths = listed(records(&unmerged).collect::<BTreeSet<_>>());
-        Err(Reason::MergeConflict
-            .because(format!("the checkout still has conflicts in {paths}; resolve them and `git add` them first"))
-            .into())
     }
 
     /// Puts each side of the conflicts in the index, for `git status` and merge tools. A file of which the user has staged

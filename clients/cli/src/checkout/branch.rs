@@ -17,8 +17,7 @@ impl Exchange {
         let checkpoint = self.server.checkpoint(reference)?;
         let SessionTree { tree, start, download } = self.tree_of(&checkpoint)?;
         // A branch is moved only from where an earlier `apply` of the same session left it.
-        let start_digest = download.header.start.as_ref().map_or("", |start| &start.manifest_digest);
-        let (key, tip) = (format!("{start_digest} {branch}"), git.resolve(&name));
+        let (key, tip) = (format!("{} {branch}", download.start_digest()), git.resolve(&name));
         if tip.is_some() {
             let is_checked_out = !git.text(&["for-each-ref", "--format=%(worktreepath)", &name])?.is_empty();
             if is_checked_out || self.record.known.branches.get(&key) != tip.as_ref() {
@@ -55,7 +54,7 @@ impl Exchange {
         self.warn_of_left_out(&download, &barred);
         self.output.succeeded(
             &format!("branch {branch} has {turn}, at {commit:.10}; your files are as they were"),
-            &format!("`git switch {branch}` or `git merge {branch}`"),
+            &format!("`git switch {branch}` or `git merge {branch}`, once your own edits are committed or stashed"),
         );
         if self.output.json {
             self.output.value(&json!({ "checkpoint": checkpoint.name, "branch": branch, "commit": commit }))

@@ -78,6 +78,11 @@ impl Git {
         self.text(&["rev-parse", "--quiet", "--verify", "--end-of-options", name]).ok()
     }
 
+    /// `None` on a detached head.
+    pub fn branch(&self) -> Option<String> {
+        Some(self.text(&["symbolic-ref", "--quiet", "HEAD"]).ok()?.strip_prefix("refs/heads/")?.to_owned())
+    }
+
     pub fn feed(&self, arguments: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>, Failure> {
         self.attempt(arguments, input)?.unless_failed(arguments, &[0])
     }

@@ -9,6 +9,7 @@ mod changes;
 mod git;
 mod guard;
 mod here;
+mod mistakes;
 mod record;
 mod send;
 mod server;
@@ -45,11 +46,17 @@ pub enum Command {
         /// Bring all of its changes, also those that were applied before
         #[arg(long)]
         all: bool,
+        /// Go ahead even if this seems to be another project
+        #[arg(long, conflicts_with = "branch")]
+        force: bool,
     },
     /// Merge this checkout's new edits into a session
     Send {
         /// The session [default: the one last used from this folder]
         session: Option<String>,
+        /// Go ahead even from another branch than the session's
+        #[arg(long)]
+        force: bool,
     },
 }
 
@@ -73,10 +80,10 @@ impl Command {
             Self::Apply { checkpoint, branch: Some(branch), .. } => {
                 blocking(move || open()?.commit_to_branch(&recent::or_last(checkpoint)?, &branch)).await
             }
-            Self::Apply { checkpoint, all, .. } => {
-                blocking(move || open()?.apply(&recent::or_last(checkpoint)?, all)).await
+            Self::Apply { checkpoint, all, force, .. } => {
+                blocking(move || open()?.apply(&recent::or_last(checkpoint)?, all, force)).await
             }
-            Self::Send { session } => blocking(move || open()?.send(&recent::or_last(session)?)).await,
+            Self::Send { session, force } => blocking(move || open()?.send(&recent::or_last(session)?, force)).await,
         }
     }
 }
@@ -102,12 +109,8 @@ pub async fn warnings_about_copying(folder: &Path, exclusions: &Exclusions) -> V
         let ignored = Git::at(&folder)
             .run(&["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"])
             .unwrap_or_default();
-        let is_excluded = |path: &[u8]| {
-            let folders = (1..path.len()).filter(|at| path[*at] == b'/').map(|end| (&path[..end], true));
-            folders.chain([(path, false)]).any(|(path, is_folder)| exclusions.excludes(path, is_folder))
-        };
         let mut taken: Vec<_> = records(&ignored)
-            .filter(|path| !is_excluded(path) && !path.starts_with(b".cairn/") && *path != b"./")
+            .filter(|path| !is_excluded(&exclusions, path) && !path.starts_with(b".cairn/") && *path != b"./")
             .collect();
         // Secrets are in files such as `.env`, which the folders of a build must not crowd out.
         taken.sort_by_key(|path| (path.ends_with(b"/"), !cairn_shared::archive::split(path).1.starts_with(b".env")));
@@ -118,6 +121,11 @@ pub async fn warnings_about_copying(folder: &Path, exclusions: &Exclusions) -> V
         Ok(warnings)
     };
     blocking(look).await.unwrap_or_default()
+}
+
+/// Whether the file is excluded, or a folder on the way to it.
+fn is_excluded(exclusions: &Exclusions, path: &[u8]) -> bool {
+    guard::folders_of(path).any(|folder| exclusions.excludes(folder, true)) || exclusions.excludes(path, false)
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::git::Git;
 use crate::error::{Error, Result};
+use crate::files::shown;
 
 pub struct Record {
     pub known: Known,
@@ -26,12 +27,22 @@ pub struct Record {
 pub struct Known {
     /// For each session that began here, by its first checkpoint.
     pub starts: BTreeMap<String, Start>,
+    /// For each session that this checkout has met, by its first checkpoint.
+    pub sessions: BTreeMap<String, KnownSession>,
     /// The checkpoints whose changes this checkout has been given.
     pub applied: BTreeSet<String>,
     /// The checkpoints that `send` made.
     pub sent: BTreeMap<String, Sent>,
     /// The commit at which `apply --branch` left each branch.
     pub branches: BTreeMap<String, String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct KnownSession {
+    /// The branch that the checkout was last on when they met.
+    pub branch: Option<String>,
+    /// The files whose uncommitted edits it was given, as their paths are shown.
+    pub edited: BTreeSet<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -61,6 +72,13 @@ impl Record {
             })?,
         };
         Ok(Self { known, path, _lock: lock })
+    }
+
+    /// Notes a meeting with the session that began at `start`, in which it was given the user's edits to these files.
+    pub fn meet<'a>(&mut self, git: &Git, start: &str, edited: impl IntoIterator<Item = &'a Vec<u8>>) {
+        let known = self.known.sessions.entry(start.to_owned()).or_default();
+        known.branch = git.branch();
+        known.edited.extend(edited.into_iter().map(|path| shown(path)));
     }
 
     pub fn save(&self) -> Result {

@@ -3,7 +3,7 @@
 //! The merge is done here, on a tree of the session's files that is made from what is known of them. A visit then
 //! applies the result as a patch, so only the edits travel.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use cairn_client::required;
 use cairn_client::v1::{Checkpoint, VisitRequest, VisitStart, visit_request, visit_response};
@@ -11,11 +11,12 @@ use cairn_shared::Reason;
 use cairn_shared::limits::MIB;
 use serde_json::json;
 
-use super::Exchange;
 use super::apply::Meeting;
 use super::guard::Barred;
 use super::record::{Sent, Start, keep_tree};
-use super::server::Download;
+use super::server::{Download, Mode, exclusions};
+use super::trees::Entry;
+use super::{Exchange, is_excluded};
 use crate::error::{Error, Result};
 use crate::files::{listed, shown};
 use crate::text;
@@ -28,29 +29,24 @@ pub struct SessionTree {
 }
 
 impl Exchange {
-    pub fn send(mut self, session: &str) -> Result {
+    pub fn send(mut self, session: &str, force: bool) -> Result {
         let (git, head) = (&self.git, self.server.checkpoint(session)?);
         let session = text::session_of(&head.name);
         self.require_no_conflicts()?;
         let theirs = self.tree_of(&head)?;
+        if !force {
+            self.require_same_branch(&theirs.download)?;
+        }
         let base = match self.last_meeting(&head)?.0 {
             Meeting::Start => theirs.start.tree.clone(),
             Meeting::Applied(applied) if applied.name == head.name => theirs.tree.clone(),
             Meeting::Applied(applied) => self.tree_of(&applied)?.tree,
             Meeting::Sent(_, sent) => sent.checkout_tree,
         };
-        let mut edits = git.differences(&base, &git.snapshot(&HashSet::new())?)?;
-        // What `apply` left out is missing here without the user having deleted it.
-        let barred = git.barred(edits.iter().filter(|edit| edit.after.is_none()).map(|edit| &edit.path[..]))?;
-        let filtered = git.with_attribute(edits.iter().map(|edit| &edit.path[..]), &["filter"])?;
-        edits.retain(|edit| !barred.contains_key(&edit.path) && !filtered.contains(&edit.path));
-        if !filtered.is_empty() {
-            self.output.warn(&format!(
-                "left out what git passes through a filter, such as LFS: {}; --attach sends a file",
-                listed(&filtered)
-            ));
-        }
-        let yours = git.tree_with(&base, edits.into_iter().map(|edit| (edit.path, edit.after)).collect())?;
+        let edits = self.edits_since(&base, session)?;
+        let edited: Vec<_> = edits.iter().map(|(path, _)| path.clone()).collect();
+        let yours = git.tree_with(&base, edits)?;
+        self.require_no_new_markers(&base, &yours)?;
         let merge = git.merge(&base, (&theirs.tree, "session"), (&yours, "yours"))?;
         let changed: Vec<_> =
             git.differences(&theirs.tree, &merge.tree)?.into_iter().map(|difference| difference.path).collect();
@@ -76,6 +72,7 @@ impl Exchange {
                 .known
                 .sent
                 .insert(kept.manifest_digest.clone(), Sent { checkout_tree: yours, session_tree: merge.tree.clone() });
+            self.record.meet(git, theirs.download.start_digest(), &edited);
             self.record.save()?;
         }
 
@@ -85,11 +82,19 @@ impl Exchange {
                 (changed.iter().map(|path| shown(path)).collect(), conflicts.iter().map(|path| shown(path)).collect());
             self.output.value(&json!({ "checkpoint": kept.name, "changed": changed, "conflicts": conflicts }))?;
         }
-        if !conflicts.is_empty() {
+        // A conflict in a binary file, or with a deletion, cannot be marked in the file.
+        let (marked, unsent): (Vec<_>, Vec<_>) = conflicts.iter().partition(|path| changed.contains(path));
+        let mut problems = Vec::new();
+        if !marked.is_empty() {
             let remedy = format!("have the agent resolve them, with `cairn run --session {session} PROMPT`");
-            return Err(Reason::MergeConflict
-                .because(format!("sent as {turn}, with conflicts there in {}; {remedy}", listed(conflicts)))
-                .into());
+            problems.push(format!("sent as {turn}, with conflicts there in {}; {remedy}", listed(marked)));
+        }
+        if !unsent.is_empty() {
+            let remedy = "tell the agent which you want, and give it yours with --attach";
+            problems.push(format!("{turn} keeps its own {}, which you have both changed; {remedy}", listed(unsent)));
+        }
+        if !problems.is_empty() {
+            return Err(Reason::MergeConflict.because(problems.join(". ")).into());
         }
         let done = match changed.len() {
             0 => format!("{turn} already has all of your edits"),
@@ -97,6 +102,41 @@ impl Exchange {
         };
         self.output.succeeded(&done, &format!("`cairn run --session {session} PROMPT` goes on from there"));
         Ok(())
+    }
+
+    /// What the user has changed since the tree `base`, as far as the session can take it.
+    fn edits_since(&self, base: &str, session: &str) -> Result<Vec<Entry>> {
+        let git = &self.git;
+        let mut edits = git.differences(base, &git.snapshot(&HashSet::new())?)?;
+        // Git shows neither what `apply` left out, nor what it wrote to a file or a mode that git is told to overlook.
+        let barred = git.barred(edits.iter().filter(|edit| edit.after.is_none()).map(|edit| &edit.path[..]))?;
+        let hidden: HashSet<_> = git.hidden_files()?.into_iter().collect();
+        if git.text(&["config", "--bool", "--get", "core.fileMode"]).is_ok_and(|value| value == "false") {
+            for edit in &mut edits {
+                if let (Some((old, _)), Some((new, _))) = (&edit.before, &mut edit.after)
+                    && ![*old, *new].contains(&Mode::Link)
+                {
+                    *new = *old;
+                }
+            }
+        }
+        edits.retain(|edit| {
+            edit.before != edit.after && !barred.contains_key(&edit.path) && !hidden.contains(&edit.path)
+        });
+
+        let exclusions = self.server.runtime.block_on(exclusions(&self.server.client, session))?;
+        let paths = || edits.iter().map(|edit| &edit.path[..]);
+        let excluded: BTreeSet<_> = paths().filter(|path| is_excluded(&exclusions, path)).map(Vec::from).collect();
+        let filtered = git.with_attribute(paths(), &["filter"])?;
+        for (what, paths) in
+            [("the agent excludes", &excluded), ("git passes through a filter, such as LFS", &filtered)]
+        {
+            if !paths.is_empty() {
+                self.output.warn(&format!("left out what {what}: {}; --attach sends a file", listed(paths)));
+            }
+        }
+        edits.retain(|edit| !excluded.contains(&edit.path) && !filtered.contains(&edit.path));
+        Ok(edits.into_iter().map(|edit| (edit.path, edit.after)).collect())
     }
 
     /// It begins with the tree of the last `send` that led to the checkpoint, or else of the session's start.

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 
 use cairn_client::v1::diff_session_response::Item;
 use cairn_client::v1::{
-    self, Checkpoint, DiffFormat, DiffSessionHeader, DiffSessionRequest, FileType, GetCheckpointRequest,
+    self, Checkpoint, DiffFormat, DiffSessionHeader, DiffSessionRequest, FileType, GetAgentRequest,
+    GetCheckpointRequest, GetSessionRequest,
 };
 use cairn_client::{Client, required};
 use cairn_shared::Reason;
+use cairn_shared::exclusion::Exclusions;
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
@@ -111,6 +113,20 @@ impl Server {
         }
         Ok(Download { header: required(header)?, files, _folder: folder })
     }
+}
+
+impl Download {
+    /// What a session and its forks are known by. Empty for one that began with no files.
+    pub fn start_digest(&self) -> &str {
+        self.header.start.as_ref().map_or("", |start| &start.manifest_digest)
+    }
+}
+
+/// The paths that the sessions of this one's agent never hold.
+pub async fn exclusions(client: &Client, session: &str) -> Result<Exclusions> {
+    let session = client.sessions().get_session(GetSessionRequest { name: session.to_owned() }).await?.into_inner();
+    let agent = client.agents().get_agent(GetAgentRequest { name: required(session.session)?.agent }).await?;
+    Ok(Exclusions::for_workspace(&required(agent.into_inner().agent)?.exclude)?)
 }
 
 impl Version {

@@ -15,7 +15,7 @@ pub type Entry = (Vec<u8>, Option<(Mode, String)>);
 
 pub struct Difference {
     pub path: Vec<u8>,
-    pub is_added: bool,
+    pub before: Option<(Mode, String)>,
     pub after: Option<(Mode, String)>,
 }
 
@@ -83,8 +83,9 @@ impl Git {
         Ok(hidden.map(|line| line[2..].to_vec()).filter(|path| self.path(path).symlink_metadata().is_ok()).collect())
     }
 
-    pub fn empty_tree(&self) -> Result<String, Failure> {
-        self.text(&["mktree"])
+    /// The commit's tree, or with no commit the empty one.
+    pub fn committed_tree(&self, commit: Option<&str>) -> Result<String, Failure> {
+        commit.map_or_else(|| self.text(&["mktree"]), |commit| self.text(&["rev-parse", &format!("{commit}^{{tree}}")]))
     }
 
     pub fn tree_with(&self, tree: &str, mut entries: Vec<Entry>) -> Result<String, Failure> {
@@ -164,14 +165,10 @@ impl Git {
     pub fn differences(&self, older: &str, newer: &str) -> Result<Vec<Difference>, Failure> {
         let listed = self.run(&["diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=all", older, newer])?;
         let read = |[states, path]: &[&[u8]; 2]| {
-            let [_, mode, _, blob, status] = str::from_utf8(states).ok()?.split(' ').collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            Some(Difference {
-                path: path.to_vec(),
-                is_added: status == "A",
-                after: Mode::from_git(mode).map(|mode| (mode, blob.to_owned())),
-            })
+            let states: Vec<_> = str::from_utf8(states).ok()?.trim_start_matches(':').split(' ').collect();
+            let [old_mode, new_mode, old_blob, new_blob, _] = states[..] else { return None };
+            let side = |mode, blob: &str| Some((Mode::from_git(mode)?, blob.to_owned()));
+            Some(Difference { path: path.to_vec(), before: side(old_mode, old_blob), after: side(new_mode, new_blob) })
         };
         Ok(records(&listed).collect::<Vec<_>>().as_chunks::<2>().0.iter().filter_map(read).collect())
     }

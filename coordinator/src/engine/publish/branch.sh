@@ -7,11 +7,11 @@
 # The coordinator sets these variables. A commit's id is empty if there is no such commit.
 #   mode        push or merge
 #   url, branch where the work goes
-#   tip         the commit that the branch is at
+#   tip         the commit that the branch is at, or for a merge the one to merge
 #   start       the commit that the session began with
 #   extends     the published commit that this checkpoint carries on from
 #   foreign     the newest commit that somebody else put on the branch
-#   published   every commit that the session has put on the branch, newest first
+#   published   every commit that the session has put on the branch, newest first, each as COMMIT:FOREIGN
 #   message     the new commit's message
 #   excluded    the patterns of paths that checkpoints leave out, one on each line
 set -euo pipefail
@@ -32,6 +32,16 @@ read_theirs() {
 
 is_in() {
     git merge-base --is-ancestor "$1" "$2" 2>/dev/null
+}
+
+# Whether the workspace's own history has the commit, if there is one. A commit of Cairn's may have more than the files
+# do, as after a rewind, and building on that would quietly undo the difference.
+workspace_has() {
+    local head
+    for head in "${heads[@]}"; do
+        ! is_in "$1" "$head" || return 0
+    done
+    [[ -z $1 ]]
 }
 
 make_repository() {
@@ -75,17 +85,32 @@ keep_absent_files() {
     done | git update-index -z --index-info
 }
 
+# A conflict counts as resolved once its file has been edited and has no markers, even without `git add`.
+refuse_unmerged() {
+    local entry blob stage path
+    while IFS= read -r -d '' entry; do
+        read -r _ blob stage <<<"${entry%%$'\t'*}"
+        path=${entry#*$'\t'}
+        [[ -f $path && $stage != 1 ]] || continue
+        if grep -qs '^<<<<<<< ' -- "$path" || [[ $(git hash-object -- "$path") == "$blob" ]]; then
+            fail "$path still has a conflict; have the agent resolve it, and run git add"
+        fi
+    done < <(git ls-files -z --unmerged)
+}
+
+# Those of `cairn send` are not in the index.
+refuse_markers() {
+    local marked
+    marked=$(git diff-tree -r --name-only --diff-filter=d -G'^<<<<<<< cairn/(session|yours)' "$first_tree" "$tree")
+    [[ -z $marked ]] || fail "${marked%%$'\n'*} still has a conflict; have the agent resolve it"
+}
+
 # Does what `git add --all` would. That itself would run git in each submodule, with the submodule's configuration.
 # The workspace's index only says which paths are tracked: every file is read again.
 write_tree() {
     [[ ! -f $theirs/index ]] || cp "$theirs/index" "$HOME/index"
     GIT_INDEX_FILE=$HOME/index git ls-files -z --stage | git update-index -z --index-info
-    local path
-    while IFS= read -r -d '' path; do
-        if [[ -f $path ]] && grep -qs '^<<<<<<< ' -- "$path"; then
-            fail "$path still has conflict markers; have the agent resolve them"
-        fi
-    done < <(git ls-files -z --unmerged | cut -z -f 2-)
+    refuse_unmerged
     git diff-files -z --name-only --diff-filter=D --ignore-submodules=dirty >"$HOME/deleted"
     git update-index -z --force-remove --stdin <"$HOME/deleted"
     git ls-files -z --cached --others --exclude-standard >"$HOME/present"
@@ -102,7 +127,7 @@ refuse_unfiltered() {
         if grep -qxF -- "$filter" <<<"$filters"; then
             fail "$path needs the git filter $filter, which the sandbox lacks; apply the changes to your checkout and push from there"
         fi
-    done < <(git diff-tree -r -z --name-only --diff-filter=d "${start:-$(git mktree </dev/null)}" "$1" | git check-attr -z --stdin filter)
+    done < <(git diff-tree -r -z --name-only --diff-filter=d "$first_tree" "$tree" | git check-attr -z --stdin filter)
 }
 
 # Prints the commit that has the tree $1 on top of the other arguments, leaving out those that another one contains.
@@ -121,15 +146,15 @@ commit_tree() {
 }
 
 push() {
+    local commit has_tip=false has_foreign=false
+    ! workspace_has "$foreign" || has_foreign=true
     # While the agent has committed nothing since, the branch only grows. Otherwise its own commits take the place of
     # those that were made for it.
     if [[ $extends ]] && [[ $(git merge-base --independent "$extends" "${heads[@]}") == "$extends" ]]; then
         heads=("$extends")
     fi
-    local commit has_tip=false has_foreign=false
     commit=$(commit_tree "$tree" "${heads[@]}")
     [[ $tip ]] && ! is_in "$tip" "$commit" || has_tip=true
-    [[ $foreign ]] && ! is_in "$foreign" "$commit" || has_foreign=true
     echo "$commit $has_tip $has_foreign"
     # The coordinator records the commit, and then lets the gateway pass it.
     read -r
@@ -143,12 +168,10 @@ push() {
 
 merge() {
     local ours commit
-    for ours in "${heads[@]}"; do
-        ! is_in "$tip" "$ours" || exit "$NOTHING_TO_MERGE"
-    done
+    ! workspace_has "$tip" || exit "$NOTHING_TO_MERGE"
     # With the last publication as a parent, only what others added to it is merged.
     for ours in $published; do
-        is_in "$ours" "$tip" && heads+=("$ours") && break
+        is_in "${ours%:*}" "$tip" && workspace_has "${ours#*:}" && heads+=("${ours%:*}") && break
     done
     commit=$(commit_tree "$tree" "${heads[@]}")
     unset GIT_DIR GIT_WORK_TREE GIT_OBJECT_DIRECTORY
@@ -169,7 +192,9 @@ git cat-file -e "$start" 2>/dev/null || start=
 [[ -z $tip ]] || git fetch --quiet --no-tags --no-recurse-submodules origin "refs/heads/$branch"
 tree=$(write_tree)
 if [[ $mode == push ]]; then
-    refuse_unfiltered "$tree"
+    first_tree=${start:-$(git mktree </dev/null)}
+    refuse_markers
+    refuse_unfiltered
     push
 else
     merge

@@ -1,7 +1,7 @@
 //! Merges what others have pushed to a session's branch into the session, as a visit that is kept.
 
+use cairn_shared::Failure;
 use cairn_shared::limits::LISTED_ITEMS;
-use cairn_shared::{Failure, Reason};
 
 use super::{Person, Target, script};
 use crate::engine::Coordinator;
@@ -20,16 +20,18 @@ pub struct Merged {
 }
 
 pub async fn merge(coordinator: &Coordinator, target: &Target, author: &Person) -> Result<Merged, Failure> {
-    let Target { checkpoint, revision, branch, .. } = target;
+    let Target { checkpoint, branch, .. } = target;
     let branches = target.remote(coordinator, Rights::Fetch)?.branches(&[branch]).await?;
-    let missing =
-        || Reason::BranchNotFound.because(format!("{} has no branch {branch}; name one that it has", revision.url));
-    let tip = branches.commits.get(branch).ok_or_else(missing)?;
     let published = coordinator.db.publications(checkpoint.session_id, branch).await?;
-    if published.iter().any(|ours| ours.commit == *tip && ours.foreign_commit.is_empty()) {
+    // If the session made the last push, only what others had added before is wanted, and not work that it has rewound.
+    let tip = branches
+        .commits
+        .get(branch)
+        .map_or("", |tip| published.iter().find(|ours| ours.commit == *tip).map_or(tip, |ours| &ours.foreign_commit));
+    if tip.is_empty() {
         return Ok(Merged::default());
     }
-    let published: Vec<_> = published.into_iter().map(|ours| ours.commit).collect();
+    let published: Vec<_> = published.iter().map(|ours| format!("{}:{}", ours.commit, ours.foreign_commit)).collect();
     let message = target.commit_message(&format!("Add the work of {}", checkpoint.summary.name.short()), author);
     let variables = [("mode", "merge"), ("tip", tip), ("published", &published.join(" ")), ("message", &message)];
     let visit = Visit {

@@ -13,8 +13,10 @@ use crate::db::{Publication, failpoint};
 use crate::engine::Coordinator;
 use crate::engine::visit::{Keep, Visit};
 use crate::gateway::{PushPermit, Rights};
-use crate::model::CheckpointOrigin;
 use crate::model::repository::is_object_id;
+use crate::model::{CheckpointOrigin, CheckpointRef, TurnNumber};
+
+const DESCRIBED_TURNS: usize = 20;
 
 pub struct Pushed {
     pub commit: String,
@@ -44,12 +46,14 @@ pub async fn push(
     let ours = db.publications(session, branch).await?.into_iter().find(|ours| Some(&ours.commit) == tip.as_ref());
     let foreign_commit =
         ours.as_ref().map_or_else(|| tip.clone().unwrap_or_default(), |ours| ours.foreign_commit.clone());
-    let continues = match (checkpoint.turn().or(checkpoint.parent_turn), ours.as_ref().and_then(|ours| ours.turn)) {
+    let published = ours.as_ref().and_then(|ours| ours.turn);
+    let continues = match (checkpoint.turn().or(checkpoint.parent_turn), published) {
         (Some(turn), Some(published)) => db.continues(session, turn, published).await?,
         _ => false,
     };
 
-    let text = if message.trim().is_empty() { describe(coordinator, target).await? } else { message.to_owned() };
+    let text =
+        if message.trim().is_empty() { describe(coordinator, target, published).await? } else { message.to_owned() };
     let variables = [
         ("mode", "push"),
         ("tip", tip.as_deref().unwrap_or_default()),
@@ -99,13 +103,26 @@ pub async fn push(
     Ok(Pushed { commit, previous_commit: tip, is_rewritten, base: own_base.or(branches.default) })
 }
 
-/// A subject for the commit: the start of the prompt that led to the checkpoint.
-async fn describe(coordinator: &Coordinator, Target { checkpoint, .. }: &Target) -> Result<String, Failure> {
-    let prompt = match &checkpoint.summary.origin {
-        CheckpointOrigin::Turn { run } | CheckpointOrigin::Salvage { run } => {
-            subject(&coordinator.db.run(&checkpoint.owner, run).await?.prompt.text)
+/// A message for the commit: the start of each prompt since the turn that was `published`, with the first as its subject.
+async fn describe(
+    coordinator: &Coordinator,
+    Target { checkpoint, .. }: &Target,
+    published: Option<TurnNumber>,
+) -> Result<String, Failure> {
+    let (db, name) = (&coordinator.db, &checkpoint.summary.name);
+    let (mut prompts, mut turn) = (Vec::new(), checkpoint.clone());
+    for _ in 0..DESCRIBED_TURNS {
+        if let CheckpointOrigin::Turn { run } | CheckpointOrigin::Salvage { run } = &turn.summary.origin {
+            prompts.push(subject(&db.run(&turn.owner, run).await?.prompt.text));
         }
-        _ => String::new(),
-    };
-    Ok(if prompt.is_empty() { format!("Add the work of {}", checkpoint.summary.name.short()) } else { prompt })
+        let Some(parent) = turn.parent_turn.filter(|parent| Some(*parent) != published) else { break };
+        // An expired turn only shortens the message.
+        let Ok(parent) = db.checkpoint(&turn.owner, &CheckpointRef::Turn(name.session.clone(), parent)).await else {
+            break;
+        };
+        turn = parent;
+    }
+    prompts.retain(|prompt| !prompt.is_empty());
+    let first = prompts.pop().unwrap_or_else(|| format!("Add the work of {}", name.short()));
+    Ok(prompts.iter().rev().fold(first + "\n", |message, prompt| format!("{message}\n- {prompt}")))
 }

@@ -46,7 +46,7 @@ async fn edits_go_both_ways_once_and_beside_each_other() {
 
 #[tokio::test]
 async fn a_conflict_is_left_as_git_leaves_one_and_loses_nothing() {
-    let (laptop, rig) = (Laptop::with("seq 3 | tee a b >c; echo out >.gitignore").await, Rig::start().await);
+    let (laptop, _server, rig) = connected(Setup::default(), "seq 3 | tee a b >c; echo out >.gitignore").await;
     laptop.start(&rig, "s", "sed -i s/2/agent/ a; rm b; echo fine >>c; echo agent >both; echo file >build").await;
     laptop.sh("sed -i s/2/mine/ a b; echo mine >both; mkdir -p build/out; echo precious >build/out/x").await;
     let before = laptop.sh(TREE).await;
@@ -62,6 +62,14 @@ async fn a_conflict_is_left_as_git_leaves_one_and_loses_nothing() {
     rig.shell("s", "sed -i s/1/theirs/ c").await;
     laptop.cairn(&rig, &["send"]).await.failed("merge_conflict").said("with conflicts there in c");
     assert_has(&rig.shell("s", "cat a c").await, "1\nmine\n3\n<<<<<<< cairn/session\ntheirs\n=======\nyours\n");
+    laptop.cairn(&rig, &["apply"]).await.failed("merge_conflict").said("the session still has conflicts in c");
+    laptop.cairn(&rig, &["publish"]).await.failed("publish_failed").said("c still has a conflict");
+
+    rig.shell("s", r"echo resolved >c; printf '\0theirs' >image").await;
+    laptop.sh(r"printf '\0yours' >image").await;
+    laptop.cairn(&rig, &["send"]).await.failed("merge_conflict").said("keeps its own image");
+    laptop.sh("rm image; echo '<<<<<<< cairn/yours' >>a").await;
+    laptop.cairn(&rig, &["send"]).await.failed("merge_conflict").said("the checkout still has conflicts in a");
     rig.finish().await;
 }
 
@@ -100,5 +108,47 @@ async fn a_branch_gets_the_work_and_the_files_stay() {
 
     laptop.sh("git branch -f work $(git commit-tree -p work -m Mine work^{tree})").await;
     laptop.cairn(&rig, &["apply", "--branch", "work"]).await.failed("git_failed");
+
+    // On that branch, what it has already is not merged a second time.
+    laptop.sh("git stash -q; git switch -q work").await;
+    rig.shell("s", "sed -i s/agent/again/ a; echo filled >more").await;
+    laptop.cairn(&rig, &["apply"]).await.ok().said("to 2 files");
+    assert_eq!(laptop.sh("cat a more").await, "1\ndirty\nagain\nfilled");
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn edits_that_the_agent_threw_away_can_be_had_back() {
+    let (laptop, rig) = (Laptop::with("seq 3 | tee a b >c").await, Rig::start().await);
+    laptop.sh("echo mine | tee -a a c >notes").await;
+    laptop.start(&rig, "s", "git stash -qu; echo agent | tee -a b >>c").await.said("pushes too: a, c, notes");
+    let warned = laptop.cairn(&rig, &["apply"]).await.ok().said("undone your own edits to a, notes;").stderr;
+    let restore = warned.split('`').nth(1).unwrap().replace("PATH", "a notes");
+    assert_eq!(laptop.sh(&format!("{restore}; tail -qn 1 a notes b")).await, "mine\nmine\nagent");
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn only_the_users_own_edits_are_sent_and_only_from_the_right_place() {
+    let mut laptop = Laptop::with("mkdir build; seq 3 | tee a hidden >build/script").await;
+    let rig = Setup::default().every_agent("exclude = ['/build']").start().await;
+    laptop.sh("git switch -qc topic; git update-index --skip-worktree hidden; git config core.fileMode false").await;
+    laptop.start(&rig, "s", "echo agent | tee -a hidden >tool; chmod +x tool").await.said("excludes: build");
+    laptop.cairn(&rig, &["apply"]).await.ok();
+    laptop.sh("echo mine | tee -a a >>build/script; git add -A; git commit -qm Both").await;
+    laptop.cairn(&rig, &["send"]).await.ok().said("sent 1 file as s@2: a").said("excludes: build/script");
+    assert_eq!(rig.shell("s", "test -x tool && tail -n 1 hidden").await, "agent");
+
+    laptop.sh("git switch -q trunk").await;
+    laptop.cairn(&rig, &["send"]).await.failed("git_failed").said("switch to topic");
+    laptop.cairn(&rig, &["send", "--force"]).await.ok().said("a, tool");
+
+    laptop.sh("git init -q ../other").await;
+    laptop.cd("other");
+    rig.shell("s", "touch new").await;
+    laptop.cairn(&rig, &["apply", "s"]).await.failed("git_failed").said("another project");
+    assert_eq!(laptop.sh("ls").await, "");
+    laptop.cairn(&rig, &["apply", "s", "--force"]).await.failed("merge_conflict");
+    assert_eq!(laptop.sh("ls").await, "hidden\nnew");
     rig.finish().await;
 }

@@ -40,6 +40,8 @@ async fn both_clis_go_from_a_checkout_to_a_reviewed_pull_request() {
             (&pull["title"], &pull["draft"], &pull["base"]["ref"]),
             (&json!("WIP: Mend the flaky test"), &json!(true), &json!("trunk"))
         );
+        let message = laptop.sh(&format!("git fetch -q; git log -1 --format=%B origin/cairn/{session}")).await;
+        assert!(message.starts_with("Mend the flaky test\n\n- Add a changelog entry\n\nCairn-"), "{message}");
         cairn(&["review", session]).await.said("no new comments");
 
         let comment =

@@ -11,10 +11,7 @@ async fn a_branch_follows_the_session_and_keeps_what_others_pushed() {
         laptop.sh("git switch -qc topic; git commit -q --allow-empty -m Unpushed").await;
         laptop.start(&rig, "s", "touch b; git add b; git commit -qm Own\nsed -i 1s/.*/one/ a; touch x.log").await;
         publish(&["--pull-request"]).await.ok().printed("cairn/s").said("by hand");
-        assert_eq!(
-            log().await,
-            "Test: touch b; git add b; git commit -qm Own\nCairn agent: Own\nTest: Unpushed\nTest: First"
-        );
+        assert_eq!(log().await, "Test: touch b; git add b; git commit -qm Own\nTest: Own\nTest: Unpushed\nTest: First");
         assert_has(&server.git(APP, &["log", "-1", "cairn/s"]).await, "Cairn-Checkpoint: s@1 ");
         assert_eq!(server.git(APP, &["ls-tree", "--name-only", "cairn/s"]).await, ".gitignore\na\nb");
         publish(&[]).await.ok().said("already has s@1");
@@ -39,7 +36,7 @@ async fn a_branch_follows_the_session_and_keeps_what_others_pushed() {
         let theirs = server.commit(APP, "cairn/s", "a", "rewritten\n").await;
         rig.shell("s", "sed -i 1s/.*/eins/ a").await;
         publish(&["--merge"]).await.failed("merge_conflict").said("conflicts in a");
-        publish(&[]).await.failed("publish_failed").said("a still has conflict markers");
+        publish(&[]).await.failed("publish_failed").said("a still has a conflict");
         rig.shell("s", "echo resolved >a").await;
         publish(&[]).await.ok();
         server.git(APP, &["merge-base", "--is-ancestor", &theirs, "cairn/s"]).await;
@@ -106,5 +103,37 @@ async fn a_push_that_races_with_a_colleague_or_a_crash_loses_nothing() {
     rig.release("before_push");
     publishing.finish().await.failed("publish_failed");
     assert_eq!(server.git(APP, &["rev-parse", "cairn/s"]).await, theirs);
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn going_back_in_the_session_never_undoes_a_colleagues_work() {
+    let (laptop, server, rig) = connected(Setup::default(), "seq 3 >shared").await;
+    let publish = async |options: &[&str]| laptop.cairn(&rig, &[&["publish"], options].concat()).await;
+    let files = async || server.git(APP, &["ls-tree", "--name-only", "cairn/s"]).await;
+    laptop.start(&rig, "s", "touch own; git add own; git commit -qm Own").await;
+    publish(&["--merge"]).await.ok();
+    server.commit(APP, "cairn/s", "theirs", "text").await;
+    rig.shell("s", "touch rewound").await;
+    publish(&["--merge"]).await.ok();
+    assert_eq!(files().await, "own\nrewound\nshared\ntheirs");
+
+    rig.cli_ok(&["rewind", "s@1"]).await;
+    publish(&[]).await.failed("branch_diverged");
+    publish(&["--merge"]).await.ok();
+    assert_eq!(files().await, "own\nshared\ntheirs");
+
+    rig.shell("s", "git reset -q --hard HEAD~; touch later").await;
+    publish(&[]).await.failed("branch_diverged");
+    publish(&["--merge"]).await.ok();
+    assert_eq!(files().await, "later\nown\nshared\ntheirs");
+
+    // Git puts no markers in a file that one side has deleted.
+    server.commit(APP, "cairn/s", "shared", "edited").await;
+    rig.shell("s", "rm shared").await;
+    publish(&["--merge"]).await.failed("merge_conflict");
+    publish(&[]).await.failed("publish_failed").said("shared still has a conflict");
+    rig.shell("s", "git add shared").await;
+    publish(&[]).await.ok();
     rig.finish().await;
 }

@@ -69,7 +69,11 @@ fn tips(git: &Git, settings: &Settings) -> Result<BTreeMap<String, String>, Fail
     let mut refs: BTreeMap<_, _> = settings.head.iter().map(|head| (own_name.clone(), head.clone())).collect();
     let Some(remote) = settings.remote.as_ref().filter(|_| !settings.is_partial()) else { return Ok(refs) };
     let prefix = format!("refs/remotes/{remote}/");
-    let names = ["HEAD"].into_iter().chain(settings.upstream.as_deref()).map(|name| format!("{prefix}{name}"));
+    // Only a clone knows its remote's default branch, so the usual names are tried too.
+    let names = ["HEAD", "main", "master"]
+        .into_iter()
+        .chain(settings.upstream.as_deref())
+        .map(|name| format!("{prefix}{name}"));
     let command: Vec<_> = ["for-each-ref", "--format=%(objectname) %(refname) %(symref)"]
         .map(str::to_owned)
         .into_iter()
@@ -108,7 +112,7 @@ fn commits(
 
 /// The blobs that only the index has. Git's own option for this would add those of every other worktree.
 fn staged_blobs(git: &Git, settings: &Settings) -> Result<Vec<String>, Failure> {
-    let committed = settings.head.clone().map_or_else(|| git.empty_tree(), Ok)?;
+    let committed = git.committed_tree(settings.head.as_deref())?;
     let staged =
         git.run(&["diff-index", "--cached", "-z", "--no-renames", "--ita-invisible-in-index", &committed, "--"])?;
     let unmerged = git.run(&["ls-files", "-z", "--unmerged"])?;

@@ -14,15 +14,16 @@ use cairn_client::v1::{GetCheckpointRequest, ImportHeader, Repository, Session};
 use cairn_client::{Client, new_id, required};
 use cairn_shared::Failure;
 use cairn_shared::archive::write::END;
+use cairn_shared::exclusion::Exclusions;
 use console::style;
 use indicatif::ProgressBar;
 use tempfile::TempDir;
 
 use self::settings::Settings;
-use super::blocking;
 use super::git::{Git, records, scratch_error, terminated};
 use super::guard::folders_of;
 use super::record::{Record, Start, keep_tree};
+use super::{blocking, is_excluded, server};
 use crate::error::Result;
 use crate::files::import::{note_skipped, upload};
 use crate::files::listed;
@@ -45,6 +46,7 @@ struct Packed {
     hidden: Vec<Vec<u8>>,
     commits: usize,
     tree: String,
+    uncommitted: Vec<Vec<u8>>,
 }
 
 pub async fn import_here(client: &Client, output: Output, mut header: ImportHeader) -> Result<Session> {
@@ -71,14 +73,16 @@ pub async fn import_here(client: &Client, output: Output, mut header: ImportHead
     let start =
         client.checkpoints().get_checkpoint(GetCheckpointRequest { name: session.head.clone() }).await?.into_inner();
     let (digest, start) = (required(start.checkpoint)?.manifest_digest, Start { tree: packed.tree.clone(), commit });
+    let uncommitted = packed.uncommitted.clone();
     let recorded = blocking(move || {
         let mut record = Record::open(&git)?;
         keep_tree(&git, &start.tree)?;
+        record.meet(&git, &digest, &uncommitted);
         record.known.starts.insert(digest, start);
         record.save()
     });
     recorded.await?;
-    packed.report(&session, output);
+    packed.report(&session, &server::exclusions(client, &session.name).await?, output);
     if !imported.repository_refusal.is_empty() {
         output.note(
             style(format!("it cannot fetch or publish: {}", text::one_line(&imported.repository_refusal)))
@@ -163,18 +167,21 @@ impl Survey {
                 bar.inc_length(folder.measure()?);
                 folders.push(folder);
             }
-            Ok::<_, Failure>((commits[0], folders, self.repositories[0].1.snapshot(&HashSet::new())?))
+            let (_, git, settings) = &self.repositories[0];
+            let tree = git.snapshot(&HashSet::new())?;
+            let edits = git.differences(&git.committed_tree(settings.head.as_deref())?, &tree)?;
+            Ok::<_, Failure>((commits[0], folders, tree, edits.into_iter().map(|edit| edit.path).collect()))
         };
         let (left_out, staged) = std::thread::scope(|scope| {
             let staged = scope.spawn(stage);
             (self.files.add_to(&mut archive), finished(staged))
         });
-        let (left_out, (commits, git_folders, tree)) = (left_out?, staged?);
+        let (left_out, (commits, git_folders, tree, uncommitted)) = (left_out?, staged?);
         for folder in additions.iter().chain(&git_folders) {
             folder.add_to(&mut archive)?;
         }
         archive.write_all(END).and_then(|()| archive.flush()).map_err(Failure::internal)?;
-        Ok(Packed { survey: self, left_out, hidden, commits, tree })
+        Ok(Packed { survey: self, left_out, hidden, commits, tree, uncommitted })
     }
 }
 
@@ -183,8 +190,8 @@ fn finished<T>(thread: std::thread::ScopedJoinHandle<'_, Result<T, Failure>>) ->
 }
 
 impl Packed {
-    fn report(&self, session: &Session, output: Output) {
-        let Survey { repositories, file_count, other_repositories, .. } = &self.survey;
+    fn report(&self, session: &Session, exclusions: &Exclusions, output: Output) {
+        let Survey { repositories, file_count, other_repositories, files: Packer { only: taken, .. } } = &self.survey;
         let place = repositories[0]
             .2
             .branch
@@ -193,6 +200,13 @@ impl Packed {
         let (files, commits) = (text::count(*file_count as i64, "file"), text::count(self.commits as i64, "commit"));
         output
             .note(format_args!("started session {} from {place}, with {files} and {commits}", text::id(&session.name)));
+        if !self.uncommitted.is_empty() {
+            let edits =
+                format!("took your uncommitted work, which `publish` pushes too: {}", listed(&self.uncommitted));
+            output.note(style(edits).for_stderr().dim());
+        }
+        let mut excluded: Vec<_> = taken.iter().flatten().filter(|path| is_excluded(exclusions, path)).collect();
+        excluded.sort();
         let hidden: HashSet<_> = self.hidden.iter().collect();
         let ignored =
             self.left_out.unlisted.iter().filter(|path| !hidden.contains(path) && !other_repositories.contains(path));
@@ -200,6 +214,7 @@ impl Packed {
         ignored.sort_by_key(|path| folders_of(path).count());
         for (what, paths) in [
             ("what git ignores", ignored),
+            ("what the agent excludes", excluded),
             ("other repositories", other_repositories.iter().collect()),
             ("edits that git is told to overlook", self.hidden.iter().collect()),
         ] {

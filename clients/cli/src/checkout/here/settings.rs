@@ -8,9 +8,16 @@ use url::Url;
 
 use crate::checkout::git::{Git, records};
 
-/// They decide what git sees in the files.
-const CARRIED: [&str; 5] =
-    ["core.autocrlf", "core.eol", "core.filemode", "core.sparsecheckout", "core.sparsecheckoutcone"];
+/// They decide what git sees in the files, and whose name the agent's commits bear.
+const CARRIED: [&str; 7] = [
+    "core.autocrlf",
+    "core.eol",
+    "core.filemode",
+    "core.sparsecheckout",
+    "core.sparsecheckoutcone",
+    "user.name",
+    "user.email",
+];
 
 #[derive(Clone)]
 pub struct Settings {
@@ -35,10 +42,7 @@ impl Settings {
             (key.to_owned(), value.to_owned())
         };
         let values: BTreeMap<_, _> = records(&listed).map(pair).collect();
-        let branch = git
-            .text(&["symbolic-ref", "--quiet", "HEAD"])
-            .ok()
-            .and_then(|name| Some(name.strip_prefix("refs/heads/")?.to_owned()));
+        let branch = git.branch();
         let of_branch = |key: &str| values.get(&format!("branch.{}.{key}", branch.as_ref()?)).map(String::as_str);
         let remotes: Vec<_> =
             values.keys().filter_map(|key| key.strip_prefix("remote.")?.strip_suffix(".url")).collect();
@@ -82,7 +86,7 @@ impl Settings {
         set("core", "logallrefupdates", "true");
         format.into_iter().for_each(|format| set("extensions", "objectformat", format));
         for (key, value) in self.values.iter().filter(|(key, _)| CARRIED.contains(&key.as_str())) {
-            set("core", key.trim_start_matches("core."), value);
+            key.split_once('.').into_iter().for_each(|(section, key)| set(section, key, value));
         }
         // The sandbox lacks these filters, so `publish` refuses the files that need one.
         let filters = self.values.keys().filter_map(|key| key.strip_prefix("filter.")?.rsplit_once('.'));

@@ -26,7 +26,8 @@ impl Api {
         let format = match request.format() {
             DiffFormat::Unspecified | DiffFormat::Patch => Format::Patch,
             DiffFormat::Summary => Format::Summary,
-            DiffFormat::Contents => Format::Contents,
+            DiffFormat::Contents => Format::Contents { with_older: true },
+            DiffFormat::NewerContents => Format::Contents { with_older: false },
         };
         let (newer, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
         let start = self.open_start(&newer).await?;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use cairn_client::v1::Checkpoint;
+use cairn_client::v1::{Checkpoint, DiffFormat};
 use cairn_shared::Reason;
 use serde_json::json;
 use tempfile::TempDir;
@@ -45,12 +45,13 @@ impl Exchange {
             Meeting::Start => None,
             Meeting::Applied(since) | Meeting::Sent(since, _) => Some(since),
         };
-        let mut download = self.server.download(&checkpoint, since).map_err(|error| match error {
-            error if error.is(Reason::CheckpointExpired) && !checkpoint.expired => {
-                error.with_remedy("or bring everything with --all")
-            }
-            error => error,
-        })?;
+        let mut download =
+            self.server.download(&checkpoint, since, DiffFormat::Contents).map_err(|error| match error {
+                error if error.is(Reason::CheckpointExpired) && !checkpoint.expired => {
+                    error.with_remedy("or bring everything with --all")
+                }
+                error => error,
+            })?;
         if !force {
             self.require_same_project(&download)?;
         }

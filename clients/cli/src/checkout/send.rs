@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use cairn_client::required;
-use cairn_client::v1::{Checkpoint, VisitRequest, VisitStart, visit_request, visit_response};
+use cairn_client::v1::{Checkpoint, DiffFormat, VisitRequest, VisitStart, visit_request, visit_response};
 use cairn_shared::Reason;
 use cairn_shared::limits::MIB;
 use serde_json::json;
@@ -146,7 +146,7 @@ impl Exchange {
             .server
             .history(checkpoint, |checkpoint| self.record.known.sent.is_empty() || sent(checkpoint).is_some())?;
         let since = history.last().filter(|since| sent(since).is_some() && !since.expired);
-        let mut download = self.server.download(checkpoint, since)?;
+        let mut download = self.server.download(checkpoint, since, DiffFormat::NewerContents)?;
         let start = self.start_of(&download).ok_or_else(|| unknown_start(checkpoint))?;
         let barred = self.git.barred(download.files.iter().map(|file| &file.path[..]))?;
         download.files.retain(|file| barred.get(&file.path) != Some(&Barred::NotThisRepositorys));

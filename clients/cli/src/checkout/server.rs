@@ -78,11 +78,15 @@ impl Server {
         Ok(history)
     }
 
-    /// The changes from `since`, or from the session's start, to `checkpoint`.
-    pub fn download(&self, checkpoint: &Checkpoint, since: Option<&Checkpoint>) -> Result<Download> {
+    /// The changes from `since`, or from the session's start, to `checkpoint`. A side that `format` omits is empty.
+    pub fn download(
+        &self,
+        checkpoint: &Checkpoint,
+        since: Option<&Checkpoint>,
+        format: DiffFormat,
+    ) -> Result<Download> {
         let since = since.map(|since| since.name.clone()).unwrap_or_default();
-        let request =
-            DiffSessionRequest { checkpoint: checkpoint.name.clone(), since, format: DiffFormat::Contents.into() };
+        let request = DiffSessionRequest { checkpoint: checkpoint.name.clone(), since, format: format.into() };
         let mut replies = self.runtime.block_on(self.client.checkpoints().diff_session(request))?.into_inner();
         let (folder, mut header, mut files) = (TempDir::new().map_err(scratch_error)?, None, Vec::<ChangedFile>::new());
         while let Some(reply) = self.runtime.block_on(replies.message())? {

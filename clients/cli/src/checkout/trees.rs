@@ -43,6 +43,16 @@ impl Git {
     /// The working tree, as `git add --all` would take it. Of the files whose edits the user hides from git, it has the
     /// edits only to those in `revealed`.
     pub fn snapshot(&self, revealed: &HashSet<&[u8]>) -> Result<String, Failure> {
+        self.snapshot_with(&self.untracked()?, revealed)
+    }
+
+    /// What is neither tracked nor ignored, as records. Another repository is named with a slash at its end.
+    pub fn untracked(&self) -> Result<Vec<u8>, Failure> {
+        self.run(&["ls-files", "-z", "--others", "--exclude-standard"])
+    }
+
+    /// The same as `snapshot`, for a caller that has already searched for the untracked files.
+    pub fn snapshot_with(&self, untracked: &[u8], revealed: &HashSet<&[u8]>) -> Result<String, Failure> {
         let Scratch { git, folder } = &Scratch::new(self)?;
         let (index, copy) = (self.folder.join("index"), folder.path().join("index"));
         if let Ok(written_at) = index.metadata().and_then(|found| found.modified()) {
@@ -65,9 +75,8 @@ impl Git {
                 &terminated(deleted.iter().map(|[_, path]| path)),
             )?;
         }
-        let untracked = git.run(&["ls-files", "-z", "--others", "--exclude-standard"])?;
         let present = terminated(
-            edited.iter().map(|[_, path]| *path).chain(records(&untracked).filter(|path| !path.ends_with(b"/"))),
+            edited.iter().map(|[_, path]| *path).chain(records(untracked).filter(|path| !path.ends_with(b"/"))),
         );
         if !present.is_empty() {
             git.feed(&["update-index", "--add", "--remove", "--replace", "-z", "--stdin"], &present)?;

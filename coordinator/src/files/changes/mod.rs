@@ -23,7 +23,7 @@ use crate::support::reply::ReplyWriter;
 pub enum Format {
     Patch,
     Summary,
-    Contents,
+    Contents { with_older: bool },
 }
 
 pub struct Changes {
@@ -56,7 +56,7 @@ impl Changes {
                 files = select::beyond(select::changed_files(&start, since).await?.files, files, &newer).await?;
             }
             let readers = [since.unwrap_or(start).reader, newer.reader];
-            if format != Format::Contents {
+            if !matches!(format, Format::Contents { .. }) {
                 files = renames::pair(files, &readers).await?;
             }
             Ok(Self { readers, files, format, nested_repositories })
@@ -101,7 +101,8 @@ impl Changes {
             }
             let Change { path, before, after } = &file.change;
             let mut blobs = [Blob::of(before.clone(), older, &old)?, Blob::of(after.clone(), newer, &new)?];
-            if self.format == Format::Contents {
+            if let Format::Contents { with_older } = self.format {
+                blobs[0].take_if(|_| !with_older);
                 for (blob, message) in blobs.into_iter().zip(messages.contents) {
                     write_content(blob, output, message).await?;
                 }

@@ -1,5 +1,7 @@
 //! `cairn changes`, and the checkout that it is measured from.
 
+use cairn_tests::rig::v1::diff_session_response::Item;
+use cairn_tests::rig::v1::{DiffFormat, DiffSessionRequest};
 use cairn_tests::terminal::Terminal;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -48,6 +50,23 @@ async fn it_is_the_agents_edits_as_a_patch_for_git_apply() {
     terminal.enter("PAGER='sed s/^/paged:/' cairn changes copy --summary");
     terminal.until("paged:A link").await;
     terminal.until("8 files changed").await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn only_the_contents_that_were_asked_for_travel() {
+    let (laptop, rig) = (Laptop::with("printf old >a").await, Rig::start().await);
+    laptop.start(&rig, "s", "printf new >a").await;
+    let (old, new) = (Item::Before(b"old".into()), Item::After(b"new".into()));
+    for (format, expected) in [(DiffFormat::Contents, vec![old, new.clone()]), (DiffFormat::NewerContents, vec![new])] {
+        let request = DiffSessionRequest { checkpoint: "s".into(), since: String::new(), format: format.into() };
+        let (mut replies, mut contents) =
+            (rig.checkpoints().diff_session(request).await.unwrap().into_inner(), Vec::new());
+        while let Some(reply) = replies.message().await.unwrap() {
+            contents.extend(reply.item.filter(|item| matches!(item, Item::Before(_) | Item::After(_))));
+        }
+        assert_eq!(contents, expected);
+    }
     rig.finish().await;
 }
 

@@ -37,6 +37,8 @@ struct Survey {
     repositories: Vec<(Vec<u8>, Git, Settings)>,
     files: Packer,
     file_count: usize,
+    /// The checkout's own, without those of its submodules.
+    untracked: Vec<u8>,
     other_repositories: Vec<Vec<u8>>,
 }
 
@@ -50,12 +52,7 @@ struct Packed {
 }
 
 pub async fn import_here(client: &Client, output: Output, mut header: ImportHeader) -> Result<Session> {
-    let (survey, size) = blocking(|| {
-        let survey = Survey::take(Git::around(Path::new("."))?)?;
-        let size = survey.files.measure()?;
-        Ok((survey, size))
-    })
-    .await?;
+    let survey = blocking(|| Ok(Survey::take(Git::around(Path::new("."))?)?)).await?;
     let (_, git, settings) = survey.repositories[0].clone();
     if header.session.is_empty() {
         header.session = session_name(&git.root);
@@ -66,7 +63,7 @@ pub async fn import_here(client: &Client, output: Output, mut header: ImportHead
         branch: settings.upstream.clone().unwrap_or_default(),
         commit: commit.clone().unwrap_or_default(),
     });
-    let bar = output.progress("sending the checkout", size);
+    let bar = output.progress("sending the checkout", 0);
     let (imported, packed) = upload(client, header, bar.clone(), move |archive| survey.pack(archive, &bar)).await?;
     let session = required(imported.session)?;
 
@@ -103,10 +100,10 @@ fn session_name(root: &Path) -> String {
 impl Survey {
     fn take(checkout: Git) -> Result<Self, Failure> {
         let (mut files, mut repositories, mut other_repositories) = (HashSet::new(), Vec::new(), Vec::new());
-        let mut unvisited = vec![(Vec::new(), checkout.clone())];
+        let (mut unvisited, mut own_untracked) = (vec![(Vec::new(), checkout.clone())], None);
         while let Some((prefix, git)) = unvisited.pop() {
             let (tracked, settings, untracked) = std::thread::scope(|scope| {
-                let untracked = scope.spawn(|| git.run(&["ls-files", "-z", "--others", "--exclude-standard"]));
+                let untracked = scope.spawn(|| git.untracked());
                 (git.run(&["ls-files", "-z", "--stage"]), Settings::read(&git), finished(untracked))
             });
             for line in records(&tracked?) {
@@ -117,12 +114,14 @@ impl Survey {
                     unvisited.push((joined(&prefix, path), Git::around(&git.path(path))?));
                 }
             }
-            for path in records(&untracked?) {
+            let untracked = untracked?;
+            for path in records(&untracked) {
                 match path.strip_suffix(b"/") {
                     Some(repository) => other_repositories.push(joined(&prefix, repository)),
                     None => _ = files.insert(joined(&prefix, path)),
                 }
             }
+            own_untracked.get_or_insert(untracked);
             repositories.push((prefix, git, settings?));
         }
         let file_count = files.len();
@@ -132,11 +131,12 @@ impl Survey {
             repositories,
             files: Packer { only: Some(files), ..Packer::new(checkout.root) },
             file_count,
+            untracked: own_untracked.unwrap_or_default(),
             other_repositories,
         })
     }
 
-    /// Git packs the history while the files are being sent.
+    /// While the files are being sent, they are measured for the progress bar, and git packs the history.
     fn pack(mut self, mut archive: impl Write, bar: &ProgressBar) -> Result<Packed, Failure> {
         let staging = TempDir::new().map_err(scratch_error)?;
         let (mut additions, mut hidden) = (Vec::new(), Vec::new());
@@ -159,6 +159,7 @@ impl Survey {
         self.files.only.iter_mut().for_each(|only| hidden.iter().for_each(|path| _ = only.remove(path)));
 
         let stage = || {
+            bar.inc_length(self.files.measure()?);
             let (mut commits, mut folders) = (Vec::new(), Vec::new());
             for (number, (prefix, git, settings)) in self.repositories.iter().enumerate() {
                 let folder =
@@ -168,7 +169,7 @@ impl Survey {
                 folders.push(folder);
             }
             let (_, git, settings) = &self.repositories[0];
-            let tree = git.snapshot(&HashSet::new())?;
+            let tree = git.snapshot_with(&self.untracked, &HashSet::new())?;
             let edits = git.differences(&git.committed_tree(settings.head.as_deref())?, &tree)?;
             Ok::<_, Failure>((commits[0], folders, tree, edits.into_iter().map(|edit| edit.path).collect()))
         };
@@ -191,7 +192,8 @@ fn finished<T>(thread: std::thread::ScopedJoinHandle<'_, Result<T, Failure>>) ->
 
 impl Packed {
     fn report(&self, session: &Session, exclusions: &Exclusions, output: Output) {
-        let Survey { repositories, file_count, other_repositories, files: Packer { only: taken, .. } } = &self.survey;
+        let Survey { repositories, file_count, other_repositories, files: Packer { only: taken, .. }, .. } =
+            &self.survey;
         let place = repositories[0]
             .2
             .branch

@@ -55,7 +55,10 @@ fi
 
 # The namespace has no route out, so download now what the command will need.
 cargo fetch --locked --quiet --target "$(rustc --print host-tuple)"
-"${CARGO_TARGET_DIR:-target}/debug/cairn" image build --tag cairn-test:latest >"$data/image.log" 2>&1 ||
-    { cat "$data/image.log" >&2 && exit 1; }
+# The upgrade test also builds the last release's image, whose packages may differ.
+for programs in "${CARGO_TARGET_DIR:-target}/debug" ${CAIRN_TEST_RELEASE:+"$CAIRN_TEST_RELEASE"}; do
+    "$programs/cairn" image build --tag "cairn-test:$(basename "$programs")" >"$data/image.log" 2>&1 ||
+        { cat "$data/image.log" >&2 && exit 1; }
+done
 
 nsenter --net="/proc/$daemon/ns/net" "$@" 9>&-

@@ -37,12 +37,16 @@ impl Gitea {
         let run = async |arguments: &str| {
             let output = command(&folder, arguments).output().await.unwrap();
             assert!(output.status.success(), "gitea {arguments}: {output:?}");
-            String::from_utf8(output.stdout).unwrap().lines().last().unwrap_or_default().to_owned()
+            String::from_utf8(output.stdout).unwrap()
         };
         run("migrate").await;
         run("admin user create --username acme --password a-long-password --email acme@example.invalid --must-change-password=false").await;
         let token = async |name, scopes| {
-            run(&format!("admin user generate-access-token --raw -u acme -t {name} --scopes {scopes}")).await
+            let printed =
+                run(&format!("admin user generate-access-token --raw -u acme -t {name} --scopes {scopes}")).await;
+            // Gitea logs to the same stream, and its warning about a slow query comes after the token.
+            let token = printed.lines().find(|line| line.len() == 40 && hex::decode(line).is_ok());
+            token.unwrap_or_else(|| panic!("Gitea printed no token: {printed}")).to_owned()
         };
         let (read_token, write_token) =
             (token("read", "read:repository").await, token("write", "write:repository,write:issue,write:user").await);

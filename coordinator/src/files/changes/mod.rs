@@ -69,7 +69,7 @@ impl Changes {
         while !rest.is_empty() {
             let mut bytes = 0;
             let has_room = |file: &&ChangedFile| {
-                let sides = [&file.change.before, &file.change.after].into_iter().filter_map(sole_chunk);
+                let sides = self.sides_to_read(file).into_iter().filter_map(sole_chunk);
                 let so_far = bytes;
                 bytes += sides.map(|chunk| chunk.data_bytes).sum::<u64>();
                 so_far < WINDOW_BYTES
@@ -81,28 +81,40 @@ impl Changes {
         Ok(())
     }
 
+    /// A file's older and newer entry, each only if the format needs its content.
+    fn sides_to_read<'a>(&self, file: &'a ChangedFile) -> [&'a Option<Entry>; 2] {
+        let Change { before, after, .. } = &file.change;
+        match self.format {
+            Format::Summary => [&None, &None],
+            Format::Contents { with_older: false } => [&None, after],
+            Format::Contents { with_older: true } | Format::Patch => [before, after],
+        }
+    }
+
     async fn write_window<M>(
         &self,
         window: &[ChangedFile],
         output: &mut ReplyWriter<M>,
         messages: &Messages<M>,
     ) -> Result<(), Failure> {
-        let digests = |side: fn(&Change) -> &Option<Entry>| -> Vec<_> {
-            let wanted = window.iter().filter(|_| self.format != Format::Summary);
-            wanted.filter_map(|file| sole_chunk(side(&file.change))).map(|chunk| chunk.digest).collect()
+        let digests = |side: usize| -> Vec<_> {
+            window
+                .iter()
+                .filter_map(|file| sole_chunk(self.sides_to_read(file)[side]))
+                .map(|chunk| chunk.digest)
+                .collect()
         };
         let [older, newer] = &self.readers;
-        let (old, new) = (digests(|change| &change.before), digests(|change| &change.after));
+        let (old, new) = (digests(0), digests(1));
         let (old, new) = tokio::try_join!(fetch(older, old.into_iter()), fetch(newer, new.into_iter()))?;
         for file in window {
             output.send((messages.change)(file)).await?;
             if self.format == Format::Summary {
                 continue;
             }
-            let Change { path, before, after } = &file.change;
+            let (path, [before, after]) = (&file.change.path, self.sides_to_read(file));
             let mut blobs = [Blob::of(before.clone(), older, &old)?, Blob::of(after.clone(), newer, &new)?];
-            if let Format::Contents { with_older } = self.format {
-                blobs[0].take_if(|_| !with_older);
+            if matches!(self.format, Format::Contents { .. }) {
                 for (blob, message) in blobs.into_iter().zip(messages.contents) {
                     write_content(blob, output, message).await?;
                 }

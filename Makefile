@@ -69,7 +69,8 @@ chaos: tools debug ## The long chaos run. CAIRN_CHAOS_SEED repeats one.
 bench: tools ## The benchmark. docs/performance.md has the method.
 	$(CARGO) build --locked --workspace --release --bins --features bench
 	tests/bench/prepare.sh
-	target/release/cairn-bench $(CASES)
+	release=$$(scripts/build-release.sh $(RELEASE) --release) && \
+	CAIRN_TEST_RELEASE=$$release target/release/cairn-bench $(CASES)
 
 dist: build ## A release archive in dist/
 	scripts/dist.sh target/release

@@ -5,6 +5,7 @@ USER 0
 COPY layout.sh /opt/cairn/
 RUN ["/bin/sh", "/opt/cairn/layout.sh"]
 ADD clis.tar /opt/cairn/
+LABEL cairn.layout=2
 ENV HOME=/home/agent
 WORKDIR /workspace
 # AgentCore wants a numeric user, and starts the default command. The Docker provider sets its own.

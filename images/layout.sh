@@ -19,6 +19,15 @@ for folder in /workspace /home/agent /state; do
     chmod 755 "$folder"
 done
 
+# A new volume takes its owner and its files from the folder that it is mounted on.
+for folder in layer upper/workspace upper/home; do
+    mkdir -p "/opt/cairn/$folder"
+    chown 1000:1000 "/opt/cairn/$folder"
+done
+mkdir -p /opt/cairn/network
+printf '%s\n' '127.0.0.1 localhost' '::1 localhost ip6-localhost ip6-loopback' '127.0.0.1 sandbox' >/opt/cairn/network/hosts
+chmod a+rX /opt/cairn /opt/cairn/network /opt/cairn/network/hosts
+
 # Some libraries refuse to start without one. Every sandbox has the same, as it has the same host name.
 [ -s /etc/machine-id ] || echo 'ca1a4ca1a4ca1a4ca1a4ca1a4ca1a400' >/etc/machine-id
 

@@ -15,6 +15,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 /// [`Capability`] instead.
 pub const VERSION: u8 = 1;
 
+/// What a Docker image has, which must be known before its supervisor can be asked. `cairn image build` puts it in the
+/// label `cairn.layout`. Since 2, the supervisor has the modes `attached` and `hold`, and `/opt/cairn` has the folders
+/// for layers and a hosts file.
+pub const IMAGE_LAYOUT: u32 = 2;
+
 const MAGIC: &[u8; 6] = b"cairn\n";
 const MESSAGE_BYTES: u32 = 16 * 1024;
 
@@ -34,11 +39,23 @@ pub enum Capability {
     Checkouts,
     /// It knows `project_settings`, services, extensions and Codex's own settings.
     Projects,
+    /// It can fill and open layers, restore only a difference, and start its harness before it has a turn.
+    Layers,
+    /// It runs set-up and start scripts, and can move an existing checkout to another commit.
+    Environments,
 }
 
 impl Capability {
-    pub const ALL: [Self; 6] =
-        [Self::TracksHiddenWrites, Self::Inputs, Self::Salvage, Self::Visits, Self::Checkouts, Self::Projects];
+    pub const ALL: [Self; 8] = [
+        Self::TracksHiddenWrites,
+        Self::Inputs,
+        Self::Salvage,
+        Self::Visits,
+        Self::Checkouts,
+        Self::Projects,
+        Self::Layers,
+        Self::Environments,
+    ];
 
     /// Its name on the wire, which never changes.
     pub fn name(self) -> &'static str {
@@ -49,6 +66,8 @@ impl Capability {
             Self::Visits => "visits",
             Self::Checkouts => "checkouts",
             Self::Projects => "projects",
+            Self::Layers => "layers",
+            Self::Environments => "environments",
         }
     }
 }

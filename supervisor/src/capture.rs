@@ -93,6 +93,6 @@ impl Capture {
 }
 
 fn to_wire(captured: Captured) -> wire::Captured {
-    let Captured { roots, skipped_paths, read_bytes, scanned } = captured;
-    wire::Captured { roots: Some((&roots).into()), skipped_paths, read_bytes, scanned }
+    let Captured { roots, skipped_paths, read_bytes, scanned, is_layered } = captured;
+    wire::Captured { roots: Some((&roots).into()), skipped_paths, read_bytes, scanned, is_layered }
 }

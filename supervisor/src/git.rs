@@ -9,7 +9,9 @@ use cairn_shared::{Failure, Reason, gateway};
 use crate::layout;
 use crate::process::{Environment, Reaper};
 
+/// Git would otherwise put each new object in place with a hard link, after which a capture has to scan.
 const DEFAULTS: &str = "\
+[core]\ncreateObject = rename\n\
 [user]\nname = Cairn agent\nemail = agent@cairn.invalid\n\
 [init]\ndefaultBranch = main\n\
 [include]\npath = /etc/gitconfig\n";
@@ -43,7 +45,7 @@ fn quote(text: &str) -> String {
 }
 
 /// Checks out the session's revision as a clone would: on a branch that tracks the remote's, or with a detached head if
-/// no branch was given.
+/// no branch was given. If the workspace is a base, its checkout is moved there, and untracked files stay.
 pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Checkout) -> Result<(), Failure> {
     let revision = checkout.pin.as_ref().ok_or_else(|| Failure::internal("the checkout names no revision"))?;
     let (url, branch, commit) = (revision.url.as_str(), revision.branch.as_str(), revision.commit.as_str());
@@ -66,12 +68,14 @@ pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Ch
     if !git.fetch_commit(commit, checkout.depth).await.map_err(failed)? {
         return Err(Reason::CommitNotFound.because(format!("{url} has no commit {commit}; check the id, and push it")));
     }
+    // A base's files have other inodes and change times than its index records, so git would write all of them again.
+    let checkout = ["-c", "core.checkStat=minimal", "-c", "core.trustctime=false", "checkout", "--quiet", "--force"];
     if branch.is_empty() {
-        return git.run(&["checkout", "--quiet", "--detach", commit]).await.map_err(failed);
+        return git.run(&[&checkout[..], &["--detach", commit]].concat()).await.map_err(failed);
     }
     let upstream = format!("refs/remotes/origin/{branch}");
     git.run(&["update-ref", &upstream, commit]).await.map_err(failed)?;
-    git.run(&["checkout", "--quiet", "-B", branch, "--track", &upstream]).await.map_err(failed)
+    git.run(&[&checkout[..], &["-B", branch, "--track", &upstream]].concat()).await.map_err(failed)
 }
 
 struct Git<'a> {

@@ -5,14 +5,16 @@ use std::{env, io};
 
 use cairn_shared::handshake;
 use cairn_supervisor::interaction::client_tools;
-use cairn_supervisor::{Supervisor, agentcore, docker, process, procfs, relay};
+use cairn_supervisor::{Supervisor, agentcore, docker, holder, process, procfs, relay};
 
-const USAGE: &str = "usage: cairn-supervisor docker | agentcore | relay | version";
+const USAGE: &str = "usage: cairn-supervisor docker | attached | agentcore | relay | hold | version";
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
     let result = match arguments.next().unwrap_or_default().to_str() {
         Some("docker") => supervise(docker::serve),
+        Some("attached") => supervise(docker::serve_attached),
+        Some("hold") => holder::run(arguments),
         Some("agentcore") => supervise(agentcore::serve),
         Some("relay") => relay::run(docker::SOCKET),
         Some(client_tools::RELAY_MODE) => relay::run(client_tools::SOCKET),
@@ -23,7 +25,8 @@ fn main() -> ExitCode {
             return ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
         }
         Some("version") => {
-            println!("cairn-supervisor {} protocol {}", env!("CARGO_PKG_VERSION"), handshake::VERSION);
+            let (version, layout) = (env!("CARGO_PKG_VERSION"), handshake::IMAGE_LAYOUT);
+            println!("cairn-supervisor {version} layout {layout} protocol {}", handshake::VERSION);
             Ok(())
         }
         _ => {

@@ -29,16 +29,18 @@ pub fn run(name: &str) -> io::Result<()> {
     // Use the raw descriptors, because Rust's `Stdout` buffers by line.
     let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    for pipe in [&stdin, &stdout] {
-        // A larger pipe buffer means fewer wake-ups in a large transfer. If it is refused, the default size works too.
-        rustix::pipe::fcntl_setpipe_size(pipe, COPY_BYTES).ok();
-    }
+    [&stdin, &stdout].into_iter().for_each(enlarge);
     let inbound = socket.try_clone()?;
     thread::Builder::new().spawn(move || {
         copy(stdin, &inbound).ok();
         inbound.shutdown(Shutdown::Both).ok();
     })?;
     copy(&socket, stdout)
+}
+
+/// A larger pipe buffer means fewer wake-ups in a large transfer. If it is refused, the default size works too.
+pub(crate) fn enlarge(pipe: impl AsFd) {
+    rustix::pipe::fcntl_setpipe_size(pipe, COPY_BYTES).ok();
 }
 
 /// Connects with retries, because the relay may start before the supervisor is listening.

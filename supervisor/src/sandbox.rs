@@ -1,4 +1,5 @@
-//! The stages of a sandbox: at most one restore, and then one turn after another, or else one visit.
+//! The stages of a sandbox: a restore, and then one turn after another, or else one visit. A spare may first be given a
+//! base and have its harness started, and is then restored again if its session needs other files.
 //!
 //! A new turn is accepted only if the restore succeeded, or the previous turn was captured. Otherwise the files are in
 //! an unknown state, and the call fails with `sandbox_stale` so that the coordinator replaces the sandbox.
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cairn_shared::Failure;
-use cairn_shared::proto::supervisor::v1::{PrepareRequest, RestoreRequest, StartVisitRequest};
+use cairn_shared::proto::supervisor::v1::{PrepareRequest, RestoreRequest, RestoreResponse, StartVisitRequest};
 use cairn_shared::sync::lock;
 
 use crate::capture::Capture;
@@ -16,9 +17,10 @@ use crate::checkpoint::Disk;
 use crate::failure::stale;
 use crate::gateway::Gateway;
 use crate::interaction::client_tools::ClientTools;
-use crate::process::Reaper;
+use crate::job::{Job, catch_panic};
+use crate::process::{LinkCounter, Reaper};
 use crate::restore::Restore;
-use crate::turn::{SandboxState, Turn};
+use crate::turn::{self, SandboxState, Turn};
 use crate::visit::Visit;
 use crate::{layout, resources};
 
@@ -33,18 +35,35 @@ pub struct Sandbox {
 enum Stage {
     New,
     Restore(Arc<Restore>),
+    /// The harness is started, or starting, before it has a turn.
+    Harness(Arc<Job>),
     Turn(Arc<Turn>),
     Visit(Arc<Visit>),
 }
 
+impl Stage {
+    /// Whether no turn or visit has begun, and all else has succeeded.
+    fn is_unused(&self) -> bool {
+        match self {
+            Self::New => true,
+            Self::Restore(restore) => restore.has_succeeded(),
+            Self::Harness(job) => job.peek() == Some(Ok(())),
+            Self::Turn(_) | Self::Visit(_) => false,
+        }
+    }
+}
+
 impl Sandbox {
     pub fn new() -> io::Result<Self> {
+        // A failure is not fatal: without the count, more captures scan.
+        let links = LinkCounter::start().ok();
         let state = SandboxState {
-            disk: Arc::new(Mutex::new(Disk::new(layout::WORKSPACE.into(), layout::HOME.into()))),
+            disk: Arc::new(Mutex::new(Disk::new(layout::WORKSPACE.into(), layout::HOME.into(), links))),
             reaper: Reaper::start()?,
             gateway: Gateway::bind()?,
             client_tools: ClientTools::listen()?,
             idle_harness: Mutex::default(),
+            has_run_start_script: AtomicBool::new(false),
         };
         Ok(Self { state: Arc::new(state), stage: Mutex::new(Stage::New), is_idle: AtomicBool::new(false) })
     }
@@ -53,15 +72,13 @@ impl Sandbox {
         &self.state.gateway
     }
 
-    pub async fn restore(&self, mut request: RestoreRequest) -> Result<(), Failure> {
+    pub async fn restore(&self, mut request: RestoreRequest) -> Result<RestoreResponse, Failure> {
         let restore = {
             let mut stage = lock(&self.stage);
             let restore = match &*stage {
-                Stage::New => Arc::new(Restore::begin(self.state.disk.clone(), &mut request)?),
-                Stage::Restore(restore) => restore.clone(),
-                Stage::Turn(_) | Stage::Visit(_) => {
-                    return Err(stale("has been used, so nothing can be restored into it"));
-                }
+                Stage::Restore(restore) if restore.name == request.name => restore.clone(),
+                unused if unused.is_unused() => Arc::new(Restore::begin(self.state.clone(), &mut request)?),
+                _ => return Err(stale("has been used, so nothing can be restored into it")),
             };
             *stage = Stage::Restore(restore.clone());
             restore
@@ -69,8 +86,25 @@ impl Sandbox {
         restore.take(request).await
     }
 
+    async fn start_harness(&self, request: PrepareRequest) -> Result<(), Failure> {
+        let job = {
+            let (mut stage, state) = (lock(&self.stage), self.state.clone());
+            let job = match &*stage {
+                Stage::Harness(job) => job.clone(),
+                unused if unused.is_unused() => Job::spawn(catch_panic(turn::start_early(state, request))).into(),
+                _ => return Err(stale("has been used")),
+            };
+            *stage = Stage::Harness(job.clone());
+            job
+        };
+        job.result().await
+    }
+
     /// Begins a turn and waits until it is ready for `Start`. A repeated call for the same run joins the same turn.
     pub async fn prepare(&self, request: PrepareRequest) -> Result<(), Failure> {
+        if request.harness_only {
+            return self.start_harness(request).await;
+        }
         let turn = {
             let mut stage = lock(&self.stage);
             let turn = match &*stage {
@@ -79,6 +113,7 @@ impl Sandbox {
                     return Err(stale("holds a turn that was not committed"));
                 }
                 Stage::Restore(restore) if !restore.has_succeeded() => return Err(stale("is only partly restored")),
+                Stage::Harness(job) if job.peek() != Some(Ok(())) => return Err(stale("has no working harness")),
                 Stage::Visit(_) => return Err(stale("belongs to a visit")),
                 _ => {
                     self.is_idle.store(false, Ordering::Relaxed);
@@ -141,6 +176,7 @@ impl Sandbox {
         match &*lock(&self.stage) {
             Stage::New => false,
             Stage::Restore(restore) => restore.is_running(),
+            Stage::Harness(job) => job.peek().is_none(),
             Stage::Turn(_) => !self.is_idle.load(Ordering::Relaxed),
             Stage::Visit(_) => true,
         }

@@ -59,7 +59,7 @@ impl SupervisorService for Service {
 
     async fn restore(&self, request: Request<RestoreRequest>) -> Reply<RestoreResponse> {
         let request = request.into_inner();
-        self.reply(request.epoch, async { self.0.sandbox.restore(request).await.map(|()| RestoreResponse {}) }).await
+        self.reply(request.epoch, self.0.sandbox.restore(request)).await
     }
 
     async fn prepare(&self, request: Request<PrepareRequest>) -> Reply<PrepareResponse> {

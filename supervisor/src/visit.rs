@@ -25,7 +25,7 @@ use crate::job::{Job, blocking, catch_panic};
 use crate::outbox::Outbox;
 use crate::process::{Child, Output, terminal, tree};
 use crate::turn::SandboxState;
-use crate::{environment, layout};
+use crate::{environment, layout, start_script};
 
 const QUEUED_INPUTS: usize = 4;
 /// How long a write waits for the command to read earlier input, before the coordinator is told to send it again.
@@ -58,7 +58,7 @@ impl Visit {
         let running = visit.clone();
         tokio::spawn(async move {
             let has_terminal = request.terminal.is_some();
-            match catch_panic(start_command(&state, request)).await {
+            match catch_panic(running.start_command(&state, request)).await {
                 Ok((child, harness)) => {
                     report_started(Ok(()));
                     running.output.finish(running.follow(child, harness, inputs, has_terminal).await);
@@ -90,6 +90,40 @@ impl Visit {
     pub async fn read(&self, after: u64) -> Result<ReadVisitResponse, Failure> {
         let (pieces, end) = self.output.read(after).await?;
         Ok(ReadVisitResponse { pieces, exit_code: end.transpose()? })
+    }
+
+    async fn start_command(
+        &self,
+        state: &SandboxState,
+        request: StartVisitRequest,
+    ) -> Result<(Child, HarnessKind), Failure> {
+        let StartVisitRequest { base, exclude, settings, command, terminal, .. } = request;
+        let settings = settings.ok_or_else(|| Failure::internal("the visit has no settings"))?;
+        let (harness, disk) = (settings.harness.parse()?, state.disk.clone());
+        let base = base.map(Roots::try_from).transpose()?;
+        blocking(move || {
+            lock(&disk).begin_turn(base.as_ref(), &exclude)?;
+            layout::make_ready(harness).map_err(Failure::internal)
+        })
+        .await?;
+
+        let mut environment = environment::for_agent(&settings, state.gateway.url()).await?;
+        if let Some(notice) = start_script::run_once(state, &settings.start, &environment).await {
+            let data = format!("cairn: {notice}\n").into_bytes();
+            self.output.push(VisitOutput { data, is_error: true }, notice.len()).await.ok();
+        }
+        let child = match terminal {
+            Some(terminal) => {
+                environment.insert("TERM".to_owned(), terminal.r#type);
+                // Otherwise a shell's history, and any secret typed there, would be among the files that are kept.
+                environment.insert("HISTFILE".to_owned(), "/tmp/history".to_owned());
+                state.reaper.spawn_on_terminal(&command, &environment, terminal.size.unwrap_or_default())
+            }
+            None => state.reaper.spawn(&command, &environment),
+        };
+        let cannot_start =
+            |error: io::Error| Reason::HarnessFailed.because(format!("cannot start the command: {error}"));
+        Ok((child.map_err(cannot_start)?, harness))
     }
 
     async fn follow(
@@ -124,31 +158,6 @@ impl Visit {
             self.output.push(VisitOutput { data: data.to_vec(), is_error }, size).await.ok();
         }
     }
-}
-
-async fn start_command(state: &SandboxState, request: StartVisitRequest) -> Result<(Child, HarnessKind), Failure> {
-    let StartVisitRequest { base, exclude, settings, command, terminal, .. } = request;
-    let settings = settings.ok_or_else(|| Failure::internal("the visit has no settings"))?;
-    let (harness, disk) = (settings.harness.parse()?, state.disk.clone());
-    let base = base.map(Roots::try_from).transpose()?;
-    blocking(move || {
-        lock(&disk).begin_turn(base.as_ref(), &exclude)?;
-        layout::make_ready(harness).map_err(Failure::internal)
-    })
-    .await?;
-
-    let mut environment = environment::for_agent(&settings, state.gateway.url()).await?;
-    let child = match terminal {
-        Some(terminal) => {
-            environment.insert("TERM".to_owned(), terminal.r#type);
-            // Otherwise a shell's history, and any secret typed there, would be among the files that are kept.
-            environment.insert("HISTFILE".to_owned(), "/tmp/history".to_owned());
-            state.reaper.spawn_on_terminal(&command, &environment, terminal.size.unwrap_or_default())
-        }
-        None => state.reaper.spawn(&command, &environment),
-    };
-    let cannot_start = |error: io::Error| Reason::HarnessFailed.because(format!("cannot start the command: {error}"));
-    Ok((child.map_err(cannot_start)?, harness))
 }
 
 /// Passes inputs to the command. Errors are ignored, since a command is free not to read its input.

@@ -8,8 +8,9 @@ use cairn_tests::rig::{Client, Rig, Setup, docker, until};
 use cairn_tests::s3::{self, Product, RealS3};
 use futures::future::join_all;
 
+use crate::project::{Version, until_quiet};
 use crate::samples::{Results, Timed, Unit, timed};
-use crate::{alone, peers, prepared};
+use crate::{alone, peers, prepared, starts};
 
 const WARM_TURNS: usize = 40;
 const COLD_TURNS: usize = 5;
@@ -58,29 +59,31 @@ pub async fn empty(results: &mut Results) {
     }
 
     rig.restart_with(|setup| {
-        setup.config("agents.shell.spare = 2").env("CAIRN_LOG", "cairn=info,cairn::sandbox::spares=debug")
+        setup.config("agents.shell.spare = 2").env("CAIRN_LOG", "cairn=info,cairn::engine::spares=debug")
     })
     .await;
     for number in 0..15 {
-        until("spares", async || rig.log().matches("a spare is ready").count() >= 2 + number).await;
+        rig.until_logged("a spare is ready", 2 + number).await;
         results.add_turn("first turn, spare", &timed(&rig, "shell", &format!("spare{number}"), "echo > file").await);
     }
     rig.finish().await;
 }
 
 pub async fn workspace(results: &mut Results, workspace: &Workspace) {
-    let (rig, name) = (setup().start().await, workspace.name);
+    let (mut rig, name) = (setup().start().await, workspace.name);
     for round in 0..CAPTURES {
         if round > 0 {
             rig.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+            until("its layer to go", async || rig.layers().await.is_empty()).await;
         }
         let turn = capture(&rig, workspace).await;
         results.add_turn(&format!("capture, {name}"), &turn);
         results.add_stored(&format!("stored by a capture, {name}"), &turn);
     }
-    let supervisor_peak =
-        async || peak_memory(&docker::run(&["inspect", "--format", "{{.State.Pid}}", &rig.container().await]).await);
-    results.add(&format!("supervisor's peak memory, {name}"), Unit::Bytes, supervisor_peak().await);
+    let supervisor_peak = async |rig: &Rig| {
+        peak_memory(&docker::run(&["inspect", "--format", "{{.State.Pid}}", &rig.container().await]).await)
+    };
+    results.add(&format!("supervisor's peak memory, {name}"), Unit::Bytes, supervisor_peak(&rig).await);
 
     // These are turns 3 to 17, whose middle is turn 10.
     let early = async |results: &mut Results, case: &str| {
@@ -92,7 +95,7 @@ pub async fn workspace(results: &mut Results, workspace: &Workspace) {
         }
     };
     early(results, name).await;
-    results.add(&format!("supervisor's peak memory, {name}"), Unit::Bytes, supervisor_peak().await);
+    results.add(&format!("supervisor's peak memory, {name}"), Unit::Bytes, supervisor_peak(&rig).await);
     results.add(&format!("coordinator's peak memory, {name}"), Unit::Bytes, peak_memory(&rig.pid().to_string()));
 
     for _ in 10..WARM_TURNS {
@@ -101,14 +104,23 @@ pub async fn workspace(results: &mut Results, workspace: &Workspace) {
         results.add_stored(&format!("stored by one line, {name}"), &turn);
     }
     for _ in 0..10 {
-        // A folder that came and went could have hidden anything, so this forces the scan.
-        let turn = warm(&rig, "shell", "s", &format!("mkdir gone; rmdir gone; {}", workspace.edit())).await;
+        // A hard link that came and went could have hidden a write, so this forces the scan.
+        let turn =
+            warm(&rig, "shell", "s", &format!("ln {} gone; rm gone; {}", workspace.file, workspace.edit())).await;
         results.add_turn(&format!("warm with a scan, {name}"), &turn);
     }
     if name == USUAL.name {
         while timed(&rig, "shell", "s", &workspace.edit()).await.run.checkpoint.unwrap().turn < 1000 {}
         early(results, "usual, turn 1,000").await;
     }
+    rig.restart_with(|setup| setup.config("docker.layers_size = '0'")).await;
+    rig.stop("s").await;
+    until("its layer to go", async || rig.layers().await.is_empty()).await;
+    for _ in 0..COLD_TURNS {
+        results.add_turn(&format!("cold, no layer, {name}"), &cold(&rig, "s", &workspace.edit()).await);
+    }
+    results.add(&format!("supervisor's peak memory, {name}"), Unit::Bytes, supervisor_peak(&rig).await);
+    results.add(&format!("coordinator's peak memory, {name}"), Unit::Bytes, peak_memory(&rig.pid().to_string()));
     rig.finish().await;
 }
 
@@ -126,10 +138,12 @@ pub async fn cold_from_s3(results: &mut Results) {
     let minio = RealS3::start(Product::Minio).await.unwrap();
     let mut rig = setup().config(&minio.bucket.toml()).envs(s3::environment()).start().await;
     results.add_turn("capture, usual, MinIO", &capture(&rig, &USUAL).await);
-    for _ in 0..COLD_TURNS {
+    for filled in 1..=COLD_TURNS {
+        rig.until_logged("a layer is ready", filled).await;
         rig.stop("s").await;
+        until_quiet(&rig, 0).await;
         rig.terminate().await;
-        std::fs::remove_dir_all(rig.folder().join("data")).unwrap();
+        starts::forget_everything(&rig).await;
         rig.restart().await;
         results.add_turn("cold, usual, MinIO", &cold(&rig, "s", &USUAL.edit()).await);
     }
@@ -168,8 +182,8 @@ pub async fn real_clis(results: &mut Results) {
     rig.finish().await;
 }
 
-pub async fn load(results: &mut Results) {
-    let rig = setup().start().await;
+pub async fn load(results: &mut Results, version: Version) {
+    let rig = version.setup().await.start().await;
     let other = rig.add_replica().await;
     let converse = async |session: usize| {
         let (client, mut turns): (&Client, _) = (if session.is_multiple_of(2) { &rig } else { &other }, Vec::new());
@@ -180,8 +194,8 @@ pub async fn load(results: &mut Results) {
     };
     let began = Instant::now();
     let sessions = join_all((0..50).map(converse)).await;
-    results.add("50 sessions, turns a second", Unit::Count, 1000.0 / began.elapsed().as_secs_f64());
-    sessions.iter().flatten().for_each(|turn| results.add_turn("50 sessions", turn));
+    results.add(&version.name("50 sessions, turns a second"), Unit::Count, 1000.0 / began.elapsed().as_secs_f64());
+    sessions.iter().flatten().for_each(|turn| results.add_turn(&version.name("50 sessions"), turn));
     rig.finish().await;
 }
 
@@ -206,7 +220,9 @@ async fn capture(rig: &Rig, workspace: &Workspace) -> Timed {
         prepared(workspace.name).display()
     );
     peers::shell(&format!("docker unpause {container} && {copy} && docker pause {container}")).await;
+    let filled = rig.logs().matches("a layer is ready").count();
     let turn = timed(rig, "shell", "s", "shopt -s dotglob; mv .incoming/* . && rmdir .incoming").await;
+    rig.until_logged("a layer is ready", filled + 1).await;
     assert!(turn.run.checkpoint.as_ref().unwrap().changed_files > 25_000);
     turn
 }

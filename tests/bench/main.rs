@@ -3,20 +3,24 @@
 //! Its arguments name the groups of cases to run; with none it runs them all. docs/performance.md has the method.
 
 mod alone;
+mod captures;
 mod cases;
 mod checkout;
 mod interaction;
 mod peers;
+mod project;
 mod report;
 mod samples;
+mod starts;
 
 use std::path::PathBuf;
 
+use project::Version::{Released, Today};
 use samples::Results;
 
 /// Agno comes between the groups that are compared with it, since a machine's speed drifts.
-const GROUPS: [&str; 12] =
-    ["empty", "agno", "usual", "s3", "large", "insert", "clis", "load", "interaction", "waiting", "checkout", "tools"];
+const GROUPS: &str = "empty usual agno starts starts-large stored captures bulk forks nothing first-turns \
+                      s3 large insert clis load interaction waiting checkout tools";
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {
@@ -26,9 +30,9 @@ fn prepared(name: &str) -> PathBuf {
 #[tokio::main]
 async fn main() {
     let asked: Vec<String> = std::env::args().skip(1).collect();
-    assert!(asked.iter().all(|name| GROUPS.contains(&name.as_str())), "the groups are {GROUPS:?}");
+    assert!(asked.iter().all(|name| GROUPS.split(' ').any(|group| group == name)), "the groups are: {GROUPS}");
     let mut results = Results::default();
-    for group in GROUPS.into_iter().filter(|group| asked.is_empty() || asked.iter().any(|name| name == group)) {
+    for group in GROUPS.split(' ').filter(|group| asked.is_empty() || asked.iter().any(|name| name == group)) {
         eprintln!("measuring: {group}");
         match group {
             "empty" => cases::empty(&mut results).await,
@@ -37,7 +41,21 @@ async fn main() {
             "insert" => cases::insertion(&mut results).await,
             "s3" => cases::cold_from_s3(&mut results).await,
             "clis" => cases::real_clis(&mut results).await,
-            "load" => cases::load(&mut results).await,
+            "starts" => starts::each(&mut results, &cases::USUAL).await,
+            "starts-large" => starts::each(&mut results, &cases::LARGE).await,
+            "stored" => starts::stored(&mut results).await,
+            "first-turns" => starts::first_turns(&mut results).await,
+            "captures" => captures::after_work(&mut results).await,
+            "bulk" => captures::in_bulk(&mut results).await,
+            "forks" | "nothing" | "load" => {
+                for version in [Released, Today] {
+                    match group {
+                        "forks" => starts::forks(&mut results, version).await,
+                        "nothing" => starts::from_nothing(&mut results, version).await,
+                        _ => cases::load(&mut results, version).await,
+                    }
+                }
+            }
             "interaction" => interaction::latencies(&mut results).await,
             "waiting" => interaction::waiting(&mut results).await,
             "checkout" => checkout::round_trips(&mut results).await,

@@ -13,7 +13,7 @@ make_once() {
     [[ ! -d $1 ]] || return 0
     echo "making $1"
     rm -rf partial && mkdir partial
-    "$2" partial
+    "${@:2}" partial
     mv partial "$1"
 }
 
@@ -27,6 +27,19 @@ large() {
     dpkg-deb --fsys-tarfile linux-source-6.1_*.deb | tar -xO ./usr/src/linux-source-6.1.tar.xz |
         tar -xJ --strip-components=1 -C "$1"
     rm linux-source-6.1_*.deb
+}
+
+# Packed, as a server has it. The workspace's own ignore rules would leave files out.
+repository() {
+    local git=(git --git-dir="$2" --work-tree="$1" -c gc.auto=0 -c user.name=Bench -c user.email=bench@example.invalid)
+    git init --quiet --bare --initial-branch=trunk "$2"
+    "${git[@]}" add --all --force
+    "${git[@]}" commit --quiet --message All
+    "${git[@]}" gc --quiet
+}
+
+wheel() {
+    python3 -m pip download --quiet --no-deps --dest "$1" idna==3.10
 }
 
 agno_host() {
@@ -55,5 +68,8 @@ fi
     micromamba create --quiet --yes --prefix "$bench/restic" --override-channels --channel conda-forge restic=0.18.1
 make_once usual usual
 make_once large large
+make_once usual.git repository usual
+make_once large.git repository large
+make_once wheel wheel
 make_once agno-host agno_host
 make_once agno-guest agno_guest

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use cairn_tests::rig::v1::Phase;
 
 use crate::samples::{Results, Unit, percentile};
+use crate::{captures, starts};
 
 const KIB: f64 = 1024.0;
 const MIB: f64 = KIB * KIB;
@@ -39,7 +40,38 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         let more = results.median(&format!("warm, {agent}"))? - results.median(&format!("{agent} alone"))?;
         Some((format!("warm, {agent}: at most 150 ms more than alone"), show(Unit::Seconds, more), more <= 0.15))
     };
+    let first_turn = |agent: &str| {
+        let first = results.median(&format!("first turn, spare, {agent}"))?;
+        let more = first - results.median(&format!("second turn, {agent}"))?;
+        let target = format!("first turn, spare, {agent}: at most 300 ms more than its second");
+        Some((target, show(Unit::Seconds, more), more <= 0.3))
+    };
+    let capture = |case: &str| {
+        let limit =
+            3.0 * results.median("capture after one line")? + results.median(&format!("hashing after {case}"))?;
+        at_most(&format!("capture after {case}"), 50, limit)
+    };
+    let mut daily = Vec::new();
+    for (suffix, times) in [("", 45.0), (", spare", 150.0)] {
+        for case in starts::CASES.into_iter().chain([starts::AFTER_A_PUSH]) {
+            let usual = format!("{case}, usual{suffix}");
+            daily.push(faster(&usual, "Agno cold, usual", times));
+            daily.push(within(&format!("{case}, large{suffix}"), &usual, 1.5));
+        }
+    }
+    daily.extend(captures::CASES[1..].iter().map(|(case, ..)| capture(case)));
     let all = [
+        within("cold, from nothing", "cold, from nothing, released", 1.0),
+        within("warm, 300,000 names", "warm, 30,000 names", 2.0),
+        within("warm, 50 MB transcript", "warm, 5 MB transcript", 2.0),
+        faster("ten forks", "ten forks, released", 5.0),
+        at_most("a fork's memory", 100, 100.0 * MIB),
+        at_most("stored by a new session", 100, MIB),
+        at_most("stored by a new session, after a push", 100, MIB),
+        first_turn("claude"),
+        first_turn("codex"),
+        within("50 sessions, turns a second, released", "50 sessions, turns a second", 0.5),
+        at_most("50 sessions", 99, 5.0),
         faster("warm, usual", "Agno warm, usual", 300.0),
         faster("warm, empty", "Agno warm, empty", 30.0),
         within("warm, large", "warm, usual", 1.5),
@@ -49,9 +81,11 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         faster("capture, usual", "Agno capture, usual", 8.0),
         faster("capture, usual", "restic, first backup, usual", 1.0),
         faster("cold, usual", "Agno cold, usual", 15.0),
+        faster("cold, no layer, usual", "Agno cold, usual", 15.0),
         faster("cold, usual, MinIO", "Agno cold, usual", 10.0),
         within("capture, large", "capture, usual", 6.0),
         within("cold, large", "cold, usual", 6.0),
+        within("cold, no layer, large", "cold, no layer, usual", 6.0),
         faster("first turn, spare", "Agno first, empty", 20.0),
         at_most("cancel, until the container is gone", 100, 1.0),
         added("claude"),
@@ -77,12 +111,8 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         results.median("git apply, two files").and_then(|own| at_most("apply, two files", 95, 3.0 * own + 0.1)),
         within("--here, usual", "--from, usual", 1.0),
         at_most("transferred by send", 100, 100.0 * KIB),
-        // Any failure would have ended the benchmark.
-        results
-            .at("50 sessions", 99)
-            .map(|p99| ("50 sessions: no failure".to_owned(), format!("p99 {}", show(Unit::Seconds, p99)), true)),
     ];
-    all.into_iter().flatten().collect()
+    daily.into_iter().chain(all).flatten().collect()
 }
 
 pub fn tables(results: &Results) -> String {

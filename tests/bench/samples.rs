@@ -50,6 +50,13 @@ pub async fn timed(client: &Client, agent: &str, session: &str, prompt: &str) ->
     }
 }
 
+impl Timed {
+    pub fn phase(&self, phase: Phase) -> Duration {
+        let time = self.run.phases.iter().find(|time| time.phase() == phase);
+        time.and_then(|time| time.duration?.try_into().ok()).unwrap_or_default()
+    }
+}
+
 impl Results {
     pub fn add(&mut self, name: &str, unit: Unit, value: f64) -> &mut Series {
         let index = self.0.iter().position(|(other, _)| other == name).unwrap_or_else(|| {
@@ -66,9 +73,8 @@ impl Results {
 
     pub fn add_turn(&mut self, name: &str, turn: &Timed) {
         let series = self.add_time(name, turn.took);
-        for time in &turn.run.phases {
-            let took = Duration::try_from(time.duration.unwrap_or_default()).unwrap_or_default();
-            series.phases.entry(time.phase()).or_default().push(took.as_secs_f64());
+        for phase in turn.run.phases.iter().map(|time| time.phase()) {
+            series.phases.entry(phase).or_default().push(turn.phase(phase).as_secs_f64());
         }
     }
 

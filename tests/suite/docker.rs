@@ -69,7 +69,8 @@ async fn the_agent_is_confined_whatever_its_image_declares() {
     assert_eq!(limits, "500000000 268435456 64 none [NONE]");
 
     assert_eq!(rig.turn("disk", "disk", survey).await.completed().text().trim(), format!("{common}{scratch}"));
-    assert_eq!(rig.volumes().await.len(), 5, "three for the disk agent, and each sandbox's /data");
+    let volumes = rig.volumes().await.into_iter().filter(|name| !name.ends_with("-network"));
+    assert_eq!(volumes.count(), 5, "three for the disk agent, and each sandbox's /data");
     for session in ["memory", "disk"] {
         rig.stop(session).await;
     }
@@ -149,7 +150,7 @@ async fn volumes_that_outlive_their_container_are_found_and_removed() {
 #[tokio::test]
 async fn a_missing_or_unfit_image_says_what_to_build() {
     let replace = format!("COPY script {SUPERVISOR}");
-    let relay = |says: &str| format!("[ $1 = relay ] && printf '{says}' && exec cat >/dev/null; sleep 60");
+    let relay = |says: &str| format!("printf '{says}'; cat >/dev/null; sleep 60");
     let unfit = [
         (Image::derive(&replace, &relay(r"cairn\n\x63\x00")).await, "speaks protocol 99"),
         (Image::derive(&replace, &relay("usage: something else")).await, "expected a supervisor's greeting"),

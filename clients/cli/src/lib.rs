@@ -7,6 +7,7 @@
 mod chat;
 mod checkout;
 mod connect;
+mod environment;
 mod error;
 mod files;
 mod output;
@@ -46,6 +47,9 @@ pub enum Command {
     Sessions(sessions::Command),
     #[command(flatten)]
     Files(files::Command),
+    /// List, show and build the prepared workspaces that new sessions start from
+    #[command(subcommand, alias = "env")]
+    Environment(environment::Command),
     /// Send prompts at set times, or on demand
     #[command(subcommand)]
     Schedule(schedule::Command),
@@ -67,6 +71,7 @@ impl Command {
             Self::Visit(command) => command.run(connector, output).await,
             Self::Sessions(command) => command.run(connector, output).await,
             Self::Files(command) => command.run(&connector.open().await?, output).await,
+            Self::Environment(command) => command.run(&connector.open().await?, output).await,
             Self::Schedule(command) => command.run(&connector.open().await?, output).await,
             Self::Token(command) => command.run(connector, output).await,
             Self::Store(command) => command.run(&connector.open().await?, output).await,

@@ -6,6 +6,8 @@ use cairn_shared::Reason;
 pub fn hint(reason: &str) -> Option<&'static str> {
     Some(match Reason::from_name(reason)? {
         Reason::AgentNotFound => "`cairn agents` lists the agents",
+        Reason::EnvironmentNotFound => "`cairn environment list` lists the environments",
+        Reason::SetupFailed => "`cairn environment show AGENT` has each build's outcome and log",
         Reason::SessionNotFound => "`cairn sessions` lists your sessions",
         Reason::RunNotFound => "`cairn log SESSION` lists a session's runs",
         Reason::CheckpointNotFound | Reason::CheckpointExpired => "`cairn log SESSION` lists a session's turns",

@@ -171,6 +171,7 @@ fn origin_row(checkpoint: &Checkpoint, session: &Session) -> [String; 6] {
     let (outcome, source) = match checkpoint.origin() {
         Origin::Fork if checkpoint.parent.is_empty() => ("forked", String::new()),
         Origin::Fork => ("forked", format!("from {}", text::reference(&checkpoint.parent))),
+        Origin::Environment => ("prepared", "from the agent's environment".to_owned()),
         Origin::Checkout => {
             let revision = checkpoint.repository.clone().unwrap_or_default();
             ("checked out", format!("{} {:.12}", text::one_line(&revision.branch), revision.commit))

@@ -2,6 +2,7 @@
 
 use crate::v1::agent_service_client::AgentServiceClient;
 use crate::v1::checkpoint_service_client::CheckpointServiceClient;
+use crate::v1::environment_service_client::EnvironmentServiceClient;
 use crate::v1::publish_service_client::PublishServiceClient;
 use crate::v1::request_service_client::RequestServiceClient;
 use crate::v1::run_service_client::RunServiceClient;
@@ -22,6 +23,10 @@ pub struct Client(pub(crate) Transport);
 impl Client {
     pub fn agents(&self) -> AgentServiceClient<Transport> {
         AgentServiceClient::new(self.0.clone())
+    }
+
+    pub fn environments(&self) -> EnvironmentServiceClient<Transport> {
+        EnvironmentServiceClient::new(self.0.clone())
     }
 
     pub fn sessions(&self) -> SessionServiceClient<Transport> {

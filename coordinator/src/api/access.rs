@@ -37,6 +37,7 @@ pub(super) fn role_needed(path: &str) -> Option<Role> {
         | "grpc.reflection.v1.ServerReflection"
         | "grpc.reflection.v1alpha.ServerReflection" => None,
         "cairn.v1.AgentService"
+        | "cairn.v1.EnvironmentService"
         | "cairn.v1.SessionService"
         | "cairn.v1.RunService"
         | "cairn.v1.RequestService"

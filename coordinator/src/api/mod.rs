@@ -7,6 +7,7 @@ mod changes;
 mod checkpoints;
 mod connections;
 mod dispatcher;
+mod environments;
 mod import;
 mod messages;
 mod paging;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use cairn_shared::limits::MIB;
 use cairn_shared::proto::v1::agent_service_server::AgentServiceServer;
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
+use cairn_shared::proto::v1::environment_service_server::EnvironmentServiceServer;
 use cairn_shared::proto::v1::publish_service_server::PublishServiceServer;
 use cairn_shared::proto::v1::request_service_server::RequestServiceServer;
 use cairn_shared::proto::v1::run_service_server::RunServiceServer;
@@ -63,6 +65,7 @@ struct Api {
 
 fn routes(api: Api) -> Routes {
     Routes::new(AgentServiceServer::new(api.clone()))
+        .add_service(EnvironmentServiceServer::new(api.clone()))
         .add_service(SessionServiceServer::new(api.clone()))
         .add_service(RunServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(RequestServiceServer::new(api.clone()))

@@ -11,7 +11,8 @@ use super::paging::{PAGE_BYTES, Page};
 use super::{Api, Reply, ReplyStream, author, open, reply};
 use crate::db::{Database, Signal, retry_while_down};
 use crate::engine::{input, submission};
-use crate::model::{EventNumber, Excerpt, Name, Run, RunStatus, Work};
+use crate::model::{CheckpointRef, EventNumber, Excerpt, Name, Run, RunStatus, Work};
+use crate::storage::require_room;
 use crate::support::reply::{ReplySender, SMALL_MESSAGE_BYTES};
 
 #[tonic::async_trait]
@@ -99,9 +100,14 @@ impl RunService for Api {
     async fn recover_run(&self, request: Request<RecoverRunRequest>) -> Reply<RecoverRunResponse> {
         let (owner, request) = open(request)?;
         let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        let agent = self.coordinator.config.agent(&run.agent).ok();
+        let salvage = CheckpointRef::Salvage(run.name.clone());
+        // A turn on a layer can outgrow its sizes. If the salvage cannot be opened, recovering it says why.
+        if let Ok((salvage, reader)) = self.coordinator.storage.open_checkpoint(&owner, &salvage).await {
+            require_room(&reader, &salvage.manifest, None, agent.and_then(|agent| agent.provider.capacity())).await?;
+        }
         // If the agent has left the configuration, nothing says how many checkpoints to keep, so all are.
-        let keep_checkpoints =
-            self.coordinator.config.agent(&run.agent).map_or(u32::MAX, |agent| agent.keep_checkpoints);
+        let keep_checkpoints = agent.map_or(u32::MAX, |agent| agent.keep_checkpoints);
         let recovered = self.coordinator.db.recover(&run, keep_checkpoints).await?;
         reply(RecoverRunResponse { checkpoint: Some((&recovered).into()) })
     }

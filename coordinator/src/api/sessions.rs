@@ -11,6 +11,7 @@ use tonic::{Request, Streaming};
 use super::paging::Page;
 use super::{Api, Reply, messages, open, reply};
 use crate::db::Database;
+use crate::engine::layers::{self, LayerNeed};
 use crate::model::{CheckpointRef, Name, Session, SessionId};
 use crate::storage::{Fork, without_conversation};
 
@@ -62,7 +63,8 @@ impl SessionService for Api {
         let name = Name::parse_optional("sessions", &request.session)?.unwrap_or_else(Name::random);
         let source = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.checkpoint)?).await?;
         let agent = Name::parse_optional("agents", &request.agent)?.unwrap_or_else(|| source.agent.clone());
-        let harness = self.coordinator.config.agent(&agent)?.harness.kind;
+        let settings = self.coordinator.config.agent(&agent)?;
+        let harness = settings.harness.kind;
         let manifest = match source.harness() {
             _ if request.files_only => without_conversation(source.manifest.clone()),
             Some(its) if its != harness => {
@@ -76,6 +78,7 @@ impl SessionService for Api {
         let edited_paths = if request.files_only { Vec::new() } else { source.summary.edited_paths.clone() };
         let fork = Fork { source: &source, manifest, edited_paths, session: &name, agent: &agent };
         let session = self.coordinator.storage.fork(&reader, fork).await?;
+        layers::fill_soon(&self.coordinator, &agent, settings, &source, LayerNeed::IfNoneIsNear).await;
         reply(ForkSessionResponse { session: Some(messages::session(&session, 0)) })
     }
 

@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 use tonic::Request;
 
 use super::{Api, Reply, ReplyStream, open, reply};
+use crate::engine::environment;
 use crate::storage::CollectionReport;
 
 #[tonic::async_trait]
@@ -36,7 +37,11 @@ impl StoreService for Api {
     async fn collect_garbage(&self, request: Request<CollectGarbageRequest>) -> Reply<CollectGarbageResponse> {
         let (storage, delay) = (&self.coordinator.storage, self.coordinator.config.gc_delay.0);
         let (dry_run, mut report) = (request.get_ref().dry_run, CollectionReport::default());
-        let collected = storage.collect(delay, dry_run, &mut report).await;
+        let mut collected = storage.collect(delay, dry_run, &mut report).await;
+        // A base can be given up only once the lineages that had it have been collected.
+        if !dry_run && environment::tidy(&self.coordinator).await? {
+            collected = collected.and(storage.collect(delay, dry_run, &mut report).await);
+        }
         // Orphans are deleted even if the collection failed, since a full store may be why it failed.
         collected.and(storage.delete_orphans(delay, dry_run, &mut report).await)?;
         reply(report.into())

@@ -107,6 +107,10 @@ pub struct DockerConfig {
     /// `unix:///path`. The default is `DOCKER_HOST`, then the usual socket.
     pub host: Option<String>,
     pub isolated_subnet: String,
+    /// The disk that this deployment's layers may take on one host.
+    pub layers_size: Size,
+    /// Smaller checkpoints, and smaller differences from a layer, are quick enough to restore.
+    pub layer_threshold: Size,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -202,7 +206,12 @@ impl Default for OpenAi {
 
 impl Default for DockerConfig {
     fn default() -> Self {
-        Self { host: None, isolated_subnet: "172.29.240.0/20".to_owned() }
+        Self {
+            host: None,
+            isolated_subnet: "172.29.240.0/20".to_owned(),
+            layers_size: Size::mib(20 << 10),
+            layer_threshold: Size::mib(32),
+        }
     }
 }
 

@@ -54,17 +54,20 @@ pub enum Swept {
 }
 
 impl Database {
-    /// The next page of lineages.
-    pub async fn lineages(&self, after: LineageId) -> Result<Vec<LineageId>, DbError> {
-        let rows = self.read(sql!("SELECT id FROM lineages WHERE id > $1 ORDER BY id LIMIT $2", after, PAGE)).await?;
-        each(&rows, |row| row.get("id"))
+    /// The next page of the lineages that have a base, or of those that have none.
+    pub async fn lineages(&self, have_base: bool, after: LineageId) -> Result<Vec<LineageId>, DbError> {
+        let select = "SELECT id FROM lineages WHERE id > $1 AND (base_id IS NOT NULL) = $3 ORDER BY id LIMIT $2";
+        each(&self.read(sql!(select, after, PAGE, have_base)).await?, |row| row.get("id"))
     }
 
-    /// The next page of lineages that have changed since they were collected, or have uploads.
+    /// The next page of lineages that have changed since they were collected, or have uploads. A base is left out while
+    /// it is kept, since other lineages may link to any of its objects.
     pub async fn lineages_to_collect(&self, after: LineageId) -> Result<Vec<LineageId>, DbError> {
-        let select = "SELECT id FROM lineages WHERE version > collected_version AND id > $1
-                      UNION SELECT lineage_id FROM packs WHERE pin_id IS NOT NULL AND lineage_id > $1
-                          AND EXISTS (SELECT 1 FROM lineages WHERE lineages.id = lineage_id)
+        let select = "SELECT id FROM (
+                          SELECT id FROM lineages WHERE version > collected_version AND id > $1
+                          UNION SELECT lineage_id FROM packs WHERE pin_id IS NOT NULL AND lineage_id > $1
+                              AND EXISTS (SELECT 1 FROM lineages WHERE lineages.id = lineage_id)
+                      ) AS changed WHERE NOT EXISTS (SELECT 1 FROM builds WHERE lineage_id = changed.id AND is_kept)
                       ORDER BY id LIMIT $2";
         each(&self.read(sql!(select, after, PAGE)).await?, |row| row.get("id"))
     }
@@ -100,7 +103,7 @@ impl Database {
         uncancellable(async move {
             let mut tx = db.begin().await?;
             tx.lock_lineage(lineage).await?;
-            let is_pinned = !tx.run(pin.insertion(PinScope::Lineage, true)).await?.is_empty();
+            let is_pinned = pin.inserted(&tx.run(pin.insertion(PinScope::Lineage, true)).await?)?;
             tx.commit().await?;
             Ok(is_pinned.then_some(pin))
         })

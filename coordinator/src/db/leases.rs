@@ -19,7 +19,7 @@ use super::runs::COLUMNS;
 use super::{Crashes, Database, HeldRequest, Progress, Row, Signal, StoredSandbox, Tx, one, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::repository::Revision;
-use crate::model::{Agent, DamageCount, Epoch, Run, RunId, RunState, Session, SessionId, Submission, Work};
+use crate::model::{Agent, DamageCount, Epoch, Name, Run, RunId, RunState, Session, SessionId, Submission, Work};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
@@ -54,6 +54,7 @@ pub struct Applicant {
 pub struct LeasedRun {
     pub lease: Lease,
     pub session: Session,
+    pub owner: Name,
     pub run: Run<Work>,
     /// The settings that the run was submitted with, which may no longer be in the configuration.
     pub agent: Agent,
@@ -96,7 +97,7 @@ impl Database {
                         ELSE b.state = 'warm' AND b.replica_id <> $2 AND s.due_at > {now} - $6
                             AND b.replica_id IN (SELECT id FROM replicas WHERE expires_at > {now}) END)
                 ORDER BY due_at LIMIT 1 {skip_locked})
-            RETURNING id, name, epoch, damage_seen,
+            RETURNING id, owner, name, epoch, damage_seen,
                 (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
         let Applicant { here, everywhere, trusts_heartbeats, saw_outage } = applicant;
         let mut tx = self.begin().await?;
@@ -232,6 +233,7 @@ impl Tx {
             crashes: if is_resumed { self.record_takeover(&lease, is_excused).await? } else { Crashes::default() },
             sandbox: self.take_sandbox_of(session_id, run.state.is_prompted).await?,
             session: self.session(session_id).await?,
+            owner: acquired.name("owner")?,
             has_input: begun.get("has_input")?,
             was_waiting: quiet_epoch.is_some(),
             requests: if run.state.is_prompted { self.held_requests(run.id).await? } else { Vec::new() },

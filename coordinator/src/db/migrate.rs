@@ -17,7 +17,7 @@ use crate::support::backoff::Backoff;
 use crate::support::error::ErrorKind;
 
 /// Never edit or reorder these: the database records a checksum of each.
-const MIGRATIONS: [(&str, &str); 10] = [
+const MIGRATIONS: [(&str, &str); 12] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("additive: capabilities", include_str!("../../migrations/0002_capabilities.sql")),
     ("additive: narrow pins", include_str!("../../migrations/0003_narrow_pins.sql")),
@@ -28,6 +28,8 @@ const MIGRATIONS: [(&str, &str); 10] = [
     ("additive: requests", include_str!("../../migrations/0008_requests.sql")),
     ("additive: salvages", include_str!("../../migrations/0009_salvages.sql")),
     ("additive: publications", include_str!("../../migrations/0010_publications.sql")),
+    ("additive: bases", include_str!("../../migrations/0011_bases.sql")),
+    ("additive: layers", include_str!("../../migrations/0012_layers.sql")),
 ];
 /// A migration that waits for a table's lock blocks all other queries of that table, so it gives up soon and retries.
 /// The timeout is below Postgres's usual `deadlock_timeout`, so that a serving replica is never a deadlock's victim.

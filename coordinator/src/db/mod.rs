@@ -5,6 +5,7 @@
 //! rest. An operation that fails as `Unavailable` may or may not have happened, so every one that a turn needs is
 //! written to be safe to repeat.
 
+mod builds;
 mod cached_total;
 mod checkpoints;
 mod collection;
@@ -13,6 +14,7 @@ mod error;
 mod events;
 pub mod failpoint;
 mod inputs;
+mod layers;
 mod leases;
 mod migrate;
 mod objects;
@@ -39,6 +41,7 @@ mod waiting;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use builds::Linked;
 pub use checkpoints::NewCheckpoint;
 pub use collection::{Sweep, Swept};
 pub use commit::{Commit, Completion};

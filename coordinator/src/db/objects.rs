@@ -40,29 +40,29 @@ impl Pack {
 }
 
 impl Database {
-    /// Every copy of these objects that is held, or that this pin has added.
+    /// Every copy of these objects that is held in the lineage or its base, or that this pin has added.
     pub async fn locate(&self, pin: &Pin, digests: &[Digest]) -> Result<Vec<Location>, DbError> {
         let mut found = Vec::with_capacity(digests.len());
         for digests in digests.chunks(DIGESTS_PER_QUERY) {
             // A subquery, because with a join the planner might start from the packs instead of the digests.
             let select = format!(
-                "{SELECT_OBJECTS} WHERE lineage_id = $1 AND COALESCE((SELECT pin_id FROM packs WHERE id = pack_id), $2) = $2
-                 AND digest IN "
+                "{SELECT_OBJECTS} WHERE lineage_id IN ($1, $3)
+                 AND COALESCE((SELECT pin_id FROM packs WHERE id = pack_id), $2) = $2 AND digest IN "
             );
-            let mut query = sql!(select, pin.lineage, pin.id);
+            let mut query = sql!(select, pin.lineage, pin.id, pin.base());
             query.push_list(digests);
             found.extend(each(&self.read(query).await?, location)?);
         }
         Ok(found)
     }
 
-    /// Every held object of the lineage, unless there are more than `most`.
+    /// Every held object of the lineage and its base, unless there are more than `most`.
     pub async fn locate_all(&self, pin: &Pin, most: usize) -> Result<Option<Vec<Location>>, DbError> {
         let select = format!(
             "{SELECT_OBJECTS} WHERE pack_id IN (
-                 SELECT id FROM packs WHERE lineage_id = $1 AND pin_id IS NULL AND dropped_at IS NULL) LIMIT $2"
+                 SELECT id FROM packs WHERE lineage_id IN ($1, $3) AND pin_id IS NULL AND dropped_at IS NULL) LIMIT $2"
         );
-        let rows = self.read(sql!(select, pin.lineage, most + 1)).await?;
+        let rows = self.read(sql!(select, pin.lineage, most + 1, pin.base())).await?;
         (rows.len() <= most).then(|| each(&rows, location)).transpose()
     }
 
@@ -109,9 +109,12 @@ impl Database {
     }
 
     /// Records which of a pack's objects are damaged. The rest are sound, even if they were marked before.
-    pub async fn record_damage(&self, pin: &Pin, pack: PackId, damaged: &[Digest]) -> Result<(), DbError> {
+    pub async fn record_damage(&self, pack: PackId, damaged: &[Digest]) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
-        tx.run(sql!("UPDATE lineages SET damage = damage + 1 WHERE id = $1", pin.lineage)).await?;
+        // If the pack is a base's, every lineage that has the base may link to the damage.
+        let raise = "UPDATE lineages SET damage = damage + 1 WHERE id = (SELECT lineage_id FROM packs WHERE id = $1)
+                     OR base_id = (SELECT lineage_id FROM packs WHERE id = $1)";
+        tx.run(sql!(raise, pack)).await?;
         tx.run(sql!("UPDATE objects SET damaged = FALSE WHERE pack_id = $1 AND damaged", pack)).await?;
         for digests in damaged.chunks(DIGESTS_PER_QUERY) {
             let mut query = sql!("UPDATE objects SET damaged = TRUE WHERE pack_id = $1 AND digest IN ", pack);

@@ -5,6 +5,9 @@
 //! are stored in files called *packs*. A pack carries its upload's pin until the commit clears that, and from then on
 //! its objects are *held*: visible to everyone in the lineage.
 //!
+//! A lineage may also link to the objects of one *base*. Those need no pin: `builds` keeps a base whole for as long as
+//! any lineage has it.
+//!
 //! A pin belongs to the replica that inserted it, and is deleted when its `Pin` is dropped or its upload commits. If
 //! that replica's heartbeat expires, the pin *lapses*, and the next collector deletes it. A *narrow* pin protects one
 //! upload or one checkpoint, and sweeps go on around it. A *wide* pin protects the whole lineage, so a sweep is refused
@@ -19,14 +22,14 @@
 //! - **A commit under a pin that has lapsed.** Its packs may be gone. It finds no row to delete, and is refused.
 
 use std::collections::HashSet;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use cairn_shared::format::{Digest, Manifest};
 use cairn_shared::sync::lock;
 
 use super::objects::DIGESTS_PER_QUERY;
 use super::sql::Query;
-use super::{Database, Tx, new_id, retry_while_down, sql};
+use super::{Database, Row, Tx, new_id, retry_while_down, sql};
 use crate::db::DbError;
 use crate::model::{DamageCount, LineageId, LineageVersion, PinId};
 
@@ -45,6 +48,8 @@ pub enum PinScope<'a> {
 pub struct Pin {
     pub(super) id: PinId,
     pub(super) lineage: LineageId,
+    /// The lineage's base, as of the pin's insertion.
+    base: OnceLock<LineageId>,
     /// The held objects that an upload under this pin links to, and so has not stored again.
     reused: Mutex<Vec<Digest>>,
     db: Database,
@@ -52,14 +57,27 @@ pub struct Pin {
 
 impl Pin {
     pub(super) fn new(db: &Database, lineage: LineageId) -> Self {
-        Self { id: new_id(), lineage, reused: Mutex::default(), db: db.clone() }
+        Self { id: new_id(), lineage, base: OnceLock::new(), reused: Mutex::default(), db: db.clone() }
+    }
+
+    /// The other lineage whose objects can be read under this pin, or else its own.
+    pub(super) fn base(&self) -> LineageId {
+        self.base.get().copied().unwrap_or(self.lineage)
+    }
+
+    /// Takes the result of [`Self::insertion`]. Returns whether that inserted a row.
+    pub(super) fn inserted(&self, rows: &[Row]) -> Result<bool, DbError> {
+        let Some(row) = rows.first() else { return Ok(false) };
+        row.get::<Option<LineageId>>("base_id")?.map(|base| self.base.set(base));
+        Ok(true)
     }
 
     /// The query that inserts the pin's row. It inserts nothing if the row exists, the lineage is gone, or a unique
     /// index shows that the lineage already has a collector.
     pub(super) fn insertion(&self, scope: PinScope<'_>, is_collector: bool) -> Query {
         let insert = "INSERT INTO pins (id, lineage_id, replica_id, collector, is_narrow, manifest, created_at)
-                      SELECT $1, id, $3, $4, $5, $6, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING RETURNING id";
+                      SELECT $1, id, $3, $4, $5, $6, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING
+                      RETURNING (SELECT base_id FROM lineages WHERE lineages.id = $2) AS base_id";
         let manifest = if let PinScope::Checkpoint(manifest) = scope { manifest.encode() } else { Vec::new() };
         sql!(
             insert,
@@ -98,7 +116,7 @@ impl Database {
     pub async fn pin(&self, lineage: LineageId, scope: PinScope<'_>) -> Result<Pin, DbError> {
         let pin = Pin::new(self, lineage);
         let insertion = pin.insertion(scope, false);
-        uncancellable(async move { pin.db.write(insertion).await.map(|_| pin) }).await
+        uncancellable(async move { pin.inserted(&pin.db.write(insertion).await?).map(|_| pin) }).await
     }
 
     /// Creates a lineage and pins it. An import needs this, because it uploads data before its session exists.
@@ -127,7 +145,7 @@ impl Tx {
         self.run(sql!("UPDATE packs SET pin_id = NULL WHERE pin_id = $1", pin.id)).await?;
 
         let reused = lock(&pin.reused).clone();
-        if deleted.get("was_swept")? && !self.are_held(pin.lineage, &reused).await? {
+        if deleted.get("was_swept")? && !self.are_held(pin, &reused).await? {
             return Ok(None);
         }
         if deleted.get("is_collecting")? {
@@ -138,11 +156,11 @@ impl Tx {
         lineage.get("damage").map(Some)
     }
 
-    async fn are_held(&mut self, lineage: LineageId, digests: &[Digest]) -> Result<bool, DbError> {
+    async fn are_held(&mut self, pin: &Pin, digests: &[Digest]) -> Result<bool, DbError> {
         for digests in digests.chunks(DIGESTS_PER_QUERY) {
-            let select = "SELECT digest FROM objects WHERE lineage_id = $1 AND NOT damaged
+            let select = "SELECT digest FROM objects WHERE lineage_id IN ($1, $2) AND NOT damaged
                           AND (SELECT pin_id FROM packs WHERE id = pack_id) IS NULL AND digest IN ";
-            let mut query = sql!(select, lineage);
+            let mut query = sql!(select, pin.lineage, pin.base());
             query.push_list(digests);
             let held: HashSet<Digest> =
                 self.run(query).await?.iter().map(|row| row.digest("digest")).collect::<Result<_, _>>()?;

@@ -5,7 +5,7 @@
 
 use cairn_shared::limits::MIB;
 
-use super::{Database, Signal, each, one, sql};
+use super::{Database, Signal, Tx, each, sql};
 use crate::db::{DbError, failpoint};
 use crate::model::{Name, RunId, SessionId};
 
@@ -24,14 +24,7 @@ impl Database {
     pub async fn remove_session(&self, owner: &Name, name: &Name) -> Result<SessionId, DbError> {
         let mut tx = self.begin().await?;
         let id = tx.lock_session(owner, name).await?;
-        let hide = "UPDATE sessions SET owner = $2, name = $3, epoch = epoch + 1, due_at = NULL WHERE id = $1
-                    RETURNING lineage_id";
-        let hidden = one(tx.run(sql!(hide, id, REMOVED, id.to_string())).await?)?;
-        tx.run(sql!("UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
-        tx.touch_lineage(hidden.get("lineage_id")?).await?;
-        tx.run(sql!("UPDATE salvages SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
-        tx.retire_sandbox_of(id).await?;
-        tx.signal(Signal::Fenced(id));
+        tx.hide_session(id).await?;
         tx.commit().await.map(|()| id)
     }
 
@@ -85,6 +78,20 @@ impl Database {
             self.write(sql!("DELETE FROM events WHERE run_id = $1 AND sequence > $2", run_id, events)).await?;
             failpoint::hit("during_purge").await?;
         }
+        Ok(())
+    }
+}
+
+impl Tx {
+    pub(super) async fn hide_session(&mut self, id: SessionId) -> Result<(), DbError> {
+        let hide = "UPDATE sessions SET owner = $2, name = $3, epoch = epoch + 1, due_at = NULL WHERE id = $1
+                    RETURNING lineage_id";
+        let Some(hidden) = self.run(sql!(hide, id, REMOVED, id.to_string())).await?.pop() else { return Ok(()) };
+        self.run(sql!("UPDATE checkpoints SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
+        self.touch_lineage(hidden.get("lineage_id")?).await?;
+        self.run(sql!("UPDATE salvages SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
+        self.retire_sandbox_of(id).await?;
+        self.signal(Signal::Fenced(id));
         Ok(())
     }
 }

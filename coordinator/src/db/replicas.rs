@@ -19,10 +19,12 @@ pub enum Capability {
     Inputs,
     /// Keeps salvages from the garbage collector.
     Salvages,
+    /// Builds environments, and finds a session's objects in its base.
+    Bases,
 }
 
 impl Capability {
-    const ALL: [Self; 3] = [Self::CronSpellings, Self::Inputs, Self::Salvages];
+    const ALL: [Self; 4] = [Self::CronSpellings, Self::Inputs, Self::Salvages, Self::Bases];
 
     /// Its name in the database, which never changes.
     fn name(self) -> &'static str {
@@ -30,6 +32,7 @@ impl Capability {
             Self::CronSpellings => "cron-spellings",
             Self::Inputs => "inputs",
             Self::Salvages => "salvages",
+            Self::Bases => "bases",
         }
     }
 }

@@ -1,12 +1,12 @@
 //! The record of each sandbox, and its states.
 //!
 //! ```text
-//! spare ──► active ◄──► warm      visit      any state ──► retired ──► destroyed, and its row removed
+//! spare ──► active ◄──► warm      spare ──► visit      any state ──► retired ──► destroyed, and its row removed
 //! ```
 //! Only a session's lease holder makes a sandbox active or warm. Any replica may retire a warm or spare one, since a
 //! single `UPDATE` decides between that and a lease holder taking it. Nothing here destroys a sandbox. The reconciler
 //! does, and it destroys only those that are retired or have no row. A visit's sandbox belongs to no session, and is
-//! retired when its visit or its replica ends.
+//! retired when its visit or its replica ends. One that fills a layer counts as a visit's.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -60,7 +60,7 @@ impl Database {
         Ok(assigned.generation)
     }
 
-    /// Records a spare before it is created. It can be taken once it has a certificate.
+    /// Records a spare before it is created. Only this replica takes it.
     pub async fn record_spare(&self, new: &NewSandbox<'_>, keep: Duration) -> Result<(), DbError> {
         self.write(self.insert_sandbox(new, "spare", Some(keep))?).await.map(drop)
     }
@@ -101,29 +101,40 @@ impl Database {
         self.write(sql!(update, id, certificate)).await?.first().map(drop).ok_or_else(retired_meanwhile)
     }
 
-    /// Gives the session one of this replica's spares, and retires its last sandbox.
-    pub async fn take_spare(
-        &self,
-        lease: &Lease,
-        agent: &Name,
-        fingerprint: &str,
-    ) -> Result<Option<StoredSandbox>, DbError> {
+    /// Gives the session a spare, and retires its last sandbox. `None` if the spare has been retired.
+    pub async fn take_spare(&self, lease: &Lease, id: &str) -> Result<Option<StoredSandbox>, DbError> {
         let mut tx = self.begin_fenced(lease).await?;
-        let select = "SELECT id FROM sandboxes WHERE state = 'spare' AND replica_id = $1 AND agent = $2
-                      AND fingerprint = $3 AND server_certificate IS NOT NULL ORDER BY changed_at LIMIT 1 {skip_locked}";
-        let Some(spare) = tx.run(sql!(select, self.replica, agent, fingerprint)).await?.pop() else { return Ok(None) };
-        let assigned = tx.assign(lease, &spare.get::<String>("id")?).await?;
-        tx.commit().await?;
-        Ok(Some(assigned))
+        match tx.assign(lease, id).await {
+            Err(error) if error.kind == DbErrorKind::SandboxRetired => Ok(None),
+            assigned => {
+                let assigned = assigned?;
+                tx.commit().await.map(|()| Some(assigned))
+            }
+        }
     }
 
-    /// Retires this replica's spares for `agent` that are out of date or unfinished, and counts the rest.
-    pub async fn tidy_spares(&self, agent: &Name, fingerprint: &str) -> Result<u64, DbError> {
-        let mine = "state = 'spare' AND replica_id = $1 AND agent = $2";
-        let stale = format!("{RETIRE} WHERE {mine} AND (fingerprint <> $3 OR server_certificate IS NULL) RETURNING id");
-        self.retire(sql!(stale, self.replica, agent, fingerprint)).await?;
-        let count = format!("SELECT COUNT(*) AS spares FROM sandboxes WHERE {mine}");
-        one(self.read(sql!(count, self.replica, agent)).await?)?.count("spares")
+    pub async fn take_spare_for_visit(&self, id: &str) -> Result<Option<StoredSandbox>, DbError> {
+        let update = format!(
+            "UPDATE sandboxes SET state = 'visit', changed_at = {{now}} WHERE id = $1 AND state = 'spare' RETURNING {COLUMNS}"
+        );
+        self.write(sql!(update, id)).await?.first().map(sandbox).transpose()
+    }
+
+    /// The ids of this replica's spares for `agent`.
+    pub async fn spares(&self, agent: &Name) -> Result<HashSet<String>, DbError> {
+        let select = "SELECT id FROM sandboxes WHERE state = 'spare' AND replica_id = $1 AND agent = $2";
+        self.read(sql!(select, self.replica, agent)).await?.iter().map(|row| row.get("id")).collect()
+    }
+
+    pub async fn retire_spare(&self, id: &str) -> Result<(), DbError> {
+        self.retire(sql!(format!("{RETIRE} WHERE state = 'spare' AND id = $1 RETURNING id"), id)).await
+    }
+
+    /// Gives up the session's sandbox, and keeps its lease.
+    pub async fn retire_own_sandbox(&self, lease: &Lease) -> Result<(), DbError> {
+        let mut tx = self.begin_fenced(lease).await?;
+        tx.retire_sandbox_of(lease.session_id).await?;
+        tx.commit().await
     }
 
     /// Records how much memory a warm sandbox uses. False if it is no longer warm.

@@ -19,7 +19,7 @@ impl Database {
         self.checkpoint_at(session_id, START).await
     }
 
-    /// Stores a first turn's checkout as turn 0, in place of that of an earlier first turn that failed. The session
+    /// Stores a first turn's checkout or base as turn 0, in place of that of an earlier first turn that failed. The session
     /// still has no head. Returns false, having written nothing, if its data was collected during the capture.
     pub async fn record_checkout(&self, lease: &Lease, checkout: &NewCheckpoint<'_>) -> Result<bool, DbError> {
         let (mut tx, id) = (self.begin_fenced(lease).await?, lease.session_id);
@@ -28,7 +28,30 @@ impl Database {
         }
         tx.run(sql!("DELETE FROM checkpoints WHERE session_id = $1 AND turn IN (0, $2)", id, START)).await?;
         tx.insert_checkpoint(id, TurnNumber(0), None, checkout).await?;
-        tx.keep_start(id).await?;
+        if checkout.manifest.repository.is_some() {
+            tx.keep_start(id).await?;
+        }
+        tx.commit().await.map(|()| true)
+    }
+
+    /// Makes `new` the head in place of `parent`, before the lease holder's turn. It is safe to repeat. Returns false,
+    /// having written nothing, if its data was collected meanwhile.
+    pub async fn record_graft(
+        &self,
+        lease: &Lease,
+        parent: &Checkpoint,
+        new: &NewCheckpoint<'_>,
+        keep_checkpoints: u32,
+    ) -> Result<bool, DbError> {
+        let (mut tx, id) = (self.begin_fenced(lease).await?, lease.session_id);
+        if tx.session(id).await?.head.and_then(|head| head.turn()) != parent.turn() {
+            return Ok(true);
+        }
+        if tx.hold_packs(new.pin).await?.is_none() {
+            return Ok(false);
+        }
+        let turn = tx.advance_head(id, keep_checkpoints, None).await?;
+        tx.insert_checkpoint(id, turn, Some(parent), new).await?;
         tx.commit().await.map(|()| true)
     }
 

@@ -8,7 +8,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Config;
 use crate::db::Database;
+use crate::engine::layers::MAX_FILLS;
 use crate::engine::schema::Schemas;
+use crate::engine::spares::Demand;
 use crate::gateway::Gateway;
 use crate::sandbox::Sandboxes;
 use crate::storage::Storage;
@@ -25,6 +27,8 @@ pub struct Coordinator {
     pub schemas: Arc<Schemas>,
     /// Lets one run at a time be on trial for crashing replicas. See `turn/trial.rs`.
     pub trial_slot: Arc<Semaphore>,
+    pub fill_slots: Arc<Semaphore>,
+    pub spares: Arc<Demand>,
     /// Cancelled when the replica is asked to stop.
     pub stopping: CancellationToken,
 }
@@ -43,6 +47,8 @@ impl Coordinator {
             metrics: Arc::default(),
             schemas: Arc::default(),
             trial_slot: Semaphore::new(1).into(),
+            fill_slots: Semaphore::new(MAX_FILLS).into(),
+            spares: Arc::default(),
             stopping: CancellationToken::new(),
         }))
     }

@@ -7,14 +7,18 @@
 //! The client's stream reads the run's events from the database, so it needs no contact with the replica that does
 //! the work. [`input`] sends a steer or an interrupt to a turn in progress. [`visit`] runs a person's command on a
 //! checkpoint, with the [`steps`] that it shares with a turn. [`publish`] uses a visit to push one.
+//! [`environment`] builds the bases that new sessions start from, and [`layers`] and [`spares`] make starts quick.
 
 mod coordinator;
+pub mod environment;
 pub mod input;
+pub mod layers;
 mod options;
 pub mod publish;
 pub mod queue;
 pub mod schedule;
 pub mod schema;
+pub mod spares;
 mod steps;
 pub mod submission;
 mod turn;

@@ -61,6 +61,9 @@ pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submis
         let feature = "a turn with requests, with options of its own or with a newer setting of its agent";
         coordinator.db.require_of_all_replicas(Capability::Inputs, feature).await?;
     }
+    if agent.environment.is_some() || agent.harness.start.is_some() {
+        coordinator.db.require_of_all_replicas(Capability::Bases, "an agent's `setup` or `start`").await?;
+    }
     Ok(NewRun {
         owner: owner.clone(),
         name: submission.run.clone().unwrap_or_else(Name::random),

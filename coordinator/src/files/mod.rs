@@ -7,5 +7,6 @@ pub mod archive;
 pub mod changes;
 pub mod content;
 pub mod diff;
+pub mod environment;
 mod git;
 pub mod lookup;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use cairn_shared::harness::HarnessKind;
 
 use super::repository::RepositoryPolicy;
-use crate::model::{HostList, ProviderSettings};
+use crate::model::{Environment, HostList, ProviderSettings};
 use crate::support::units::Span;
 
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Agent {
     pub access: AccessPolicy,
     /// For the provider of its sandboxes.
     pub provider: ProviderSettings,
+    /// `None` if it has no set-up script.
+    pub environment: Option<Environment>,
     /// How long a turn may take.
     pub timeout: Span,
     /// How long a sandbox is kept after a turn.
@@ -61,6 +63,8 @@ pub struct HarnessSettings {
     pub env: BTreeMap<String, String>,
     /// Variables of the coordinator that are passed into the sandbox.
     pub env_from: Vec<String>,
+    /// A script to run in each new sandbox.
+    pub start: Option<String>,
     /// Whether the harness calls its model itself, with credentials from its environment.
     pub direct_model: bool,
     /// Whether the agent's programs are told to use the gateway as their HTTP proxy.

@@ -56,6 +56,8 @@ pub enum CheckpointOrigin {
     Fork,
     /// The session's repository, before its first turn.
     Checkout,
+    /// What the agent's set-up script made, in an empty workspace or added to an imported checkout.
+    Environment,
     /// A failed run's salvage, or the turn that it was recovered as.
     Salvage {
         run: Name,

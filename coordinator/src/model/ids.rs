@@ -60,6 +60,8 @@ numbers! {
     EventNumber;
     /// An input's number in its run, from 1.
     InputNumber;
+    /// Counts an agent's builds, from 1.
+    BuildNumber;
     /// Counts a schedule's firings, from 1.
     FiringNumber;
     /// Rises whenever the checkpoints that a lineage keeps change.

@@ -1,7 +1,9 @@
 mod agent;
 mod checkpoint;
+mod environment;
 mod hosts;
 mod ids;
+mod layer;
 mod name;
 mod provider;
 pub mod repository;
@@ -13,8 +15,10 @@ mod token;
 
 pub use agent::{AccessPolicy, Agent, HarnessSettings, McpServer};
 pub use checkpoint::{Checkpoint, CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Place};
+pub use environment::{Build, BuildSource, Environment};
 pub use hosts::{HostList, parse_host};
 pub use ids::*;
+pub use layer::{Layer, LayerContents, NAME_BYTES};
 pub use name::Name;
 pub use provider::{
     Address, AgentCoreRuntime, AgentCoreSettings, Capacity, DockerSettings, ProviderKind, ProviderSettings,

@@ -72,9 +72,10 @@ pub struct AgentCoreRuntime {
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub memory: Size,
-    /// On tmpfs, files count against the memory and against the two sizes. On disk they count against none of them.
+    /// On tmpfs, files count against the memory and against these sizes. On disk they count against none of them.
     pub storage: WorkspaceStorage,
     pub workspace_size: Size,
+    pub home_size: Size,
     pub state_size: Size,
 }
 
@@ -98,8 +99,8 @@ impl ProviderSettings {
     /// How much a sandbox with these settings can hold. `None` where Cairn does not choose its size.
     pub fn capacity(&self) -> Option<Capacity> {
         match *self {
-            Self::Docker(DockerSettings { memory, storage, workspace_size, state_size, .. }) => {
-                Some(Capacity { memory, storage, workspace_size, state_size })
+            Self::Docker(DockerSettings { memory, storage, workspace_size, home_size, state_size, .. }) => {
+                Some(Capacity { memory, storage, workspace_size, home_size, state_size })
             }
             Self::AgentCore(_) => None,
         }

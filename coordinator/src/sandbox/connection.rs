@@ -40,19 +40,24 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// The same for `call_patiently`. It is longer than a long poll, so a sandbox that answers is never asked about.
 const PATIENT_POLL_INTERVAL: Duration = Duration::from_secs(8);
 
-/// A resume is skipped if the last was this recent: no other replica can have run a turn and paused the sandbox since.
-const RECENT_RESUME: Duration = Duration::from_millis(50);
-
 pub struct SupervisorConnection {
     pub address: Address,
     pub provider: Arc<dyn Provider>,
-    /// When this replica last resumed the sandbox, or `None` if it has paused it since. The lock is held during a pause
-    /// or a resume, so that they never overlap.
-    pub resumed_at: tokio::sync::Mutex<Option<Instant>>,
+    /// Held during a pause or a resume, so that they never overlap.
+    pub pausing: tokio::sync::Mutex<()>,
+    usage: Mutex<Usage>,
     identity: Identity,
     server_certificate: Vec<u8>,
     client: tokio::sync::Mutex<Option<Arc<Client>>>,
     capabilities: OnceCell<Vec<&'static str>>,
+}
+
+/// What this replica knows of a sandbox without asking its provider.
+#[derive(Default)]
+struct Usage {
+    /// The epoch in which it last used the sandbox. `None` if it has not.
+    epoch: Option<Epoch>,
+    is_running: bool,
 }
 
 impl SupervisorConnection {
@@ -62,7 +67,8 @@ impl SupervisorConnection {
             provider,
             identity,
             server_certificate,
-            resumed_at: Default::default(),
+            pausing: Default::default(),
+            usage: Default::default(),
             client: Default::default(),
             capabilities: OnceCell::new(),
         }
@@ -150,16 +156,30 @@ impl SupervisorConnection {
         Err(error)
     }
 
-    /// Resumes the sandbox. An error is only logged: the next call checks the sandbox's condition, and reports the
-    /// cause.
+    /// Notes that this replica has the sandbox for a turn.
+    pub fn begin_epoch(&self, epoch: Epoch) {
+        let mut usage = lock(&self.usage);
+        // Ending a lease and acquiring the next each raise the epoch by one. After more, another replica may have had
+        // the sandbox, and paused it.
+        usage.is_running &= usage.epoch.replace(epoch).is_none_or(|last| epoch.0 - last.0 <= 2);
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        lock(&self.usage).epoch.unwrap_or_default()
+    }
+
+    pub fn may_be_paused(&self) {
+        lock(&self.usage).is_running = false;
+    }
+
+    /// Resumes the sandbox, unless it is known to be running. An error is only logged: the next call checks the
+    /// sandbox's condition, and reports the cause.
     pub async fn resume(&self) {
-        let mut resumed_at = self.resumed_at.lock().await;
-        if resumed_at.is_none_or(|time| time.elapsed() > RECENT_RESUME) {
+        let _alone = self.pausing.lock().await;
+        if !lock(&self.usage).is_running {
             let resumed = self.provider.resume(&self.address).await;
-            *resumed_at = resumed
-                .inspect_err(|error| tracing::debug!(failure = error.explain(), "cannot resume"))
-                .ok()
-                .map(|()| Instant::now());
+            let resumed = resumed.inspect_err(|error| tracing::debug!(failure = error.explain(), "cannot resume"));
+            lock(&self.usage).is_running = resumed.is_ok();
         }
     }
 
@@ -174,6 +194,7 @@ impl SupervisorConnection {
 
     /// Uses the pipe that the claim left open.
     pub async fn adopt(&self, pipe: Box<dyn Pipe>) {
+        lock(&self.usage).is_running = true;
         *self.client.lock().await = self.secure(pipe).await.ok();
     }
 

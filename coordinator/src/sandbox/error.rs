@@ -26,6 +26,8 @@ pub enum SandboxErrorKind {
     Lost,
     /// The sandbox was killed for using more than its memory.
     OutOfMemory,
+    /// The layer that it was to mount has been removed.
+    LayerMissing,
     Misconfigured,
     /// The supervisor answered a call with this error.
     Reported(Reason),
@@ -52,7 +54,7 @@ impl ErrorKind for SandboxErrorKind {
             Self::ImageIncompatible => Reason::ImageIncompatible,
             Self::Insecure => Reason::SandboxInsecure,
             Self::Unreachable => Reason::SandboxUnreachable,
-            Self::Lost => Reason::SandboxLost,
+            Self::Lost | Self::LayerMissing => Reason::SandboxLost,
             Self::OutOfMemory => Reason::OutOfMemory,
             Self::Misconfigured => Reason::ConfigInvalid,
             Self::Reported(reason) => reason,

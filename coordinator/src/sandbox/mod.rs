@@ -2,6 +2,7 @@
 
 mod connection;
 mod error;
+mod layers;
 pub mod provider;
 mod reconcile;
 mod spares;
@@ -13,19 +14,19 @@ use std::time::Duration;
 
 use cairn_shared::handshake;
 use cairn_shared::identity::Identity;
-use cairn_shared::proto::supervisor::v1::{Claim, ParkRequest, PingRequest};
+use cairn_shared::proto::supervisor::v1::{Claim, ParkRequest};
 use cairn_shared::sync::lock;
 pub use connection::{CALL_TIMEOUT, Client, LONG_CALL_TIMEOUT, SupervisorConnection};
 pub use error::{SandboxError, SandboxErrorKind};
-use tokio::sync::Notify;
+pub use spares::{SPARE_LIFETIME, SpareContents, SpareOrder};
 use tokio::time::Instant;
-pub use visit::VisitSandbox;
+pub use visit::{LONE_EPOCH, VisitSandbox};
 
 use crate::config::Config;
 use crate::db::{Database, Lease, NewSandbox, StoredSandbox, failpoint, retry_while_down};
-use crate::model::{Address, Agent, Epoch, Generation, Name, ProviderKind};
+use crate::model::{Address, Agent, Epoch, Generation, Layer, Name, ProviderKind};
 use crate::sandbox::provider::agentcore::AgentCore;
-use crate::sandbox::provider::docker::Docker;
+use crate::sandbox::provider::docker::{Docker, LayerUse};
 use crate::sandbox::provider::{Blueprint, Provider};
 use crate::support::error::ErrorKind;
 use crate::support::units::Size;
@@ -35,14 +36,17 @@ const ABANDONED_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// How long after a commit the sandbox is paused. A turn that follows sooner avoids the pause and the resume. An
 /// unoptimised build takes several times as long to begin the next turn, so it waits longer.
 const PAUSE_DELAY: Duration = Duration::from_millis(if cfg!(debug_assertions) { 300 } else { 50 });
+/// The same on a replica that has more turns than cores, where the next turn is slower to come and a pause delays others.
+const BUSY_PAUSE_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Sandboxes {
     db: Database,
-    docker: Arc<dyn Provider>,
+    docker: Arc<Docker>,
     agentcore: Arc<dyn Provider>,
     warm_memory: Option<Size>,
     connections: Mutex<HashMap<String, Arc<SupervisorConnection>>>,
-    check_spares: Notify,
+    spares: spares::Spares,
+    layers: layers::Layers,
 }
 
 /// A sandbox that serves a session.
@@ -56,8 +60,8 @@ pub struct Sandbox {
 
 /// The sandbox that this replica would create for an agent now. Existing ones are compared with it before reuse.
 pub struct Plan<'a> {
-    agent_name: &'a Name,
-    agent: &'a Agent,
+    pub agent_name: &'a Name,
+    pub agent: &'a Agent,
     provider: Arc<dyn Provider>,
     place: String,
     blueprint: Blueprint,
@@ -78,7 +82,8 @@ impl Sandboxes {
             agentcore: Arc::new(AgentCore::new(&config.agentcore)),
             warm_memory: config.limits.warm_memory,
             connections: Mutex::default(),
-            check_spares: Notify::new(),
+            spares: spares::Spares::default(),
+            layers: layers::Layers::new(&config.docker),
         }
     }
 
@@ -93,8 +98,8 @@ impl Sandboxes {
         Ok(Plan { agent_name, agent, provider, place, blueprint })
     }
 
-    /// Resumes a sandbox that already exists.
-    pub async fn resume(&self, stored: &StoredSandbox) -> Result<Sandbox, SandboxError> {
+    /// Resumes a sandbox that already exists, for the holder of this epoch.
+    pub async fn resume(&self, stored: &StoredSandbox, epoch: Epoch) -> Result<Sandbox, SandboxError> {
         let provider = self.provider(stored.address.provider);
         if provider.place().await? != stored.place {
             return Err(SandboxErrorKind::Unreachable.because(
@@ -111,6 +116,7 @@ impl Sandboxes {
             )
         };
         let connection = self.connections().entry(stored.address.id.clone()).or_insert_with(|| Arc::new(new())).clone();
+        connection.begin_epoch(epoch);
         if connection.has_pipe() {
             // Do not wait for Docker's reply to the unpause, which comes well after the container is running again. A
             // call that is sent too early just waits in the open pipe.
@@ -133,29 +139,17 @@ impl Sandboxes {
         }
     }
 
-    /// Gives the session one of this replica's spares, and retires its last sandbox. `None` if no spare is usable.
-    pub async fn take_spare(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Option<Sandbox>, SandboxError> {
-        if plan.agent.spare == 0 {
-            return Ok(None);
-        }
-        let taken =
-            retry_while_down(|| self.db.take_spare(lease, plan.agent_name, &plan.blueprint.fingerprint)).await?;
-        let Some(spare) = taken.filter(|spare| plan.can_reuse(spare)) else { return Ok(None) };
-        let sandbox = self.resume(&spare).await?;
-        let ping =
-            |mut client: connection::Client| async move { client.ping(PingRequest { epoch: lease.epoch.0 }).await };
-        Ok(sandbox.connection.call(CALL_TIMEOUT, ping).await.is_ok().then_some(sandbox))
-    }
-
     /// Records, starts and claims a new sandbox as the session's next generation, and retires its last one.
-    pub async fn create(&self, lease: &Lease, plan: &Plan<'_>) -> Result<Sandbox, SandboxError> {
+    pub async fn create(&self, lease: &Lease, plan: &Plan<'_>, layer: Option<&Layer>) -> Result<Sandbox, SandboxError> {
         let registration = Registration::new(plan)?;
         let record = registration.record(plan);
         failpoint::hit("before_record_sandbox").await?;
         let generation = retry_while_down(|| self.db.record_sandbox(lease, &record)).await?;
         failpoint::hit("before_create_sandbox").await?;
         let ends_at = plan.blueprint.lifetime.map(|lifetime| Instant::now() + lifetime);
-        Ok(Sandbox { connection: self.start(registration, plan).await?, generation, ends_at })
+        let connection = self.start(registration, plan, layer.map(|layer| LayerUse::Mount(&layer.id))).await?;
+        connection.begin_epoch(lease.epoch);
+        Ok(Sandbox { connection, generation, ends_at })
     }
 
     /// Starts and claims a sandbox that is already recorded, and stores its supervisor's certificate.
@@ -163,6 +157,7 @@ impl Sandboxes {
         &self,
         registration: Registration,
         plan: &Plan<'_>,
+        layer_use: Option<LayerUse<'_>>,
     ) -> Result<Arc<SupervisorConnection>, SandboxError> {
         let Registration { address, nonce, identity } = registration;
         let claim = Claim {
@@ -171,7 +166,10 @@ impl Sandboxes {
             client_certificate: identity.certificate.clone(),
             idle_seconds: u32::try_from((plan.agent.warm.0 + ABANDONED_TIMEOUT).as_secs()).unwrap_or(u32::MAX),
         };
-        let (reply, pipe) = plan.provider.create(&address, &plan.agent.provider, &claim).await?;
+        let (reply, pipe) = match layer_use {
+            Some(_) => self.docker.create_with(&address, &plan.agent.provider, &claim, layer_use).await?,
+            None => plan.provider.create(&address, &plan.agent.provider, &claim).await?,
+        };
         failpoint::hit("after_create_sandbox").await?;
         let connection = Arc::new(SupervisorConnection::new(
             address,
@@ -194,19 +192,22 @@ impl Sandboxes {
         &self,
         connection: &SupervisorConnection,
         Epoch(epoch): Epoch,
+        is_busy: bool,
     ) -> Result<(), SandboxError> {
-        tokio::time::sleep(PAUSE_DELAY).await;
+        tokio::time::sleep(if is_busy { BUSY_PAUSE_DELAY } else { PAUSE_DELAY }).await;
+        if connection.epoch() != Epoch(epoch) {
+            return Ok(());
+        }
         let usage =
             connection.call(CALL_TIMEOUT, |mut client| async move { client.park(ParkRequest { epoch }).await }).await?;
         let host_memory = connection.provider.host_memory().await?;
         {
-            let mut resumed_at = connection.resumed_at.lock().await;
+            let _alone = connection.pausing.lock().await;
             // The sandbox reports this figure and is untrusted, so it is capped to keep sums from overflowing.
             if !self.db.record_memory(&connection.address.id, usage.memory_bytes.min(1 << 44)).await? {
                 return Ok(());
             }
             failpoint::hit("before_pause").await?;
-            *resumed_at = None;
             pause(connection).await?;
         }
         let Some(host_memory) = host_memory else { return Ok(()) };
@@ -227,6 +228,7 @@ impl Sandboxes {
 }
 
 async fn pause(connection: &SupervisorConnection) -> Result<(), SandboxError> {
+    connection.may_be_paused();
     if !connection.provider.keeps_pipes() {
         connection.disconnect().await;
     }
@@ -234,6 +236,11 @@ async fn pause(connection: &SupervisorConnection) -> Result<(), SandboxError> {
 }
 
 impl Plan<'_> {
+    /// What its sandboxes are started from, such as an image's id.
+    pub fn image(&self) -> &str {
+        &self.blueprint.locator
+    }
+
     /// Whether an existing sandbox is what a new one would be, and will live through a whole turn and its capture.
     pub fn can_reuse(&self, sandbox: &StoredSandbox) -> bool {
         let timeout = self.agent.timeout.0;

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::Sandboxes;
 use crate::db::{Signal, failpoint};
-use crate::model::Address;
+use crate::model::{Address, ProviderKind};
 use crate::sandbox::SandboxError;
 use crate::support::metrics::BackgroundTask;
 
@@ -71,8 +71,8 @@ impl Sandboxes {
             // A sandbox is recorded before it is created. So the providers are listed first and the rows read second: a
             // listed sandbox that has no row by then is a leak, and not one that is still being created.
             let mut seen: Vec<_> = self.connections().values().map(|connection| connection.address.clone()).collect();
-            for provider in [&self.docker, &self.agentcore] {
-                seen.extend(provider.list().await.unwrap_or_default());
+            for kind in [ProviderKind::Docker, ProviderKind::AgentCore] {
+                seen.extend(self.provider(kind).list().await.unwrap_or_default());
             }
             let recorded = self.db.recorded_sandboxes().await?;
             unwanted.extend(seen.into_iter().filter(|address| !recorded.contains(&address.id)));
@@ -94,7 +94,7 @@ impl Sandboxes {
         if let Some(connection) = connection {
             // Wait for any pause in progress, since Docker can deadlock on a pause during a removal. No new pause
             // begins once a sandbox is retired.
-            drop(connection.resumed_at.lock().await);
+            drop(connection.pausing.lock().await);
         }
         failpoint::hit("before_destroy").await?;
         self.provider(address.provider).destroy(address).await?;

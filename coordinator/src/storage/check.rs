@@ -36,7 +36,10 @@ struct Check {
     sound: HashSet<Digest>,
     /// The error to report for each pack that has damaged objects.
     pack_errors: HashMap<PackId, StorageError>,
+    /// The lineage's own packs. A base's are counted with the base.
+    own_packs: HashSet<PackId>,
     used_packs: HashSet<PackId>,
+    objects: u64,
     live_bytes: u64,
 }
 
@@ -45,32 +48,23 @@ impl Storage {
     /// every pack is there with the right size. With `read_data` it hashes the chunks too.
     pub async fn check(&self, read_data: bool, damage: mpsc::Sender<Damage>) -> Result<CheckSummary, StorageError> {
         let sizes = self.pack_sizes().await?;
-        let (mut summary, mut after) = (CheckSummary::default(), LineageId::default());
-        loop {
-            let lineages = self.db.lineages(after).await?;
-            let Some(last) = lineages.last() else { return Ok(summary) };
-            after = *last;
-            for lineage in lineages {
-                let reader = self.read_lineage(lineage, PinScope::Lineage).await?;
-                let checkpoints = self.db.kept_checkpoints(&reader.pin).await?;
-                let mut check = Check::new(reader);
-                check.audit_packs(|pack| read_data || sizes.get(&pack.name) != Some(&pack.size)).await?;
-                for checkpoint in checkpoints {
-                    summary.checkpoints += 1;
-                    if let Some(found) = check.checkpoint(&checkpoint).await? {
-                        summary.damaged_checkpoints += 1;
-                        damage
-                            .send(found)
-                            .await
-                            .map_err(|_| StorageError::internal("nobody is reading the check's results"))?;
-                    }
+        let mut summary = CheckSummary::default();
+        // Bases come first, so that damage to their packs is on record when their sessions are checked.
+        for have_base in [false, true] {
+            let mut after = LineageId::default();
+            loop {
+                let lineages = self.db.lineages(have_base, after).await?;
+                let Some(last) = lineages.last() else { break };
+                after = *last;
+                for lineage in lineages {
+                    let mut check = Check::new(self.read_lineage(lineage, PinScope::Lineage).await?);
+                    check
+                        .run(|pack| read_data || sizes.get(&pack.name) != Some(&pack.size), &mut summary, &damage)
+                        .await?;
                 }
-                summary.objects += check.sound.len() as u64;
-                summary.packs += check.used_packs.len() as u64;
-                summary.live_bytes += check.live_bytes;
-                check.reader.pin.release().await?;
             }
         }
+        Ok(summary)
     }
 
     async fn pack_sizes(&self) -> Result<HashMap<String, u64>, StorageError> {
@@ -87,16 +81,38 @@ impl Storage {
 
 impl Check {
     fn new(reader: Reader) -> Self {
-        Self { reader, sound: HashSet::new(), pack_errors: HashMap::new(), used_packs: HashSet::new(), live_bytes: 0 }
+        let (sound, pack_errors, own_packs, used_packs) = Default::default();
+        Self { reader, sound, pack_errors, own_packs, used_packs, objects: 0, live_bytes: 0 }
     }
 
-    async fn audit_packs(&mut self, is_suspect: impl Fn(&crate::db::Pack) -> bool) -> Result<(), StorageError> {
-        for pack in self.reader.storage.db.held_packs(&self.reader.pin).await? {
+    async fn run(
+        &mut self,
+        is_suspect: impl Fn(&crate::db::Pack) -> bool,
+        summary: &mut CheckSummary,
+        damage: &mpsc::Sender<Damage>,
+    ) -> Result<(), StorageError> {
+        let (db, pin) = (self.reader.storage.db.clone(), self.reader.pin.clone());
+        let checkpoints = db.kept_checkpoints(&pin).await?;
+        for pack in db.held_packs(&pin).await? {
+            self.own_packs.insert(pack.id);
             if is_suspect(&pack) {
                 self.audit(pack.id).await?;
             }
         }
-        Ok(())
+        for checkpoint in checkpoints {
+            summary.checkpoints += 1;
+            if let Some(found) = self.checkpoint(&checkpoint).await? {
+                summary.damaged_checkpoints += 1;
+                damage
+                    .send(found)
+                    .await
+                    .map_err(|_| StorageError::internal("nobody is reading the check's results"))?;
+            }
+        }
+        summary.objects += self.objects;
+        summary.packs += self.used_packs.len() as u64;
+        summary.live_bytes += self.live_bytes;
+        Ok(pin.release().await?)
     }
 
     async fn audit(&mut self, pack: PackId) -> Result<(), StorageError> {
@@ -137,8 +153,10 @@ impl Check {
                 return Err(error.clone());
             }
         }
-        self.used_packs.extend(locations.iter().map(|location| location.pack));
-        self.live_bytes += locations.iter().map(|location| location.size).sum::<u64>();
+        for location in locations.iter().filter(|location| self.own_packs.contains(&location.pack)) {
+            self.used_packs.insert(location.pack);
+            (self.objects, self.live_bytes) = (self.objects + 1, self.live_bytes + location.size);
+        }
         self.sound.extend(found);
         Ok(())
     }

@@ -23,6 +23,8 @@ pub enum StorageErrorKind {
     TurnDoesNotFit,
     /// The same, for an import.
     ImportDoesNotFit,
+    /// The workspace or the home is over the agent's size for it.
+    OverSize,
     TranscriptMissing,
     TranscriptRewritten,
     /// The store failed. Retrying for `store.retry_for` did not help, or could not.
@@ -49,7 +51,7 @@ impl ErrorKind for StorageErrorKind {
             Self::Invalid => Reason::CheckpointInvalid,
             Self::TooLarge => Reason::CheckpointTooLarge,
             Self::TurnDoesNotFit => Reason::OutOfMemory,
-            Self::ImportDoesNotFit => Reason::WorkspaceFull,
+            Self::ImportDoesNotFit | Self::OverSize => Reason::WorkspaceFull,
             Self::TranscriptMissing => Reason::NativeStateMissing,
             Self::TranscriptRewritten => Reason::TranscriptRewritten,
             Self::StoreUnavailable => Reason::StoreUnavailable,

@@ -44,6 +44,8 @@ struct Footprint {
     /// The memory that it takes on any storage, and what tmpfs adds to that.
     supervisor_bytes: i128,
     tmpfs_bytes: i128,
+    /// What counts against a tmpfs's size.
+    page_bytes: i128,
 }
 
 /// A cache of the footprints of recent roots, so that a turn's can be computed from its parent's and the changes. They
@@ -82,6 +84,7 @@ pub async fn require_within_limits(reader: &Reader, roots: &Roots) -> Result<(),
         }
         _ => Ok(()),
     };
+    let roots = &entries(roots);
     if check(Footprint::at_most(roots)).is_ok() { Ok(()) } else { check(Footprint::exactly(reader, roots).await?) }
 }
 
@@ -97,16 +100,9 @@ pub async fn require_restorable(
         let files = if capacity.storage == WorkspaceStorage::Tmpfs { footprint.tmpfs_bytes } else { 0 };
         u64::try_from(i128::from(BASE_BYTES) + footprint.supervisor_bytes + files).unwrap_or(u64::MAX)
     };
-    let roots = &manifest.roots;
-    if memory(Footprint::at_most(roots)) <= capacity.memory.0
-        || memory(Footprint::by_name(reader, roots, parent.map(|parent| &parent.roots)).await?) <= capacity.memory.0
-    {
-        return Ok(());
-    }
-    let needed = memory(Footprint::exactly(reader, roots).await?);
-    if needed <= capacity.memory.0 {
-        return Ok(());
-    }
+    let (roots, parent) = (&manifest.roots, parent.map(|parent| entries(&parent.roots)));
+    let (now, before) = (entries(roots), parent.as_ref().map(|it| &it[..]));
+    let Some(needed) = Footprint::over(capacity.memory, memory, reader, &now, before).await? else { return Ok(()) };
     let (kind, outcome) = match manifest.origin {
         Origin::Turn => (StorageErrorKind::TurnDoesNotFit, "the turn was not kept"),
         _ => (StorageErrorKind::ImportDoesNotFit, "no session was made"),
@@ -121,11 +117,49 @@ pub async fn require_restorable(
     )))
 }
 
+/// Fails if the workspace or the home is too large for its tmpfs. A sandbox on a layer can hold more than that.
+pub async fn require_room(
+    reader: &Reader,
+    manifest: &Manifest,
+    parent: Option<&Manifest>,
+    capacity: Option<Capacity>,
+) -> Result<(), StorageError> {
+    let Some(capacity) = capacity.filter(|it| it.storage == WorkspaceStorage::Tmpfs) else { return Ok(()) };
+    let pages = |footprint: Footprint| u64::try_from(footprint.page_bytes).unwrap_or(u64::MAX);
+    for (index, (key, size)) in
+        [("workspace_size", capacity.workspace_size), ("home_size", capacity.home_size)].into_iter().enumerate()
+    {
+        let (now, before) = ([entries(&manifest.roots)[index]], parent.map(|parent| [entries(&parent.roots)[index]]));
+        if let Some(needed) = Footprint::over(size, pages, reader, &now, before.as_ref().map(|it| &it[..])).await? {
+            return Err(StorageErrorKind::OverSize.because(format!(
+                "these files take about {}, and the agent's `{key}` is {size}, so they could not be restored; \
+                 raise that, or keep less there",
+                Size::mib(needed.div_ceil(1 << 20))
+            )));
+        }
+    }
+    Ok(())
+}
+
 impl Footprint {
+    /// The roots' exact `measure`, if that is over `limit`. The cheaper bounds are tried first.
+    async fn over(
+        limit: Size,
+        measure: impl Fn(Self) -> u64,
+        reader: &Reader,
+        roots: &[&Entry],
+        parent: Option<&[&Entry]>,
+    ) -> Result<Option<u64>, StorageError> {
+        if measure(Self::at_most(roots)) <= limit.0 || measure(Self::by_name(reader, roots, parent).await?) <= limit.0 {
+            return Ok(None);
+        }
+        Ok(Some(measure(Self::exactly(reader, roots).await?)).filter(|needed| *needed > limit.0))
+    }
+
     /// An upper bound, from the totals in the roots' links alone.
-    fn at_most(roots: &Roots) -> Self {
+    fn at_most(roots: &[&Entry]) -> Self {
         let mut total = Self::default();
-        for link in roots.links() {
+        for link in roots.iter().filter_map(|root| root.link()) {
             let (data_bytes, pieces) =
                 (i128::from(link.data_bytes), i128::from(link.pieces) + i128::from(link.entries));
             total.add(
@@ -136,6 +170,7 @@ impl Footprint {
                     supervisor_bytes: i128::from(link.entries) * i128::from(COSTLIEST_ENTRY_BYTES)
                         + pieces * i128::from(PIECE_BYTES),
                     tmpfs_bytes: data_bytes + data_bytes / 256 + i128::from(link.pieces) * i128::from(PAGE_BYTES),
+                    page_bytes: data_bytes + pieces * i128::from(PAGE_BYTES),
                 },
             );
         }
@@ -144,11 +179,11 @@ impl Footprint {
 
     /// A tighter bound, which counts each name as a file of its own and so is exact unless there are hard links. If the
     /// parent's footprint is cached, only the changes are walked.
-    async fn by_name(reader: &Reader, roots: &Roots, parent: Option<&Roots>) -> Result<Self, StorageError> {
+    async fn by_name(reader: &Reader, roots: &[&Entry], parent: Option<&[&Entry]>) -> Result<Self, StorageError> {
         let (remembered, mut total) = (&reader.storage.footprints.0, Self::default());
         let key = |root: &Entry| root.link().map(|link| link.digest).unwrap_or_default();
-        for (index, root) in entries(roots).into_iter().enumerate() {
-            let before = parent.map(|parent| entries(parent)[index]);
+        for (index, root) in roots.iter().copied().enumerate() {
+            let before = parent.map(|parent| parent[index]);
             let known = before.and_then(|before| lock(remembered).get(&key(before)).copied());
             let (mut walk, mut footprint) = (
                 Walk::new((reader, before.filter(|_| known.is_some())), (reader, Some(root)), b""),
@@ -171,9 +206,9 @@ impl Footprint {
     }
 
     /// The exact footprint, from a walk of the whole tree that counts each inode once.
-    async fn exactly(reader: &Reader, roots: &Roots) -> Result<Self, StorageError> {
+    async fn exactly(reader: &Reader, roots: &[&Entry]) -> Result<Self, StorageError> {
         let mut total = Self::default();
-        for root in entries(roots) {
+        for root in roots {
             let (mut walk, mut inodes) = (Walk::new((reader, None), (reader, Some(root)), b""), HashSet::new());
             while let Some([_, Some(entry)]) = walk.next_entries().await? {
                 total.add(1, Self::of_name(&entry));
@@ -209,8 +244,9 @@ impl Footprint {
         match &entry.body {
             Body::File(Some(content)) => Self::of_content(content),
             // tmpfs keeps a short target in the inode, and gives a longer one a page.
-            Body::Symlink(target) => {
-                Self { tmpfs_bytes: if target.len() < 128 { 128 } else { PAGE_BYTES.into() }, ..Self::default() }
+            Body::Symlink(target) if target.len() < 128 => Self { tmpfs_bytes: 128, ..Self::default() },
+            Body::Symlink(_) => {
+                Self { tmpfs_bytes: PAGE_BYTES.into(), page_bytes: PAGE_BYTES.into(), ..Self::default() }
             }
             _ => Self::default(),
         }
@@ -228,6 +264,7 @@ impl Footprint {
             pieces,
             supervisor_bytes: pieces * i128::from(PIECE_BYTES),
             tmpfs_bytes: pages + pages / 256,
+            page_bytes: pages,
         }
     }
 
@@ -236,6 +273,7 @@ impl Footprint {
         self.pieces += times * other.pieces;
         self.supervisor_bytes += times * other.supervisor_bytes;
         self.tmpfs_bytes += times * other.tmpfs_bytes;
+        self.page_bytes += times * other.page_bytes;
     }
 }
 

@@ -216,7 +216,7 @@ impl Reader {
             compute(move || objects.into_iter().filter(is_damaged).map(|at| at.digest).collect()).await?;
         if damaged != marked {
             tracing::warn!(pack = key, objects = damaged.len(), "recording damage");
-            db.record_damage(&self.pin, id, &damaged).await?;
+            db.record_damage(id, &damaged).await?;
         }
         Ok(Audit { damaged: damaged.into_iter().collect(), error })
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::mem;
 
-use cairn_shared::format::{Kind, Object};
+use cairn_shared::format::{Kind, Object, Roots};
 use cairn_shared::limits::BATCH_BYTES;
 use futures::TryStreamExt;
 use tokio::sync::mpsc;
@@ -26,6 +26,14 @@ pub struct Restore {
 impl Restore {
     pub fn new(reader: Reader, checkpoint: &Checkpoint) -> Self {
         let mut traversal = Traversal::default();
+        traversal.add(checkpoint.summary.digest, &checkpoint.manifest);
+        Self { reader, traversal, batch: Vec::new(), batch_bytes: 0 }
+    }
+
+    /// Leaves out the listing of an empty folder, which a layer's checkpoint has for its transcripts and need not hold.
+    pub fn for_layer(reader: Reader, checkpoint: &Checkpoint) -> Self {
+        let mut traversal = Traversal::default();
+        traversal.skip.extend(Roots::empty_root().link().map(|link| link.digest));
         traversal.add(checkpoint.summary.digest, &checkpoint.manifest);
         Self { reader, traversal, batch: Vec::new(), batch_bytes: 0 }
     }

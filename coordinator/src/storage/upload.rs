@@ -196,7 +196,7 @@ impl Upload {
     }
 
     /// Stores the objects that are still in memory, and waits until every pack is durable.
-    pub(super) async fn flush(&mut self) -> Result<(), StorageError> {
+    pub async fn flush(&mut self) -> Result<(), StorageError> {
         let (mut nodes, chunks) = (mem::take(&mut self.nodes), mem::take(&mut self.chunks));
         if nodes.size() + chunks.size() <= pack::FULL_BYTES {
             nodes.absorb(chunks);

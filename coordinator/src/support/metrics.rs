@@ -29,6 +29,7 @@ pub struct Metrics {
     pub busy_lineages: Counter,
     background_failures: Family<Label, Counter>,
     sandboxes: Family<Label, Counter>,
+    restores: Family<Label, Counter>,
     runs: Family<Label, Counter>,
     failures: Family<Label, Counter>,
     phases: Family<Label, Histogram, fn() -> Histogram>,
@@ -63,6 +64,7 @@ impl Default for Metrics {
             busy_lineages: add(to, "busy_lineages", "Times that the collector left garbage behind", Counter::default()),
             background_failures: add(to, "background_failures", "Failures of background tasks", Family::default()),
             sandboxes: add(to, "sandboxes_used", "Turns by sandbox: warm, spare or new", Family::default()),
+            restores: add(to, "restores", "Restores by way: onto a layer, onto a spare, or whole", Family::default()),
             runs: add(to, "runs", "Runs that this replica ended, by state", Family::default()),
             failures: add(to, "run_failures", "Failed runs, by reason", Family::default()),
             phases: add(to, "phase_seconds", "Time in each phase of a turn", Family::new_with_constructor(seconds)),
@@ -79,6 +81,10 @@ impl Metrics {
 
     pub fn count_sandbox(&self, source: &str) {
         self.sandboxes.get_or_create(&[("source", source.to_owned())]).inc();
+    }
+
+    pub fn count_restore(&self, way: &str) {
+        self.restores.get_or_create(&[("way", way.to_owned())]).inc();
     }
 
     pub fn count_failure(&self, reason: Reason) {

@@ -11,7 +11,7 @@ mod object;
 #[cfg(test)]
 mod properties;
 
-pub use build::{Chunking, ContentBuilder, Sink, build_directory};
+pub use build::{Chunking, ContentBuilder, Sink, build_directory, build_page, join_pages};
 pub use link::{Digest, Kind, Link};
 pub use manifest::{Conversation, Manifest, Origin, RepositoryPin, Roots};
 pub use node::{Body, Entry, Mtime, Node, Page, is_valid_name};

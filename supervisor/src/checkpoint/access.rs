@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use cairn_shared::format::{ContentBuilder, Link, Sink};
+use cairn_shared::format::{ContentBuilder, Sink};
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, SeekFrom, chmodat, fchmod, openat, seek, statat};
 use rustix::io::Errno;
 
@@ -75,22 +76,27 @@ impl Opened {
         Ok(names)
     }
 
-    /// Splits a file into chunks and holes. Returns the link to its content, and the number of bytes that were read.
-    pub fn content(
+    /// Splits a range of a file into chunks and holes. Returns the number of bytes that were read.
+    pub fn read_into(
         &self,
+        builder: &mut ContentBuilder<'_, impl Sink>,
+        Range { start: mut offset, end }: Range<u64>,
         stamp: &Stamp,
-        mut builder: ContentBuilder<'_, impl Sink>,
-    ) -> io::Result<(Option<Link>, u64)> {
-        let (mut offset, mut read_bytes) = (0, 0);
-        while offset < stamp.size {
+    ) -> io::Result<u64> {
+        let mut read_bytes = 0;
+        while offset < end {
             let is_dense = stamp.size <= SMALLEST_BLOCK && stamp.has_blocks;
-            let hole = if is_dense { stamp.size } else { self.seek(SeekFrom::Hole(offset), stamp.size)? };
+            let hole = if is_dense { end } else { self.seek(SeekFrom::Hole(offset), end)? };
             builder.data(At { file: &self.file, offset }, hole - offset)?;
             read_bytes += hole - offset;
-            offset = if hole < stamp.size { self.seek(SeekFrom::Data(hole), stamp.size)? } else { hole };
+            offset = if hole < end { self.seek(SeekFrom::Data(hole), end)? } else { hole };
             builder.hole(offset - hole);
         }
-        Ok((builder.finish()?, read_bytes))
+        Ok(read_bytes)
+    }
+
+    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
     }
 
     fn seek(&self, to: SeekFrom, size: u64) -> io::Result<u64> {

@@ -4,9 +4,10 @@
 //!
 //! A capture should cost in proportion to what the turn changed. So [`Disk`] keeps a mirror of each root in memory
 //! (`tree`), as it was last captured or restored, and a capture brings that mirror up to date (`walk`). There are three
-//! ways to do it, and `root` picks the cheapest that cannot miss a change:
+//! ways to do it, and `strategy` picks the cheapest that cannot miss a change:
 //!
-//! 1. Visit only the names that inotify reported (`watch`).
+//! 1. Visit only the names that inotify reported (`watch`). A new folder is read whole, and a renamed one is found
+//!    again (`moved`).
 //! 2. Scan: list every folder, and read the files whose `stat` differs from the mirror's.
 //! 3. Read every file.
 //!
@@ -25,38 +26,51 @@
 //! - A process could write through a descriptor or a mapping that it keeps across turns, with no event and no new
 //!   timestamp. `writers` finds such files, and they are read again at this capture and the next.
 //! - A file could be written through another hard link, or events could be lost. Either falls back to a slower way, as
-//!   `watch` explains.
+//!   `changes` and `watch` explain.
 //! - A capture could be abandoned, or never committed. Its objects count as stored only once the next turn names it as
 //!   the base. Until then, another attempt sends them all again.
 //! - Something outside the sandbox could change the files between turns. [`Disk::begin_turn`] checks for that, and
 //!   fails with `sandbox_stale`.
 
 mod access;
+mod changes;
 mod known;
+mod listing;
+mod moved;
 mod paths;
 mod restore;
 mod root;
+mod search;
+mod strategy;
+mod transcripts;
 mod tree;
 mod walk;
 mod watch;
 mod writers;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cairn_shared::Failure;
 use cairn_shared::exclusion::Exclusions;
 use cairn_shared::format::{Object, Roots};
 use cairn_shared::limits::{LISTED_ITEM_BYTES, LISTED_ITEMS};
+use cairn_shared::proto::supervisor::v1::Secret;
+use cairn_shared::sync::lock;
 use known::{Emit, Graph, KnownObjects, ObjectSender};
 use paths::RootKind;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use root::{Purpose, Root};
+pub use restore::Supplier;
+use root::Root;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+pub use search::Findings;
+use search::Search;
+use strategy::Purpose;
 use watch::Watcher;
 use writers::Writers;
 
 use crate::failure::stale;
+use crate::process::LinkCounter;
 
 const MAX_THREADS: usize = 8;
 /// The stack of each worker thread. Walks recurse once for each of up to 4,096 levels of folders. The stack only
@@ -73,6 +87,7 @@ pub struct Captured {
     pub read_bytes: u64,
     /// Whether the whole workspace had to be scanned, instead of only the names that inotify reported.
     pub scanned: bool,
+    pub is_layered: bool,
 }
 
 /// What the roots are known to hold.
@@ -99,10 +114,15 @@ pub struct Disk {
     base_writers: Arc<Writers>,
     pool: Option<Arc<ThreadPool>>,
     watcher: Option<Watcher>,
+    links: Option<LinkCounter>,
+    /// Whether a harness was started before its turn, and so may have changed the files already.
+    has_begun_early: bool,
+    is_layered: bool,
 }
 
 impl Disk {
-    pub fn new(workspace: PathBuf, home: PathBuf) -> Self {
+    /// `links` must count the calls of every process that writes to the roots.
+    pub fn new(workspace: PathBuf, home: PathBuf, links: Option<LinkCounter>) -> Self {
         Self {
             roots: [
                 Root::new(RootKind::Workspace, workspace),
@@ -116,6 +136,9 @@ impl Disk {
             base_writers: Arc::default(),
             pool: None,
             watcher: None,
+            links,
+            has_begun_early: false,
+            is_layered: false,
         }
     }
 
@@ -126,14 +149,92 @@ impl Disk {
         roots: &Roots,
         batches: impl Iterator<Item = Vec<Object>> + Send,
     ) -> Result<(), Failure> {
-        let [workspace, home, _] = self.roots.each_ref().map(|root| root.path.clone());
-        *self = Self { contents: Contents::Unknown, pool: self.pool.take(), ..Self::new(workspace, home) };
-        self.roots[2].path = native.to_owned();
-        self.set_exclusions(&[])?;
+        self.reset()?;
+        self.set_native(native);
         let nodes =
             self.start()?.install(|| restore::restore(&mut self.roots, roots, batches, self.watcher.as_ref()))?;
-        self.contents = Contents::Checkpoint(Box::new(roots.clone()), Some(nodes));
+        self.hold(roots, nodes);
         Ok(())
+    }
+
+    /// Like `restore`, for roots that were restored or are overlays of an open layer, and that no turn has used. No
+    /// process of the agent's may be alive.
+    pub fn restore_difference(
+        &mut self,
+        native: &Path,
+        roots: &Roots,
+        supplier: &mut dyn Supplier,
+    ) -> Result<(), Failure> {
+        let Contents::Checkpoint(_, unconfirmed) = std::mem::replace(&mut self.contents, Contents::Unknown) else {
+            return Err(stale("holds no checkpoint to start from"));
+        };
+        let mut nodes = unconfirmed.unwrap_or_default();
+        self.set_native(native);
+        self.set_exclusions(&[])?;
+        if self.has_begun_early {
+            self.capture(native, &[], false, &|_| Ok(()))?;
+            if let Contents::Checkpoint(_, Some(added)) = std::mem::replace(&mut self.contents, Contents::Unknown) {
+                nodes.extend(added);
+            }
+        }
+        let pool = self.start()?;
+        nodes.extend(
+            pool.install(|| restore::restore_difference(&mut self.roots, roots, supplier, self.watcher.as_ref()))?,
+        );
+        self.hold(roots, nodes);
+        Ok(())
+    }
+
+    /// Restores a checkpoint that has no transcripts into the empty folder `volume`, as a layer.
+    pub fn fill_layer(
+        &mut self,
+        volume: &Path,
+        secret: &str,
+        roots: &Roots,
+        batches: impl Iterator<Item = Vec<Object>> + Send,
+    ) -> Result<(), Failure> {
+        self.contents = Contents::Unknown;
+        self.start()?.install(|| restore::layer::fill(volume, secret, roots, batches))
+    }
+
+    /// Checks the layer that the workspace and the home are new overlays of, and learns what they hold.
+    pub fn open_layer(&mut self, volume: &Path, secret: &str) -> Result<(), Failure> {
+        self.reset()?;
+        let (pool, files) = (self.start()?, volume.join(secret));
+        let (roots, known) = pool.install(|| restore::layer::open(&mut self.roots, &files, self.watcher.as_ref()))?;
+        (self.known, self.is_layered) = (known, true);
+        self.hold(&roots, Graph::new());
+        Ok(())
+    }
+
+    fn reset(&mut self) -> Result<(), Failure> {
+        let [workspace, home, _] = self.roots.each_ref().map(|root| root.path.clone());
+        let new = Self::new(workspace, home, self.links.take());
+        *self = Self { contents: Contents::Unknown, pool: self.pool.take(), ..new };
+        self.set_exclusions(&[])
+    }
+
+    fn set_native(&mut self, native: &Path) {
+        if self.roots[2].path != native {
+            self.roots[2] = Root::new(RootKind::Native, native.to_owned());
+        }
+    }
+
+    /// Records what a restore has put in the roots.
+    fn hold(&mut self, roots: &Roots, nodes: Graph) {
+        self.contents = Contents::Checkpoint(Box::new(roots.clone()), Some(nodes));
+        let link_calls = self.link_calls();
+        self.roots.iter_mut().for_each(|root| root.link_calls = link_calls);
+    }
+
+    fn link_calls(&self) -> Option<u64> {
+        self.links.as_ref()?.count()
+    }
+
+    /// Like `begin_turn`, before a harness is started whose turn is still to come. What it changes will count as that
+    /// turn's work.
+    pub fn begin_early(&mut self, base: Option<&Roots>, exclude: &[String]) -> Result<(), Failure> {
+        self.begin_turn(base, exclude).map(|()| self.has_begun_early = true)
     }
 
     /// Checks that the roots hold exactly `base`, and fails with `sandbox_stale` if not. `base` is `None` for a session
@@ -148,7 +249,9 @@ impl Disk {
                     self.known.advance(base, added);
                     self.base_writers = self.last_writers.clone();
                 }
-                self.check(base)?;
+                if !self.has_begun_early {
+                    self.check(base)?;
+                }
             }
             _ => return Err(stale("does not hold the session's head")),
         }
@@ -162,22 +265,32 @@ impl Disk {
         if self.exclude.is_none() {
             self.set_exclusions(&[])?;
         }
-        if self.roots[2].path != native {
-            self.roots[2] = Root::new(RootKind::Native, native.to_owned());
-        }
+        self.set_native(native);
         let pool = self.start()?;
-        self.contents = Contents::Unknown;
+        (self.contents, self.has_begun_early) = (Contents::Unknown, false);
         self.last_writers = Arc::new(Writers::find(frozen));
 
         let nothing = KnownObjects::default();
         let sender = ObjectSender::new(if full { &nothing } else { &self.known }, emit);
-        let purpose = Purpose::Capture([&self.last_writers, &self.base_writers]);
+        let purpose =
+            Purpose::Capture { writers: [&self.last_writers, &self.base_writers], link_calls: self.link_calls() };
         let captured = pool.install(|| {
             self.roots.iter_mut().filter(|_| full).for_each(|root| root.tree = None);
             refresh(&mut self.roots, purpose, self.watcher.as_ref(), &sender)
         })?;
         self.contents = Contents::Checkpoint(Box::new(captured.roots.clone()), Some(sender.into_sent()));
-        Ok(captured)
+        Ok(Captured { is_layered: self.is_layered, ..captured })
+    }
+
+    /// Searches what a capture would take of the workspace and the home.
+    pub fn search(&mut self, secrets: &[Secret]) -> Result<Findings, Failure> {
+        let (pool, findings) = (self.start()?, Mutex::default());
+        for Root { path, exclusions, .. } in &self.roots[..2] {
+            let search = Search { secrets, exclusions: exclusions.clone(), root: path, findings: &findings };
+            pool.install(|| search.run())
+                .map_err(|error| Failure::internal(format!("cannot search the files: {error}")))?;
+        }
+        Ok(std::mem::take(&mut lock(&findings)))
     }
 
     /// Fails if the files have changed since `base` was captured or restored. It sends nothing.
@@ -195,8 +308,10 @@ impl Disk {
     fn set_exclusions(&mut self, exclude: &[String]) -> Result<(), Failure> {
         if self.exclude.as_deref() != Some(exclude) {
             let (workspace, home) = (Exclusions::for_workspace(exclude)?, Exclusions::for_home(exclude)?);
-            self.roots[0].exclude(workspace);
-            self.roots[1].exclude(home);
+            self.start()?.install(|| {
+                self.roots[0].exclude(workspace);
+                self.roots[1].exclude(home);
+            });
             self.exclude = Some(exclude.to_vec());
         }
         Ok(())
@@ -237,6 +352,7 @@ fn refresh(
         skipped_paths: roots[0].skipped().cloned().chain(in_home).take(LISTED_ITEMS).collect(),
         read_bytes: workspace.read_bytes + home.read_bytes + native.read_bytes,
         scanned: workspace.scanned,
+        is_layered: false,
         roots: Roots { workspace: workspace.entry, home: home.entry, native: native.entry },
     })
 }

@@ -7,6 +7,7 @@ use cairn_shared::format::{Entry, Mtime};
 use rustix::fs::{FileType, Stat};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::listing::Pages;
 use super::watch::WatchId;
 
 /// A device and an inode number.
@@ -26,11 +27,31 @@ pub struct Folder {
     pub watch: Option<WatchId>,
     /// The first few sockets and devices at any depth, as paths from here.
     pub skipped: Vec<Vec<u8>>,
+    pub pages: Pages,
+}
+
+impl Item {
+    /// A copy that takes the folder's contents with it.
+    pub fn take(&mut self) -> Self {
+        Self { entry: self.entry.clone(), stamp: self.stamp, folder: self.folder.take() }
+    }
 }
 
 impl Folder {
+    pub fn position(&self, name: &[u8]) -> Option<usize> {
+        self.children.binary_search_by(|child| child.entry.name.as_slice().cmp(name)).ok()
+    }
+
     pub fn child(&self, name: &[u8]) -> Option<&Item> {
-        self.children.binary_search_by(|child| child.entry.name.as_slice().cmp(name)).ok().map(|at| &self.children[at])
+        self.position(name).map(|at| &self.children[at])
+    }
+
+    pub fn child_mut(&mut self, name: &[u8]) -> Option<&mut Item> {
+        self.position(name).map(|at| &mut self.children[at])
+    }
+
+    pub fn subfolder(&self, name: &[u8]) -> Option<&Self> {
+        self.child(name)?.folder.as_deref()
     }
 
     pub fn subfolders(&self) -> impl Iterator<Item = (&[u8], &Self)> {
@@ -40,7 +61,7 @@ impl Folder {
 
 /// Seconds and nanoseconds since 1970.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Time(i64, u32);
+pub struct Time(pub i64, pub u32);
 
 impl Time {
     /// Reads the coarse clock, from which file systems take their timestamps. No later change gets an earlier time.
@@ -87,7 +108,7 @@ pub struct Stamp {
     mode: u32,
     pub links: u32,
     mtime: Time,
-    ctime: Time,
+    pub ctime: Time,
     /// Whether the clock had already passed `ctime` when the stamp was taken, so that any later change must update
     /// `ctime`. If not, a write within the same tick could leave the stamp as it is. Git calls such files "racily
     /// clean".
@@ -153,6 +174,11 @@ struct Group {
 }
 
 impl LinkGroups {
+    /// If so, the mirror has no hard link.
+    pub fn is_empty(&self) -> bool {
+        self.groups.is_empty()
+    }
+
     pub fn seed(&mut self, stamp: &Stamp, number: u64) {
         self.groups.insert(stamp.inode, Group { number, was_restored_alone: !stamp.is_hard_link() });
         self.highest = self.highest.max(number);

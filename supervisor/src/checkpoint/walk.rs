@@ -1,6 +1,6 @@
 //! Walks one root to bring its mirror up to date, and sends the objects for whatever has changed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use cairn_shared::exclusion::Exclusions;
-use cairn_shared::format::{Body, ContentBuilder, Entry, MAX_HEIGHT, build_directory};
+use cairn_shared::format::{Body, Chunking, ContentBuilder, Entry, Link, MAX_HEIGHT};
 use cairn_shared::limits::{LISTED_ITEM_BYTES, LISTED_ITEMS};
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
@@ -17,33 +17,16 @@ use rustix::fs::{CWD, FileType, readlinkat};
 
 use super::access::{self, Opened};
 use super::known::ObjectSender;
+use super::moved::MovedFolders;
 use super::paths::{RootKind, shown};
+use super::strategy::{Proof, Strategy};
+use super::transcripts::Transcripts;
 use super::tree::{Folder, Inode, Item, LinkGroups, Stamp, Time};
-use super::watch::{Changes, WatchId, Watcher};
+use super::watch::{WatchId, Watcher};
 
 /// A folder's entries are visited in batches of this size, because a visit in progress takes several times the memory
 /// of its result.
 const VISITS_PER_BATCH: usize = 2048;
-
-/// The evidence needed to treat a file as unchanged when inotify reported nothing for it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Proof {
-    /// Its stamp matches the mirror's.
-    Stamp,
-    /// Its stamp matches the mirror's, and that one is settled (see [`Stamp::is_settled`]).
-    SettledStamp,
-    /// No stamp is enough, so the file is read.
-    Content,
-}
-
-pub struct Strategy {
-    /// Whether to list every folder, instead of visiting the changed names.
-    pub scans: bool,
-    pub changes: Changes,
-    /// The numbers of the inodes that must be read even if their stamps are unchanged.
-    pub must_read: HashSet<u64>,
-    pub proof: Proof,
-}
 
 /// What a walk learns besides the new mirror. Its threads share this.
 #[derive(Default)]
@@ -52,6 +35,7 @@ pub struct Findings {
     /// An excluded path is a hard link, or a folder that might contain one, so it may be another name for a captured
     /// file.
     pub excluded_alias: AtomicBool,
+    pub excluded_path: AtomicBool,
     pub unwatched_folder: AtomicBool,
     /// The result for each hard-linked inode. The first name to be visited reads the file, and the others copy its
     /// result.
@@ -65,6 +49,8 @@ pub struct Walk<'a> {
     pub sender: &'a ObjectSender<'a>,
     pub watcher: Option<&'a Watcher>,
     pub groups: &'a Mutex<LinkGroups>,
+    pub moved: &'a MovedFolders,
+    pub transcripts: &'a Transcripts,
     pub clock: Time,
     pub findings: &'a Findings,
 }
@@ -122,6 +108,7 @@ impl Walk<'_> {
         };
         let is_folder = stamp.file_type() == FileType::Directory;
         if self.exclusions.excludes(&location.path_from_root(), is_folder) {
+            self.findings.excluded_path.store(true, Relaxed);
             self.findings.excluded_alias.fetch_or(is_folder || stamp.is_hard_link(), Relaxed);
             return Ok(Found::Nothing);
         }
@@ -165,16 +152,22 @@ impl Walk<'_> {
             FileType::Symlink => Body::Symlink(readlinkat(location.parent, location.name, Vec::new())?.into_bytes()),
             FileType::Fifo => Body::Fifo,
             _ if stamp.size == 0 => Body::File(None),
-            _ => {
-                let builder = ContentBuilder::new(self.sender, self.root_kind.chunking());
-                let (content, read_bytes) =
-                    Opened::file(location.parent, location.name, &stamp)?.content(&stamp, builder)?;
-                self.findings.read_bytes.fetch_add(read_bytes, Relaxed);
-                Body::File(content)
-            }
+            _ => Body::File(self.content(&Opened::file(location.parent, location.name, &stamp)?, &stamp)?),
         };
         let link_group = lock(self.groups).number(&stamp);
         Ok(Item { entry: Entry { link_group, ..entry(location, &stamp, cached.as_ref(), body) }, stamp, folder: None })
+    }
+
+    fn content(&self, file: &Opened, stamp: &Stamp) -> io::Result<Option<Link>> {
+        let (content, read_bytes) = if self.root_kind == RootKind::Native {
+            self.transcripts.read(file, stamp, self.sender)?
+        } else {
+            let mut builder = ContentBuilder::new(self.sender, Chunking::FILES);
+            let read_bytes = file.read_into(&mut builder, 0..stamp.size, stamp)?;
+            (builder.finish()?, read_bytes)
+        };
+        self.findings.read_bytes.fetch_add(read_bytes, Relaxed);
+        Ok(content)
     }
 
     fn is_unchanged(&self, location: &Location<'_>, cached: &Item, stamp: &Stamp) -> bool {
@@ -191,112 +184,170 @@ impl Walk<'_> {
             && self.sender.known.has(cached.entry.link())
     }
 
-    fn folder(&self, location: &Location<'_>, stamp: Stamp, mut cached: Option<Item>) -> Result<Item, Failure> {
+    fn folder(&self, location: &Location<'_>, stamp: Stamp, cached: Option<Item>) -> Result<Item, Failure> {
         if location.depth > MAX_HEIGHT {
             return Err(too_deep(location));
         }
         let opened = Opened::folder(location.parent, location.name, &stamp).map_err(|error| location.failure(error))?;
+        let (watch, mut cached) = self.recognise(location, &opened, &stamp, cached);
         let old = cached.as_mut().and_then(|cached| cached.folder.take());
         // Reuse the folder's previous listing only if the base has it. One that was sent but never committed must be
         // sent again, with all that is new below it.
         let known_listing = cached.as_ref().filter(|_| old.is_some()).and_then(|cached| cached.entry.link().copied());
         let known_listing = known_listing.filter(|listing| self.sender.known.has(Some(listing)));
-        let is_same_folder =
-            cached.as_ref().is_some_and(|cached| cached.stamp.is_settled && cached.stamp.matches(&stamp));
-        let Folder { children, watch, mut skipped } = *old.unwrap_or_default();
-        let old_count = children.len();
 
-        let (watch, mut children, mut visits): (_, _, Visits) = if self.strategy.scans {
-            let watch = self.watch(location, &opened, watch.filter(|_| is_same_folder));
-            (watch, Vec::new(), pair(opened.names().map_err(|error| location.failure(error))?, children))
+        let (is_new, mut folder) = (old.is_none(), old.unwrap_or_default());
+        folder.watch = watch;
+        let is_changed = if self.strategy.scans || is_new {
+            self.visit_all(location, &opened, &mut folder)?
         } else {
-            let (kept, visits) = self.select(watch, children, known_listing.is_some());
-            (watch, kept, Box::new(visits.into_iter()))
+            self.visit_changed(location, &opened, &mut folder, known_listing.is_some())?
         };
-        skipped.retain(|path| {
-            !self.strategy.scans && !path.contains(&b'/') && !self.strategy.changes.has_name(watch, path)
-        });
+        let listing = match known_listing.filter(|_| !is_changed) {
+            Some(listing) => listing,
+            None => folder.pages.build(self.sender, &folder.children).map_err(|error| location.failure(error))?,
+        };
+        let entry = entry(location, &stamp, cached.as_ref(), Body::Directory(listing));
+        Ok(Item { entry, stamp, folder: Some(folder) })
+    }
 
+    /// Returns a folder's watch, which it adds if need be, and its item in the mirror, which may have had another name.
+    fn recognise(
+        &self,
+        location: &Location<'_>,
+        opened: &Opened,
+        stamp: &Stamp,
+        cached: Option<Item>,
+    ) -> (Option<WatchId>, Option<Item>) {
+        // Without a scan, a folder whose name had no event is the one that the mirror has.
+        let is_same = |cached: &&Item| !self.strategy.scans || (cached.stamp.is_settled && cached.stamp.matches(stamp));
+        if let Some(watch) = cached.as_ref().filter(is_same).and_then(|cached| cached.folder.as_ref()?.watch) {
+            // The parent may have had no watch until this scan.
+            if let Some(watcher) = self.watcher.filter(|_| self.strategy.scans) {
+                watcher.locate(watch, self.root_kind, location.parent_watch, location.name);
+            }
+            return (Some(watch), cached);
+        }
+        let Some((watcher, watch)) = self.watcher.and_then(|it| Some((it, it.add(opened.as_fd())?))) else {
+            self.findings.unwatched_folder.store(true, Relaxed);
+            return (None, cached);
+        };
+        watcher.locate(watch, self.root_kind, location.parent_watch, location.name);
+        (Some(watch), self.moved.take(watch).or(cached))
+    }
+
+    /// Lists a folder and visits every name. Returns whether any entry has changed.
+    fn visit_all(&self, location: &Location<'_>, opened: &Opened, folder: &mut Folder) -> Result<bool, Failure> {
+        let names = opened.names().map_err(|error| location.failure(error))?;
+        let old = std::mem::replace(&mut folder.children, Vec::with_capacity(names.len()));
+        let (old_count, mut is_changed, mut skipped) = (old.len(), false, Vec::new());
+        self.visit_each(location, opened, folder.watch, pair(names, old), |name, before, found| match found {
+            Found::Item(item) => {
+                is_changed |= before.as_ref() != Some(&item.entry);
+                folder.children.push(item);
+            }
+            Found::Skipped => skipped.push(name),
+            Found::Nothing => {}
+        })?;
+        is_changed |= folder.children.len() != old_count;
+        if is_changed {
+            folder.pages = Default::default();
+        }
+        folder.skipped = all_skipped(folder, skipped);
+        Ok(is_changed)
+    }
+
+    /// Visits the names that were reported, in a time that does not grow with the folder unless names come or go.
+    /// `is_known` says whether the base has the folder's listing, and so all of its children. Returns whether any entry
+    /// has changed.
+    fn visit_changed(
+        &self,
+        location: &Location<'_>,
+        opened: &Opened,
+        folder: &mut Folder,
+        is_known: bool,
+    ) -> Result<bool, Failure> {
+        let (changes, watch) = (&self.strategy.changes, folder.watch);
+        let unsent =
+            folder.children.iter().take_while(|_| !is_known).filter(|it| !self.sender.known.has(it.entry.link()));
+        let names = changes.names(watch).chain(changes.subfolders(watch)).chain(unsent.map(|it| &*it.entry.name));
+        let mut names: Vec<Vec<u8>> = names.map(<[u8]>::to_vec).collect();
+        names.sort_unstable();
+        names.dedup();
+        let mut has_skipped = !folder.skipped.is_empty();
+        let mut skipped = std::mem::take(&mut folder.skipped);
+        skipped.retain(|path| !path.contains(&b'/') && names.binary_search(path).is_err());
+
+        let with_cached = |name: Vec<u8>| {
+            let cached = folder.child_mut(&name).map(Item::take);
+            (name, cached)
+        };
+        let visits: Vec<Visit> = names.into_iter().map(with_cached).collect();
+        let (mut changed, mut added, mut removed) = (Vec::new(), Vec::new(), Vec::new());
+        self.visit_each(location, opened, watch, visits.into_iter(), |name, before, found| {
+            let after = if let Found::Item(item) = &found { Some(&item.entry) } else { None };
+            changed.extend((before.as_ref() != after).then(|| name.clone()));
+            skipped.extend(matches!(found, Found::Skipped).then(|| name.clone()));
+            has_skipped |= matches!(&found, Found::Item(Item { folder: Some(it), .. }) if !it.skipped.is_empty());
+            match (found, folder.child_mut(&name)) {
+                (Found::Item(item), Some(child)) => *child = item,
+                (Found::Item(item), None) => added.push(item),
+                (_, child) => removed.extend(child.map(|_| name)),
+            }
+        })?;
+        if !removed.is_empty() {
+            folder.children.retain(|child| removed.binary_search(&child.entry.name).is_err());
+        }
+        if !added.is_empty() {
+            folder.children.reserve_exact(added.len());
+            folder.children.extend(added);
+            folder.children.sort_by(|a, b| a.entry.name.cmp(&b.entry.name));
+        }
+        if has_skipped || !skipped.is_empty() {
+            folder.skipped = all_skipped(folder, skipped);
+        }
+        let is_changed = !changed.is_empty();
+        folder.pages.forget(changed);
+        Ok(is_changed)
+    }
+
+    /// Visits names in parallel. `record` gets each in order, with the entry that it had and what is there now.
+    fn visit_each(
+        &self,
+        location: &Location<'_>,
+        opened: &Opened,
+        parent_watch: Option<WatchId>,
+        mut visits: impl ExactSizeIterator<Item = Visit>,
+        mut record: impl FnMut(Vec<u8>, Option<Entry>, Found),
+    ) -> Result<(), Failure> {
         let visit = |(name, cached): Visit| {
             let before = cached.as_ref().map(|cached| cached.entry.clone());
             let (above, depth) = (Some(location), location.depth + 1);
-            let found = self
-                .visit(&Location { above, depth, parent: opened.as_fd(), parent_watch: watch, name: &name }, cached)?;
+            let found =
+                self.visit(&Location { above, depth, parent: opened.as_fd(), parent_watch, name: &name }, cached)?;
             Ok((name, before, found))
         };
-        let mut is_changed = false;
-        children.reserve_exact(visits.len());
         while visits.len() > 0 {
             let batch: Vec<Visit> = visits.by_ref().take(VISITS_PER_BATCH).collect();
             for (name, before, found) in batch.into_par_iter().map(visit).collect::<Result<Vec<_>, Failure>>()? {
-                match found {
-                    Found::Item(item) => {
-                        is_changed |= before.as_ref() != Some(&item.entry);
-                        children.push(item);
-                    }
-                    Found::Skipped => skipped.push(name),
-                    Found::Nothing => {}
-                }
+                record(name, before, found);
             }
         }
-        drop(visits);
-        children.sort_by(|a, b| a.entry.name.cmp(&b.entry.name));
-
-        let listing = match known_listing {
-            Some(listing) if !is_changed && children.len() == old_count => listing,
-            _ => build_directory(self.sender, children.iter().map(|child| child.entry.clone()))
-                .map_err(|error| location.failure(error))?,
-        };
-        let mut folder = Box::new(Folder { children, watch, skipped: Vec::new() });
-        folder.skipped = all_skipped(&folder, skipped);
-        Ok(Item {
-            entry: entry(location, &stamp, cached.as_ref(), Body::Directory(listing)),
-            stamp,
-            folder: Some(folder),
-        })
-    }
-
-    /// Watches a folder unless it has the `existing` watch, and records where the folder now is in the tree.
-    fn watch(&self, location: &Location<'_>, folder: &Opened, existing: Option<WatchId>) -> Option<WatchId> {
-        let watch = self.watcher.and_then(|watcher| {
-            let watch = existing.or_else(|| watcher.add(folder.as_fd()))?;
-            watcher.locate(watch, self.root_kind, location.parent_watch);
-            Some(watch)
-        });
-        self.findings.unwatched_folder.fetch_or(watch.is_none(), Relaxed);
-        watch
-    }
-
-    /// Splits a folder into the children that are unchanged and the names to visit. `is_known` says whether the base
-    /// has the folder's listing, and so all of its children.
-    fn select(&self, watch: Option<WatchId>, mut children: Vec<Item>, is_known: bool) -> (Vec<Item>, Vec<Visit>) {
-        let changes = &self.strategy.changes;
-        let mut names: HashSet<&[u8]> = changes.names(watch).collect();
-        let needs_visit = |child: &mut Item| {
-            (!names.is_empty() && names.remove(child.entry.name.as_slice()))
-                || child.folder.as_ref().is_some_and(|folder| changes.affects(folder.watch))
-                || !(is_known || self.sender.known.has(child.entry.link()))
-        };
-        let mut visits: Vec<Visit> =
-            children.extract_if(.., needs_visit).map(|child| (child.entry.name.clone(), Some(child))).collect();
-        visits.extend(names.into_iter().map(|name| (name.to_vec(), None)));
-        (children, visits)
+        Ok(())
     }
 }
 
 /// A name to visit, with its item in the mirror if it had one.
 type Visit = (Vec<u8>, Option<Item>);
-type Visits = Box<dyn ExactSizeIterator<Item = Visit>>;
 
 /// Pairs each name in a folder with its item in the mirror. Both lists must be sorted by name.
-fn pair(names: Vec<Vec<u8>>, cached: Vec<Item>) -> Visits {
+fn pair(names: Vec<Vec<u8>>, cached: Vec<Item>) -> impl ExactSizeIterator<Item = Visit> {
     let mut cached = cached.into_iter().peekable();
-    let with_cached = move |name: Vec<u8>| {
+    names.into_iter().map(move |name| {
         while cached.next_if(|item| item.entry.name < name).is_some() {}
         let item = cached.next_if(|item| item.entry.name == name);
         (name, item)
-    };
-    Box::new(names.into_iter().map(with_cached))
+    })
 }
 
 /// Builds the checkpoint's entry for a file. If its mode or time on disk is unchanged, the previous entry's value is

@@ -8,15 +8,12 @@
 //! - Events may still be queued when a capture starts. [`Watcher::take`] drains the queue itself, under the same lock
 //!   as the thread, so none is left unrecorded.
 //! - The queue may overflow, or too many names may change. The changes are then marked as incomplete.
-//! - A new folder has no watch, so writes in it go unreported. Creating, moving or removing a folder forces a scan.
-//! - A write is reported only under the name by which the file was opened, and not under its other hard links, which
-//!   this code calls aliases. A capture can `stat` a changed name that still exists to see whether it has any. But
-//!   after `ln a b; echo x >> b; rm b` nothing points to `a`. So a name that was created during the turn, and then
-//!   removed, replaced or moved out of the watched folders, forces a scan ([`Changes::may_hide_alias`]).
+//! - A new folder has no watch, so writes in it go unreported. A capture reads all that is in it, and adds the watch.
+//! - A write is reported only under the name by which the file was opened. `changes` deals with its other names.
 //! - A capture causes events itself when it changes a mode to read a file. [`Watcher::ignoring_modes`] drops those,
 //!   which loses nothing because the agent is frozen.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
@@ -28,87 +25,26 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
+use super::changes::Changes;
 use super::paths::RootKind;
 use crate::procfs;
 
-/// The most changed names to record for one root. Beyond this, its changes are marked as incomplete.
-const MAX_NAMES: usize = 100_000;
 /// How long the thread sleeps between drains, which lets the kernel merge a busy writer's repeated events. A capture
 /// does not wait for it.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(4);
 
 pub type WatchId = i32;
 
-/// The changes in one root since they were last taken.
-#[derive(Default)]
-pub struct Changes {
-    /// The changed names in each folder. The ancestors of such a folder have an entry too, even if it is empty. A
-    /// name's value says whether it is new: created during this turn, or renamed from a new name.
-    folders: HashMap<WatchId, HashMap<Vec<u8>, bool>>,
-    name_count: usize,
-    /// The inotify cookies of renames that moved a new name away, and whose destination has not been reported.
-    pending_renames: HashSet<u32>,
-    has_seen_alias: bool,
-    /// Whether some events were lost or never collected.
-    pub are_incomplete: bool,
-}
-
-impl Changes {
-    pub fn unknown() -> Self {
-        Self { are_incomplete: true, ..Self::default() }
-    }
-
-    /// Whether a file may have been written through a name that the recorded changes no longer lead to.
-    pub fn may_hide_alias(&self) -> bool {
-        self.has_seen_alias || !self.pending_renames.is_empty()
-    }
-
-    /// Whether anything changed in this folder or below it.
-    pub fn affects(&self, watch: Option<WatchId>) -> bool {
-        watch.is_some_and(|watch| self.folders.contains_key(&watch))
-    }
-
-    pub fn names(&self, watch: Option<WatchId>) -> impl Iterator<Item = &[u8]> {
-        watch.and_then(|watch| self.folders.get(&watch)).into_iter().flat_map(HashMap::keys).map(Vec::as_slice)
-    }
-
-    pub fn has_name(&self, watch: Option<WatchId>, name: &[u8]) -> bool {
-        watch.and_then(|watch| self.folders.get(&watch)).is_some_and(|names| names.contains_key(name))
-    }
-
-    fn record(&mut self, watch: WatchId, name: &[u8], flags: ReadFlags, cookie: u32) {
-        let names = self.folders.entry(watch).or_default();
-        let before = names.get(name).copied();
-        if before.is_none() && self.name_count >= MAX_NAMES {
-            self.are_incomplete = true;
-            return;
-        }
-        let was_new = before == Some(true);
-        let is_renamed_from_new = flags.contains(ReadFlags::MOVED_TO) && self.pending_renames.remove(&cookie);
-        // A name stays new after it is renamed away, because swapping two names (`RENAME_EXCHANGE`) gives the same
-        // events and leaves both in place.
-        let is_new = was_new || is_renamed_from_new || flags.contains(ReadFlags::CREATE);
-        if before != Some(is_new) {
-            self.name_count += usize::from(before.is_none());
-            names.insert(name.to_vec(), is_new);
-        }
-
-        let is_replaced = flags.intersects(ReadFlags::DELETE | ReadFlags::MOVED_TO);
-        let comes_or_goes = is_replaced || flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_FROM);
-        self.has_seen_alias |= (was_new && is_replaced) || (flags.contains(ReadFlags::ISDIR) && comes_or_goes);
-        if was_new && flags.contains(ReadFlags::MOVED_FROM) {
-            self.has_seen_alias |= self.pending_renames.len() >= MAX_NAMES;
-            if !self.has_seen_alias {
-                self.pending_renames.insert(cookie);
-            }
-        }
-    }
+/// Where a watched folder was at the last capture or restore.
+struct Position {
+    root_kind: RootKind,
+    parent: Option<WatchId>,
+    name: Box<[u8]>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Each watched folder's root and parent.
-    watches: HashMap<WatchId, (RootKind, Option<WatchId>)>,
+    watches: HashMap<WatchId, Position>,
     changes: HashMap<RootKind, Changes>,
     is_ignoring_modes: bool,
 }
@@ -121,15 +57,15 @@ impl State {
         if flags.contains(ReadFlags::IGNORED) {
             self.watches.remove(&watch);
         }
-        let Some(&(root_kind, _)) = self.watches.get(&watch) else { return };
+        let Some(&Position { root_kind, .. }) = self.watches.get(&watch) else { return };
         if self.is_ignoring_modes && flags.contains(ReadFlags::ATTRIB) {
             return;
         }
         let changes = self.changes.entry(root_kind).or_default();
-        let mut next = Some(watch);
-        while let Some(folder) = next.filter(|folder| !changes.folders.contains_key(folder)) {
-            changes.folders.insert(folder, HashMap::new());
-            next = self.watches.get(&folder).and_then(|(_, parent)| *parent);
+        let mut next = changes.mark(watch).then_some(watch);
+        while let Some(Position { parent: Some(parent), name, .. }) = next.and_then(|it| self.watches.get(&it)) {
+            next = changes.mark(*parent).then_some(*parent);
+            changes.record_subfolder(*parent, name);
         }
         if let Some(name) = name {
             changes.record(watch, name, flags, cookie);
@@ -194,7 +130,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// Watches a folder. It returns `None` on failure, as when this uid has reached the host's
+    /// Watches a folder, or returns the watch that it has. It returns `None` on failure, as when this uid has reached the host's
     /// `fs.inotify.max_user_watches`.
     pub fn add(&self, folder: BorrowedFd<'_>) -> Option<WatchId> {
         // A write through `mmap` causes no MODIFY event, only CLOSE_WRITE when the file is finally closed.
@@ -204,9 +140,9 @@ impl Watcher {
             .ok()
     }
 
-    /// Records a watched folder's root and parent. Its events are ignored until this has been called.
-    pub fn locate(&self, watch: WatchId, root_kind: RootKind, parent: Option<WatchId>) {
-        lock(&self.0.state).watches.insert(watch, (root_kind, parent));
+    /// Records where a watched folder is. Its events are ignored until this has been called.
+    pub fn locate(&self, watch: WatchId, root_kind: RootKind, parent: Option<WatchId>, name: &[u8]) {
+        lock(&self.0.state).watches.insert(watch, Position { root_kind, parent, name: name.into() });
     }
 
     /// Acts as if `name` had been written.

@@ -22,6 +22,8 @@ use crate::procfs;
 #[derive(Default)]
 pub struct Writers {
     files: Vec<OpenFile>,
+    /// The paths of the shared mappings whose files could not be found by name.
+    nameless_mappings: Vec<PathBuf>,
     /// Whether the list may be incomplete, because a process could not be inspected or holds files in a socket or an
     /// io_uring. Any file could then have been written.
     pub are_unknown: bool,
@@ -60,6 +62,24 @@ impl Writers {
         self.files.iter().filter(is_within).map(|file| file.inode).collect()
     }
 
+    /// Whether a file of this root is mapped that could not be found by name. On an overlay such a file could be any,
+    /// since some kernels give its mapping another inode number than `stat` does.
+    pub fn map_nameless_file(&self, root: &Path) -> bool {
+        self.nameless_mappings.iter().any(|path| path.starts_with(root))
+    }
+
+    fn add_mapping(&mut self, mapping: OpenFile) {
+        // A line break in a path is shown as `\012`, which a name could also contain.
+        let is_exact = !may_be_nameless(&mapping.path) && !mapping.path.as_os_str().as_bytes().contains(&b'\\');
+        match Some(&mapping.path).filter(|_| is_exact).and_then(|path| path.symlink_metadata().ok()) {
+            Some(file) => {
+                self.files.push(OpenFile { device: file.dev(), inode: file.ino(), path: mapping.path.clone() })
+            }
+            None => self.nameless_mappings.push(mapping.path.clone()),
+        }
+        self.files.push(mapping);
+    }
+
     fn add_process(&mut self, process: &Path) -> io::Result<()> {
         let mut seen = Seen::default();
         // The first thread may have exited while others live on, and each may have descriptors of its own.
@@ -77,7 +97,7 @@ impl Writers {
         if !seen.has_mappings {
             let maps = fs::read(thread.join("maps"))?;
             seen.has_mappings = !maps.is_empty();
-            self.files.extend(maps.split(|byte| *byte == b'\n').filter_map(shared_mapping));
+            maps.split(|byte| *byte == b'\n').filter_map(shared_mapping).for_each(|it| self.add_mapping(it));
             let program = thread.join("exe");
             // A running program cannot be open for writing, so it counts only once it has lost its name.
             unless_gone(

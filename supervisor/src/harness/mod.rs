@@ -8,6 +8,7 @@ mod json_line;
 mod patch;
 mod pending;
 pub mod project;
+pub mod setup;
 mod shell;
 pub mod transcript;
 

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::{ANSWER_BYTES, KIB};
+use cairn_shared::proto::supervisor::v1::Setup;
 use cairn_shared::turn::StopReason;
 use cairn_shared::{Failure, Reason};
 use rustix::fs::OFlags;
@@ -15,7 +16,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::{Answer, Harness, Launch, Prompt, transcript};
+use super::{Answer, Harness, Launch, Prompt, setup, transcript};
 use crate::events::Events;
 use crate::interaction::Channels;
 use crate::job::blocking;
@@ -23,7 +24,7 @@ use crate::layout;
 use crate::process::{Environment, Exited, Output, Reaper, Tail, tree};
 
 const KIND: HarnessKind = HarnessKind::Shell;
-const MESSAGE_ID: &str = "stdout";
+pub(super) const MESSAGE_ID: &str = "stdout";
 /// Standard error is reported in whole lines, unless one is longer than this.
 const LINE_BYTES: usize = 16 * KIB;
 /// How long an interrupted script has to clean up after SIGTERM.
@@ -33,6 +34,7 @@ pub struct Shell {
     reaper: Reaper,
     environment: Environment,
     conversation: Conversation,
+    setup: Option<Setup>,
 }
 
 impl Shell {
@@ -47,7 +49,8 @@ impl Shell {
         if is_new {
             append(&conversation, OFlags::CREATE, json!({ "conversation": conversation.native_id })).await?;
         }
-        Ok(Self { reaper: launch.reaper.clone(), environment: launch.environment, conversation })
+        let setup = launch.settings.setup.clone();
+        Ok(Self { reaper: launch.reaper.clone(), environment: launch.environment, conversation, setup })
     }
 }
 
@@ -55,6 +58,10 @@ impl Shell {
 impl Harness for Shell {
     async fn take_turn(&mut self, prompt: &Prompt, channels: &Channels) -> Result<Answer, Failure> {
         let Channels { events, inputs, .. } = channels;
+        if let Some(settings) = &self.setup {
+            setup::run(&self.reaper, &self.environment, &prompt.text, settings, events).await?;
+            return Ok(Answer::new(StopReason::EndTurn, ""));
+        }
         let mut environment = self.environment.clone();
         if let Some(folder) = prompt.attachments.first().and_then(|file| file.path.parent()) {
             environment.insert("CAIRN_ATTACHMENTS".to_owned(), folder.display().to_string());
@@ -167,6 +174,6 @@ async fn stream_errors(mut stderr: Output, events: &Events) -> Tail {
 }
 
 /// The length of `bytes` without an incomplete UTF-8 character at the end, which the next read may complete.
-fn whole_characters(bytes: &[u8]) -> usize {
+pub(super) fn whole_characters(bytes: &[u8]) -> usize {
     bytes.len() - bytes.utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len())
 }

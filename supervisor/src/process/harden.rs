@@ -3,8 +3,10 @@
 use std::io;
 use std::mem::offset_of;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter, sock_fprog};
+use libc::{seccomp_data, sock_filter};
 use rustix::process::DumpableBehavior;
+
+use super::seccomp::{self, load, skip_if_equal, verdict};
 
 /// `prlimit64` under each calling convention that a process can use, as (audit architecture, number).
 #[cfg(target_arch = "x86_64")]
@@ -25,8 +27,7 @@ pub fn harden() -> io::Result<()> {
     if rustix::process::getpid().is_init() {
         set_all_signals(libc::SIG_IGN);
     }
-    rustix::thread::set_no_new_privs(true)?;
-    install(&mut PRLIMIT.iter().flat_map(refuse_limiting_others).chain([ALLOW]).collect::<Vec<_>>())
+    seccomp::install(PRLIMIT.iter().flat_map(refuse_limiting_others), 0).map(drop)
 }
 
 /// Restores the default signal handling. Each child calls this, because ignored signals stay ignored across `exec`.
@@ -46,8 +47,7 @@ fn set_all_signals(disposition: libc::sighandler_t) {
     }
 }
 
-const ALLOW: sock_filter = instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0, 0);
-const REFUSE: sock_filter = instruction(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM.unsigned_abs(), 0, 0);
+const REFUSE: sock_filter = verdict(libc::SECCOMP_RET_ERRNO | libc::EPERM.unsigned_abs());
 
 /// Seccomp instructions that refuse a `prlimit64` call which sets limits for any pid but 0, meaning the caller.
 /// Otherwise the agent could cripple the supervisor with `prlimit --pid 1 --nofile=0`. For any other call, they jump to
@@ -67,27 +67,4 @@ fn refuse_limiting_others(&(architecture, number): &(u32, u32)) -> [sock_filter;
         skip_if_equal(0, 1, 0),
         REFUSE,
     ]
-}
-
-#[allow(clippy::cast_possible_truncation, reason = "the structure is 64 bytes long")]
-const fn load(offset: usize) -> sock_filter {
-    instruction(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0, 0)
-}
-
-const fn skip_if_equal(value: u32, then: u8, otherwise: u8) -> sock_filter {
-    instruction(BPF_JMP | BPF_JEQ | BPF_K, value, then, otherwise)
-}
-
-#[allow(clippy::cast_possible_truncation, reason = "operation codes are one byte")]
-const fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-    sock_filter { code: code as u16, jt, jf, k }
-}
-
-#[allow(unsafe_code, reason = "rustix has no call that installs a seccomp filter")]
-fn install(filter: &mut [sock_filter]) -> io::Result<()> {
-    let program = sock_fprog { len: filter.len().try_into().map_err(io::Error::other)?, filter: filter.as_mut_ptr() };
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: `program` points at `len` instructions that outlive the call, and the kernel only copies them.
-    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) };
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }

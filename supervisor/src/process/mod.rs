@@ -2,7 +2,9 @@
 
 mod harden;
 mod launch;
+mod links;
 mod output;
+mod seccomp;
 pub mod terminal;
 pub mod tree;
 
@@ -19,6 +21,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 pub use harden::harden;
 pub use launch::{LAUNCH_MODE, launch};
+pub use links::LinkCounter;
 pub use output::{Output, Tail};
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 use tokio::net::unix::pipe;

@@ -24,10 +24,11 @@ use cairn_shared::{Failure, Reason};
 use tokio::sync::{Notify, SetOnce};
 
 use self::prepare::Prepared;
+pub use self::prepare::start_early;
 use self::state::RunningHarness;
 pub use self::state::SandboxState;
 use crate::capture::Captures;
-use crate::harness::{Answer, Prompt, transcript};
+use crate::harness::{Answer, Prompt, setup, transcript};
 use crate::interaction::Channels;
 use crate::job::{Job, blocking, catch_panic};
 use crate::layout;
@@ -121,6 +122,8 @@ impl Turn {
 
     /// A turn that is only a checkout. It is over once it is prepared.
     async fn check_out(&self, request: &PrepareRequest) -> Result<(), Failure> {
+        let state = self.state.clone();
+        blocking(move || state.end_early_harness()).await?;
         let prepared = prepare::prepare_files(&self.state, request).await;
         blocking(|| tree::kill_all().map_err(Failure::internal)).await?;
         self.captures.allow(layout::native_root(prepared?.0), Vec::new());
@@ -140,6 +143,9 @@ impl Turn {
             answer = self.converse(running, prompt) => answer?,
             failure = limits::exceeded(&self.channels, limit) => return Err(failure),
         };
+        if let Some(setup) = &running.settings.setup {
+            setup::inspect(&self.state.disk, setup, &self.channels.events).await?;
+        }
         let own_session = running.harness.unix_session();
         let (frozen, left_processes) = blocking(move || {
             let frozen = tree::freeze().map_err(Failure::internal)?;

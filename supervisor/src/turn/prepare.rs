@@ -2,6 +2,7 @@
 //! writing attachments and starting the harness. No model is called here, so the coordinator can retry any failure.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::attachment::{self, Attachment, AttachmentLimits};
@@ -14,11 +15,11 @@ use cairn_shared::{Failure, Reason};
 use super::attachments;
 use super::state::{RunningHarness, SandboxState};
 use crate::failure::timed_out;
-use crate::harness::{self, InstructionFiles, Launch, Prompt, project, transcript};
+use crate::harness::{self, Harness, InstructionFiles, Launch, Prompt, project, transcript};
 use crate::interaction::Channels;
 use crate::job::blocking;
 use crate::process::{Environment, tree};
-use crate::{environment, git, layout};
+use crate::{environment, git, layout, start_script};
 
 const HARNESS_START_TIMEOUT: Duration = Duration::from_secs(120);
 /// A checkout may take as long as the turn's timeout, or this long if that is shorter.
@@ -88,26 +89,44 @@ pub async fn prepare(
     let session = outdated.as_ref().and_then(|outdated| outdated.harness.unix_session());
     blocking(move || session.map_or(Ok(()), tree::kill_session).and(tree::thaw()).map_err(Failure::internal)).await?;
 
+    if let Some(notice) = start_script::run_once(state, &settings.start, &environment).await {
+        channels.events.status(&notice).await;
+    }
     let running = match kept {
-        Some(running) => running,
+        Some(running) => RunningHarness { is_early: false, ..running },
         None => {
-            let launch = Launch {
-                reaper: &state.reaper,
-                gateway_url: state.gateway.url(),
-                settings: &settings,
-                environment,
-                conversation,
-                output_schema: &prompt.output_schema,
-            };
-            let harness =
-                tokio::time::timeout(HARNESS_START_TIMEOUT, harness::start(kind, launch)).await.map_err(|_| {
-                    Reason::HarnessFailed.because(format!(
-                        "{kind} was not ready after {HARNESS_START_TIMEOUT:?}; \
-                         check the image and the agent's mcp_servers"
-                    ))
-                })??;
-            RunningHarness { kind, harness, settings, instruction_files }
+            let (reaper, gateway_url, output_schema) = (&state.reaper, state.gateway.url(), &prompt.output_schema);
+            let launch = Launch { reaper, gateway_url, settings: &settings, environment, conversation, output_schema };
+            RunningHarness { kind, harness: start(kind, launch).await?, settings, instruction_files, is_early: false }
         }
     };
     Ok(Prepared { running, prompt, timeout })
+}
+
+/// Starts the harness for a new conversation, which the sandbox's first turn uses if it has the same settings.
+pub async fn start_early(state: Arc<SandboxState>, request: PrepareRequest) -> Result<(), Failure> {
+    let PrepareRequest { base, exclude, settings, .. } = request;
+    let (settings, base) = (settings.unwrap_or_default(), base.map(Roots::try_from).transpose()?);
+    let (kind, disk, loads_project) = (settings.harness.parse()?, state.disk.clone(), settings.project_settings);
+    let instruction_files = blocking(move || {
+        lock(&disk).begin_early(base.as_ref(), &exclude)?;
+        layout::make_ready(kind).map_err(Failure::internal)?;
+        Ok(InstructionFiles::inspect(kind, loads_project))
+    })
+    .await?;
+    let (reaper, gateway_url) = (&state.reaper, state.gateway.url());
+    let environment = environment::for_agent(&settings, gateway_url).await?;
+    let launch =
+        Launch { reaper, gateway_url, settings: &settings, environment, conversation: None, output_schema: "" };
+    let harness = start(kind, launch).await?;
+    *lock(&state.idle_harness) = Some(RunningHarness { kind, harness, settings, instruction_files, is_early: true });
+    Ok(())
+}
+
+async fn start(kind: HarnessKind, launch: Launch<'_>) -> Result<Box<dyn Harness>, Failure> {
+    tokio::time::timeout(HARNESS_START_TIMEOUT, harness::start(kind, launch)).await.map_err(|_| {
+        Reason::HarnessFailed.because(format!(
+            "{kind} was not ready after {HARNESS_START_TIMEOUT:?}; check the image and the agent's mcp_servers"
+        ))
+    })?
 }

@@ -1,16 +1,19 @@
 //! What a sandbox keeps from one turn to the next.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
+use cairn_shared::Failure;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::proto::supervisor::v1::Settings;
+use cairn_shared::sync::lock;
 
 use crate::checkpoint::Disk;
 use crate::gateway::Gateway;
 use crate::harness::{Harness, InstructionFiles, Prompt, transcript};
 use crate::interaction::client_tools::ClientTools;
-use crate::process::Reaper;
+use crate::process::{Reaper, tree};
 
 /// The parts of a sandbox that all of its turns share.
 pub struct SandboxState {
@@ -20,6 +23,15 @@ pub struct SandboxState {
     pub client_tools: ClientTools,
     /// The previous turn's harness, frozen, which the next turn reuses if it can.
     pub idle_harness: Mutex<Option<RunningHarness>>,
+    pub has_run_start_script: AtomicBool,
+}
+
+impl SandboxState {
+    /// Kills a harness that was started before its turn, because the files that it has seen will change. It blocks.
+    pub fn end_early_harness(&self) -> Result<(), Failure> {
+        let early = lock(&self.idle_harness).take();
+        early.map_or(Ok(()), |_| tree::kill_all().map_err(Failure::internal))
+    }
 }
 
 /// A harness, with the settings and instruction files that it was started with.
@@ -28,6 +40,8 @@ pub struct RunningHarness {
     pub harness: Box<dyn Harness>,
     pub settings: Settings,
     pub instruction_files: InstructionFiles,
+    /// Whether it was started before its turn, and so has a conversation that has not begun.
+    pub is_early: bool,
 }
 
 impl RunningHarness {
@@ -41,7 +55,7 @@ impl RunningHarness {
     ) -> bool {
         self.settings == *settings
             && self.instruction_files == *instruction_files
-            && conversation.is_some_and(|wanted| wanted.native_id == self.harness.conversation().native_id)
+            && conversation.map_or(self.is_early, |wanted| wanted.native_id == self.harness.conversation().native_id)
             && self.harness.can_take(prompt)
     }
 

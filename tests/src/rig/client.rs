@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use cairn_shared::Failure;
 use cairn_shared::proto::v1::agent_service_client::AgentServiceClient;
 use cairn_shared::proto::v1::checkpoint_service_client::CheckpointServiceClient;
+use cairn_shared::proto::v1::environment_service_client::EnvironmentServiceClient;
 use cairn_shared::proto::v1::event::Kind;
 use cairn_shared::proto::v1::request_service_client::RequestServiceClient;
 use cairn_shared::proto::v1::run_service_client::RunServiceClient;
@@ -104,7 +105,8 @@ impl Client {
     services!(
         agents: AgentServiceClient, sessions: SessionServiceClient, runs: RunServiceClient,
         checkpoints: CheckpointServiceClient, schedules: ScheduleServiceClient, tokens: TokenServiceClient,
-        store: StoreServiceClient, requests: RequestServiceClient, visits: VisitServiceClient
+        store: StoreServiceClient, requests: RequestServiceClient, visits: VisitServiceClient,
+        environments: EnvironmentServiceClient
     );
 
     pub async fn submit(&self, submission: Submission) -> Result<Run, Status> {

@@ -7,11 +7,12 @@ use std::collections::HashMap;
 use bollard::Docker;
 use bollard::errors::Error;
 use bollard::query_parameters::{
-    ListContainersOptions, ListVolumesOptions, RemoveContainerOptions, RemoveVolumeOptions,
+    ListContainersOptions, ListVolumesOptions, RemoveContainerOptions, RemoveVolumeOptions, StatsOptions,
 };
 use futures::{StreamExt, stream};
 use tokio::process::Command;
 
+const DEPLOYMENT: &str = "cairn.deployment";
 const CALL_TIMEOUT_SECONDS: u64 = 120;
 /// Hundreds at once can bring the daemon down.
 const PARALLEL_REMOVALS: usize = 8;
@@ -36,21 +37,28 @@ pub async fn remove(id: &str) {
     super::until("the container to be removed", gone).await;
 }
 
+/// All the memory that is charged to a container, with its tmpfs files, its page cache and the kernel's own.
+pub async fn memory(id: &str) -> u64 {
+    let stats = api().stats(id, Some(StatsOptions { stream: false, one_shot: true })).next().await;
+    stats.unwrap().unwrap().memory_stats.unwrap().usage.unwrap()
+}
+
 pub async fn is_paused(id: &str) -> bool {
     api().inspect_container(id, None).await.unwrap().state.unwrap().paused.unwrap()
 }
 
-/// The ids of a deployment's containers: all of them, or those with this status.
-pub(super) async fn containers(deployment: &str, status: Option<&str>) -> Result<Vec<String>, Error> {
-    let mut filters = label_filter(deployment);
+/// The ids of a deployment's containers that have `label`: all of them, or those with this status.
+pub(super) async fn containers(deployment: &str, label: &str, status: Option<&str>) -> Result<Vec<String>, Error> {
+    let mut filters = label_filter(deployment, label);
     filters.extend(status.map(|status| ("status".to_owned(), vec![status.to_owned()])));
     let options = ListContainersOptions { all: true, filters: Some(filters), ..Default::default() };
     Ok(api().list_containers(Some(options)).await?.into_iter().filter_map(|container| container.id).collect())
 }
 
-/// The names of a deployment's volumes, sorted.
-pub(super) async fn volumes(deployment: &str) -> Result<Vec<String>, Error> {
-    let listed = api().list_volumes(Some(ListVolumesOptions { filters: Some(label_filter(deployment)) })).await?;
+/// The names of a deployment's volumes that have `label`, sorted.
+pub(super) async fn volumes(deployment: &str, label: &str) -> Result<Vec<String>, Error> {
+    let listed =
+        api().list_volumes(Some(ListVolumesOptions { filters: Some(label_filter(deployment, label)) })).await?;
     let mut names: Vec<_> = listed.volumes.into_iter().flatten().map(|volume| volume.name).collect();
     names.sort();
     Ok(names)
@@ -59,9 +67,9 @@ pub(super) async fn volumes(deployment: &str) -> Result<Vec<String>, Error> {
 /// Removes what it can of a deployment's containers and volumes. It blocks, so that `drop` can call it.
 pub(super) fn remove_deployment(deployment: &str) {
     let remove_all = async {
-        let ids = containers(deployment, None).await.unwrap_or_default();
+        let ids = containers(deployment, DEPLOYMENT, None).await.unwrap_or_default();
         stream::iter(ids).map(async |id| try_remove(&id).await).buffer_unordered(PARALLEL_REMOVALS).count().await;
-        for name in volumes(deployment).await.unwrap_or_default() {
+        for name in volumes(deployment, DEPLOYMENT).await.unwrap_or_default() {
             let _ = api().remove_volume(&name, None::<RemoveVolumeOptions>).await;
         }
     };
@@ -71,13 +79,13 @@ pub(super) fn remove_deployment(deployment: &str) {
 }
 
 async fn try_remove(id: &str) -> Result<(), Error> {
-    api().remove_container(id, Some(RemoveContainerOptions { force: true, ..Default::default() })).await
+    api().remove_container(id, Some(RemoveContainerOptions { force: true, v: true, ..Default::default() })).await
 }
 
 fn api() -> Docker {
     Docker::connect_with_unix(&socket(), CALL_TIMEOUT_SECONDS, bollard::API_DEFAULT_VERSION).expect("Docker is running")
 }
 
-fn label_filter(deployment: &str) -> HashMap<String, Vec<String>> {
-    HashMap::from([("label".to_owned(), vec![format!("cairn.deployment={deployment}")])])
+fn label_filter(deployment: &str, label: &str) -> HashMap<String, Vec<String>> {
+    HashMap::from([("label".to_owned(), vec![format!("{DEPLOYMENT}={deployment}"), label.to_owned()])])
 }

@@ -122,6 +122,10 @@ impl Setup {
         self
     }
 
+    pub fn disarmed(self) -> Self {
+        Self { armed: Vec::new(), ..self }
+    }
+
     pub fn with_metrics(self) -> Self {
         self.config("metrics_listen = '127.0.0.1:0'")
     }
@@ -198,13 +202,28 @@ impl Rig {
         self.first = self.try_replica(&setup).await.unwrap_or_else(|log| panic!("no restart: {log}"));
     }
 
-    /// The ids of this deployment's containers.
+    /// The ids of this deployment's sandboxes.
     pub async fn containers(&self) -> Vec<String> {
-        docker::containers(&self.deployment, None).await.unwrap()
+        docker::containers(&self.deployment, "cairn.sandbox", None).await.unwrap()
     }
 
     pub async fn volumes(&self) -> Vec<String> {
-        docker::volumes(&self.deployment).await.unwrap()
+        docker::volumes(&self.deployment, "cairn.sandbox").await.unwrap()
+    }
+
+    /// The names of the layers' volumes.
+    pub async fn layers(&self) -> Vec<String> {
+        docker::volumes(&self.deployment, "cairn.layer").await.unwrap()
+    }
+
+    /// The containers that hold tmpfs volumes for overlays.
+    pub async fn holders(&self) -> Vec<String> {
+        docker::containers(&self.deployment, "cairn.holder", None).await.unwrap()
+    }
+
+    /// Waits until the replicas have logged `message` this many times in all.
+    pub async fn until_logged(&self, message: &str, count: usize) {
+        until(message, async || self.logs().matches(message).count() >= count).await;
     }
 
     /// The deployment's only container, once it has only one.
@@ -244,7 +263,7 @@ impl Rig {
     }
 
     async fn running_containers(&self) -> Vec<String> {
-        docker::containers(&self.deployment, Some("running")).await.unwrap()
+        docker::containers(&self.deployment, "cairn.sandbox", Some("running")).await.unwrap()
     }
 
     /// What all replicas have logged so far, dead ones too.

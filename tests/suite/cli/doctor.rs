@@ -29,7 +29,7 @@ async fn doctor_passes_a_sound_installation_and_names_each_fault() {
 
     let sound = doctor(&home, &agents, &both).await.ok().printed("speaks protocol 1");
     let checks: Vec<_> = sound.json_lines().iter().map(|finding| finding["check"].clone()).collect();
-    assert_eq!(checks, ["configuration", "docker", "image", "database", "store", "keys", "keys"]);
+    assert_eq!(checks, ["configuration", "docker", "image", "layers", "database", "store", "keys", "keys"]);
     assert_eq!(troubles(&sound), [""; 0]);
 
     // Looking does not tie the database to a store. The first start does.

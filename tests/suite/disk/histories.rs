@@ -8,8 +8,9 @@ use cairn_tests::files::{assert_same, describe};
 use rand::prelude::*;
 
 use super::edits::Editor;
-use super::machine::{Machine, wait_for_tick};
-use super::mounts::{PLAIN_FOLDERS, TMPFS, TMPFS_WITHOUT_ATIME, VOLUMES, WITHOUT_WATCHES, with_mounts};
+use super::layers::{self, UPPER_IN_MEMORY, UPPER_ON_DISK};
+use super::machine::{Checkpoint, Machine, count_links, wait_for_tick};
+use super::mounts::{PLAIN_FOLDERS, TMPFS, TMPFS_WITHOUT_ATIME, VOLUMES, WITHOUT_WATCHES, as_root, with_mounts};
 
 const TURNS_PER_MACHINE: usize = 12;
 const EXCLUSIONS: [&[&str]; 3] = [&[], &["*.o"], &["*.o", "out/", "~/a"]];
@@ -44,28 +45,48 @@ fn on_tmpfs_with_neither_access_times_nor_inotify() -> Result<()> {
     check(&format!("{TMPFS_WITHOUT_ATIME}; echo 0 > /proc/sys/user/max_inotify_instances"), 5, false)
 }
 
-/// `CAIRN_TEST_HISTORIES` asks for a longer search.
+#[test]
+fn on_overlays_in_memory() -> Result<()> {
+    as_root(|folders| search(&folders, 6, true, Some(UPPER_IN_MEMORY)))
+}
+
+#[test]
+fn on_overlays_on_disk() -> Result<()> {
+    as_root(|folders| search(&folders, 7, true, Some(UPPER_ON_DISK)))
+}
+
 fn check(mount: &str, series: u64, is_tracked: bool) -> Result<()> {
-    with_mounts(mount, |folders| {
-        let count = std::env::var("CAIRN_TEST_HISTORIES").map_or(Ok(8), |count| count.parse())?;
-        let mut unscanned = 0;
-        for seed in (series << 32..).take(count) {
-            let mut editor = Editor::new(seed);
-            unscanned += history(&folders, &mut editor).with_context(|| editor.log.join("\n"))?;
+    with_mounts(mount, |folders| search(&folders, series, is_tracked, None))
+}
+
+/// With `upper`, every machine is on a layer. `CAIRN_TEST_HISTORIES` asks for a longer search.
+fn search(folders: &[PathBuf; 2], series: u64, is_tracked: bool, upper: Option<&str>) -> Result<()> {
+    let count = std::env::var("CAIRN_TEST_HISTORIES").map_or(Ok(12), |count| count.parse())?;
+    let mut unscanned = 0;
+    for (number, seed) in (series << 32..).take(count).enumerate() {
+        if number >= count / 3 {
+            count_links();
         }
-        assert_eq!(unscanned > count, is_tracked, "{unscanned} captures did without a scan");
-        Ok(())
-    })
+        let mut editor = Editor::new(seed);
+        unscanned += history(folders, &mut editor, upper).with_context(|| editor.log.join("\n"))?;
+    }
+    assert_eq!(unscanned > count, is_tracked, "{unscanned} captures did without a scan");
+    Ok(())
 }
 
 /// Returns how many captures did without a scan.
-fn history([here, there]: &[PathBuf; 2], editor: &mut Editor) -> Result<usize> {
+fn history([here, there]: &[PathBuf; 2], editor: &mut Editor, upper: Option<&str>) -> Result<usize> {
     let mut machine = Machine::new(here);
     machine.begin()?;
     for _ in 0..25 {
         editor.grow(&machine.workspace);
     }
     machine.commit()?;
+    let mut past = vec![machine.head()];
+    if let Some(upper) = upper {
+        layers::fill(here, &past[0])?;
+        machine = layers::open(here, upper)?.changed_to(machine.head())?;
+    }
 
     let mut unscanned = 0;
     for (from, to) in [(here, there), (there, here)] {
@@ -74,28 +95,45 @@ fn history([here, there]: &[PathBuf; 2], editor: &mut Editor) -> Result<usize> {
             let mut witness = Machine::new(from);
             witness.disk.begin_turn(None, &machine.exclude)?;
             assert_same(&machine.head().flatten(), &witness.capture(true)?.1.flatten(), &editor.log.join("\n"));
+            past.push(machine.head());
         }
         machine.exclude.clear();
         machine.begin()?;
         editor.end_processes();
         machine.commit()?;
-        let (rehashed, head) = (machine.capture(true)?.0.roots, machine.head().roots);
-        assert_eq!((rehashed.workspace, rehashed.home), (head.workspace, head.home), "{}", editor.log.join("\n"));
+        let (rehashed, head) = (machine.capture(true)?.0.roots, machine.head());
+        assert_eq!(
+            (&rehashed.workspace, &rehashed.home),
+            (&head.roots.workspace, &head.roots.home),
+            "{}",
+            editor.log.join("\n")
+        );
 
+        let older = past.choose(&mut editor.random).filter(|_| upper.is_some() || editor.random.random());
+        editor.log.push(format!("moving, by way of an older checkpoint: {}", older.is_some()));
         // The first copy is spoilt by being described.
-        let copy = Machine::restored(to, machine.head())?;
+        let copy = bring(to, older, &head, upper)?;
         assert_same(&describe(&copy.workspace)?, &describe(&machine.workspace)?, &editor.log.join("\n"));
-        describe(&copy.home)?;
-        describe(&machine.home)?;
-        let head = machine.head();
-        machine = Machine::restored(to, head.clone())?;
-        editor.log.push("moved".into());
+        assert_same(&describe(&copy.home)?, &describe(&machine.home)?, &editor.log.join("\n"));
+        machine = bring(to, older, &head, upper)?;
         let first = machine.turn(|_| Ok(()))?;
         assert_eq!(first.roots, head.roots);
         clear(from)?;
     }
     clear(here)?;
     Ok(unscanned)
+}
+
+/// A machine that holds `head`. With `older`, it had that first, on a layer if there is an `upper`.
+fn bring(folder: &Path, older: Option<&Checkpoint>, head: &Checkpoint, upper: Option<&str>) -> Result<Machine> {
+    match (older, upper) {
+        (None, _) => Machine::restored(folder, head.clone()),
+        (Some(older), None) => Machine::restored(folder, older.clone())?.changed_to(head.clone()),
+        (Some(older), Some(upper)) => {
+            layers::fill(folder, older)?;
+            layers::open(folder, upper)?.changed_to(head.clone())
+        }
+    }
 }
 
 /// Returns whether it scanned.

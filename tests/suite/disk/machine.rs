@@ -4,12 +4,20 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::Result;
 use cairn_shared::format::{Body, Digest, Entry, Kind, Link, Node, Object, Roots};
-use cairn_supervisor::checkpoint::{Captured, Disk};
+use cairn_supervisor::checkpoint::{Captured, Disk, Supplier};
+use cairn_supervisor::process::LinkCounter;
 use rustix::time::{ClockId, clock_gettime};
+
+static LINKS: OnceLock<LinkCounter> = OnceLock::new();
+
+/// Gives every later machine a count of this thread's hard links, as a supervisor has wherever the kernel allows it.
+pub fn count_links() {
+    LINKS.get_or_init(|| LinkCounter::start().unwrap());
+}
 
 #[derive(Clone)]
 pub struct Checkpoint {
@@ -22,6 +30,13 @@ impl Checkpoint {
     fn new(roots: Roots, objects: HashMap<Digest, Object>) -> Self {
         let all = Self { roots, objects };
         Self { objects: all.in_restore_order().into_iter().map(|object| (object.digest, object)).collect(), ..all }
+    }
+
+    pub fn without_transcripts(&self) -> Self {
+        let (roots, mut objects) = (Roots { native: Roots::empty_root(), ..self.roots.clone() }, self.objects.clone());
+        let empty = roots.native.link().unwrap().digest;
+        objects.insert(empty, Object::seal(Kind::Directory, empty, &Node::Directory(Vec::new()).encode()));
+        Self::new(roots, objects)
     }
 
     pub fn in_restore_order(&self) -> Vec<Object> {
@@ -88,6 +103,25 @@ fn decode(object: &Object) -> Node {
     Node::decode(object.kind, &object.open().unwrap()).unwrap()
 }
 
+/// Answers a restore from one checkpoint's objects.
+struct Store<'a> {
+    checkpoint: &'a Checkpoint,
+    asked: Vec<Digest>,
+    sent_bytes: usize,
+}
+
+impl Supplier for Store<'_> {
+    fn ask(&mut self, wanted: &[Digest]) {
+        self.asked = wanted.to_vec();
+    }
+
+    fn receive(&mut self) -> Option<Vec<Object>> {
+        let object = self.checkpoint.objects[&self.asked.pop()?].clone();
+        self.sent_bytes += object.payload.len();
+        Some(vec![object])
+    }
+}
+
 pub struct Machine {
     pub workspace: PathBuf,
     pub home: PathBuf,
@@ -95,7 +129,7 @@ pub struct Machine {
     pub disk: Disk,
     pub head: Option<Checkpoint>,
     pub exclude: Vec<String>,
-    /// The bytes of objects that the last capture sent.
+    /// The bytes of objects that the last capture or change of checkpoint sent.
     pub sent_bytes: usize,
 }
 
@@ -103,7 +137,7 @@ impl Machine {
     pub fn new(folder: &Path) -> Self {
         let (workspace, home, native) =
             (folder.join("workspace"), folder.join("home"), folder.join("state/transcripts"));
-        let disk = Disk::new(workspace.clone(), home.clone());
+        let disk = Disk::new(workspace.clone(), home.clone(), LINKS.get().cloned());
         Self { workspace, home, native, disk, head: None, exclude: Vec::new(), sent_bytes: 0 }
     }
 
@@ -112,6 +146,13 @@ impl Machine {
         let objects = head.in_restore_order();
         machine.disk.restore(&machine.native, &head.roots, objects.chunks(7).map(<[Object]>::to_vec))?;
         Ok(Self { head: Some(head), ..machine })
+    }
+
+    /// Restores only what differs between the machine's files and `head`.
+    pub fn changed_to(mut self, head: Checkpoint) -> Result<Self> {
+        let mut store = Store { checkpoint: &head, asked: Vec::new(), sent_bytes: 0 };
+        self.disk.restore_difference(&self.native, &head.roots, &mut store)?;
+        Ok(Self { sent_bytes: store.sent_bytes, head: Some(head), ..self })
     }
 
     pub fn begin(&mut self) -> Result<()> {

@@ -3,13 +3,14 @@
 mod edits;
 mod histories;
 mod in_flight;
+mod layers;
 mod machine;
 mod mounts;
 
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -18,11 +19,12 @@ use anyhow::Result;
 use cairn_shared::format::Kind;
 use cairn_shared::{Failure, Reason};
 use cairn_tests::files::{assert_same, noise};
+use rand::prelude::*;
 use rustix::fs::{Mode, OFlags, mkdirat, openat};
 
 use edits::{Mapping, reopened};
 use in_flight::InFlight;
-use machine::{Machine, wait_for_tick};
+use machine::{Machine, count_links, wait_for_tick};
 use mounts::{TMPFS, WITHOUT_WATCHES, with_mounts};
 
 fn reason<T>(outcome: Result<T>) -> Option<Reason> {
@@ -52,6 +54,66 @@ fn a_turn_reads_and_sends_only_its_edit() -> Result<()> {
 
             let with_folder = machine.turn(|root| fs::create_dir(root.join("new")))?;
             assert_eq!((with_folder.read_bytes, with_folder.scanned), (0, true));
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn folders_come_move_and_go_without_a_scan_unless_a_link_was_made() -> Result<()> {
+    with_mounts(TMPFS, |[here, _]| {
+        count_links();
+        let mut machine = Machine::new(&here);
+        machine.turn(plant)?;
+        type Edit = fn(&Path) -> io::Result<()>;
+        let edits: [(Edit, _); 5] = [
+            (|root| fs::create_dir_all(root.join("a/b")).and(fs::write(root.join("a/b/c"), "new")), (3, false)),
+            (|root| fs::rename(root.join("src"), root.join("a/b/src")), (0, false)),
+            (|root| fs::write(root.join("a/b/src/7"), "edited"), (6, false)),
+            (|root| fs::write(root.join("lock"), "").and(fs::remove_file(root.join("lock"))), (0, false)),
+            (
+                |root| {
+                    fs::create_dir(root.join("hidden"))?;
+                    fs::hard_link(root.join("a/b/c"), root.join("hidden/alias"))?;
+                    fs::write(root.join("hidden/alias"), "newer")?;
+                    fs::remove_dir_all(root.join("hidden"))
+                },
+                (5, true),
+            ),
+        ];
+        for (edit, expected) in edits {
+            let captured = machine.turn(edit)?;
+            assert_eq!((captured.read_bytes, captured.scanned), expected);
+            assert_same(&machine.head().flatten(), &Machine::new(&here).capture(true)?.1.flatten(), "");
+        }
+        Ok(())
+    })
+}
+
+/// Both are built in part from what the last capture remembered.
+#[test]
+fn a_large_folder_and_a_long_transcript_come_out_as_if_read_afresh() -> Result<()> {
+    with_mounts(TMPFS, |[here, _]| {
+        let (mut machine, mut random) = (Machine::new(&here), StdRng::seed_from_u64(0));
+        fs::create_dir_all(&machine.native)?;
+        let log = File::create(machine.native.join("log"))?;
+        machine.turn(|root| plant(root).and(log.write_all_at(&noise(0, 3_000_000), 0)))?;
+        for turn in 0..40 {
+            machine.begin()?;
+            for _ in 0..random.random_range(0..60) {
+                let path = machine.workspace.join(format!("src/{}", random.random_range(0..2500)));
+                if random.random() { fs::write(path, noise(turn, 9))? } else { _ = fs::remove_file(path) }
+            }
+            let length = log.metadata()?.len();
+            match turn % 8 {
+                3 => log.write_all_at(b"rewritten", random.random_range(0..length))?,
+                6 => log.set_len(length - random.random_range(0..100_000))?,
+                _ => log.write_all_at(&noise(turn, random.random_range(0..100_000)), length)?,
+            }
+            if turn % 5 == 0 {
+                machine.capture(false)?;
+            }
+            assert_eq!(machine.commit()?.roots, Machine::new(&here).capture(true)?.0.roots, "turn {turn}");
         }
         Ok(())
     })

@@ -41,8 +41,10 @@ print("tried everything")
 
 #[tokio::test]
 async fn the_agent_cannot_call_read_trace_limit_or_kill_the_supervisor() {
-    let rig = Rig::start().await;
+    let mut rig = Rig::start().await;
     rig.shell("s", "true").await;
+    // The first pipe is the supervisor's own streams. Later ones have a relay.
+    rig.restart().await;
     assert_eq!(rig.shell("s", &format!("python3 - <<'END'{ATTEMPTS}END")).await, "tried everything");
 
     // The supervisor blocks its signals for a moment whenever it starts a script.
@@ -54,7 +56,7 @@ async fn the_agent_cannot_call_read_trace_limit_or_kill_the_supervisor() {
 
     let own = "ulimit -n 100; ulimit -n; cat /proc/self/oom_score_adj; tr '\\0' ' ' < /proc/1/cmdline";
     let next = rig.turn("shell", "s", own).await.completed().run;
-    assert_eq!((&*next.answer, next.generation), ("100\n1000\n/usr/local/bin/cairn-supervisor docker ", 1));
+    assert_eq!((&*next.answer, next.generation), ("100\n1000\n/usr/local/bin/cairn-supervisor attached ", 1));
     rig.finish().await;
 }
 

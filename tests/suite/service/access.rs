@@ -64,7 +64,7 @@ async fn every_rpc_is_guarded() {
     // A method that is not listed here must be refused to a read-only token.
     let reads = "GetAgent ListAgents GetSession ListSessions GetRun ListRuns WatchRun GetCheckpoint ListCheckpoints ListFiles \
                  ReadFile DiffCheckpoints DiffSession ExportCheckpoint GetSchedule ListSchedules ListFirings \
-                 GetRequest ListRequests";
+                 GetRequest ListRequests GetEnvironment ListEnvironments ReadBuildLog";
     assert!(methods().len() >= 30);
     for method in methods() {
         let (name, code) =

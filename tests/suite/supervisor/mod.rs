@@ -96,6 +96,7 @@ async fn every_call_can_be_repeated_on_a_new_connection() {
         harness: "shell".to_owned(),
         objects,
         last: sequence == 2,
+        ..RestoreRequest::default()
     };
     let (nodes, chunks) = (batch(1, nodes), batch(2, chunks));
     let check = PrepareRequest { base: Some(roots.clone()), conversation, ..script("r2", "cat log; sha256sum -c sum") };

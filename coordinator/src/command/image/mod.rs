@@ -178,6 +178,11 @@ impl Build<'_> {
                 handshake::VERSION
             )));
         }
+        if !versions[0].contains(" layout ") {
+            // The supervisor is from before there were layouts, so the image must not claim to have today's.
+            let context = Context::new(&[recipe::OLD_LAYOUT_DOCKERFILE])?;
+            context.build(recipe::OLD_LAYOUT_DOCKERFILE, Some(candidate), self.platform, candidate)?;
+        }
         docker(["tag", "--", candidate, self.tag]).output_text()?;
         Ok(Built { tag: self.tag.to_owned(), id: image_id(candidate)?, platform: self.platform.to_string(), versions })
     }

@@ -32,6 +32,7 @@ pub const CLIS: File = file!("clis.txt");
 pub const FETCH_CLIS: File = file!("fetch-clis.sh");
 pub const LAYOUT: File = file!("layout.sh");
 pub const SANDBOX_DOCKERFILE: File = file!("sandbox.Dockerfile");
+pub const OLD_LAYOUT_DOCKERFILE: File = file!("old-layout.Dockerfile");
 pub const CHECK: File = file!("check.sh");
 
 /// A folder for one `docker build`, removed on drop.

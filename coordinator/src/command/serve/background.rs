@@ -9,7 +9,7 @@ use tracing::info;
 
 use crate::config::Config;
 use crate::db::DbError;
-use crate::engine::{Coordinator, schedule};
+use crate::engine::{Coordinator, environment, schedule, spares};
 use crate::model::ProviderKind;
 use crate::storage::CollectionReport;
 
@@ -23,6 +23,7 @@ pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(reconcile(coordinator.clone()));
     tasks.spawn(keep_spares(coordinator.clone()));
+    tasks.spawn(tend_layers(coordinator.clone()));
     tasks.spawn(fire_schedules(coordinator.clone()));
     tasks.spawn(send_heartbeats(coordinator.clone()));
     tasks.spawn(renew_waiting_leases(coordinator.clone()));
@@ -42,7 +43,11 @@ async fn reconcile(coordinator: Arc<Coordinator>) {
 }
 
 async fn keep_spares(coordinator: Arc<Coordinator>) {
-    coordinator.sandboxes.keep_spares(&coordinator.config, coordinator.metrics.task("spares")).await;
+    spares::keep(&coordinator).await;
+}
+
+async fn tend_layers(coordinator: Arc<Coordinator>) {
+    coordinator.sandboxes.tend_layers(2 * coordinator.config.lease.0, coordinator.metrics.task("layers")).await;
 }
 
 async fn fire_schedules(coordinator: Arc<Coordinator>) {
@@ -97,6 +102,7 @@ async fn collect_garbage(coordinator: Arc<Coordinator>) {
         sleep(gc_interval.0.mul_f64(rand::random_range(0.8..1.2))).await;
         let mut report = CollectionReport::default();
         task.report(coordinator.db.forget_dead_replicas().await);
+        task.report(environment::tidy(&coordinator).await);
         task.report(coordinator.storage.collect(gc_delay.0, false, &mut report).await);
         if Instant::now() >= next_listing {
             next_listing = Instant::now() + gc_interval.0 * COLLECTIONS_PER_LISTING;

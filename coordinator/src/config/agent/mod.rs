@@ -2,6 +2,7 @@
 //!
 //! Both have the same keys, and neither may change in a way that a released version would misread.
 
+mod environment;
 mod parse;
 mod validate;
 
@@ -16,6 +17,7 @@ use crate::model::{ProviderKind, WorkspaceStorage};
 use crate::support::units::{Size, Span};
 
 const DEFAULT_ANSWER_SECONDS: u64 = 24 * 3600;
+const DEFAULT_SETUP_AGE_SECONDS: u64 = 24 * 3600;
 const DEFAULT_SALVAGE_SECONDS: u64 = 7 * 24 * 3600;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +85,20 @@ pub struct AgentFile {
     pub codex_config: toml::Table,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub services: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setup: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_hosts: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_private_hosts: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_env_from: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub setup_files: Vec<String>,
+    #[serde(skip_serializing_if = "is_seconds::<DEFAULT_SETUP_AGE_SECONDS>")]
+    pub setup_max_age: Span,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start: Option<String>,
 }
 
 fn is_seconds<const SECONDS: u64>(span: &Span) -> bool {
@@ -164,6 +180,13 @@ impl Default for AgentFile {
             extensions: None,
             codex_config: toml::Table::new(),
             services: Vec::new(),
+            setup: None,
+            setup_hosts: Vec::new(),
+            setup_private_hosts: Vec::new(),
+            setup_env_from: Vec::new(),
+            setup_files: Vec::new(),
+            setup_max_age: Span::seconds(DEFAULT_SETUP_AGE_SECONDS),
+            start: None,
         }
     }
 }

@@ -20,6 +20,7 @@ impl AgentFile {
             harness: self.harness_settings(),
             access: self.access_policy()?,
             provider: self.provider_settings()?,
+            environment: self.environment()?,
             timeout: self.timeout,
             warm: self.warm,
             spare: self.spare,
@@ -66,6 +67,7 @@ impl AgentFile {
             codex_config: self.codex_settings().iter().map(|(key, value)| format!("{key}={value}")).collect(),
             env: self.env.clone(),
             env_from: self.env_from.clone(),
+            start: self.start.as_deref().map(super::environment::with_lf),
             direct_model: self.direct_model,
             uses_proxy: !has_own_network
                 || !self.allow_hosts.is_empty()

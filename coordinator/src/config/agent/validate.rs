@@ -46,6 +46,7 @@ impl AgentFile {
         self.validate_harness_settings()?;
         self.validate_sandbox()?;
         self.validate_ask()?;
+        self.validate_environment()?;
         check(!self.timeout.0.is_zero(), "timeout", "must be more than 0s")?;
         check(self.keep_checkpoints > 0, "keep_checkpoints", "must be at least 1")?;
         let exclusions = Exclusions::for_workspace(&self.exclude).and(Exclusions::for_home(&self.exclude));
@@ -62,9 +63,10 @@ impl AgentFile {
             let message = format!("must have the name of a variable as its {key}");
             check(variable.is_none_or(|name| is_variable_name(name)), "repository", &message)?;
         }
-        let is_passed_in = |variable: &String| self.env_from.contains(variable);
         let message = "names a credential that can push, which must stay outside the sandbox; remove it";
-        check(!repository.write_token_env.iter().chain(key_env).any(is_passed_in), "env_from", message)?;
+        for (key, passed_in) in [("env_from", &self.env_from), ("setup_env_from", &self.setup_env_from)] {
+            check(!repository.write_token_env.iter().chain(key_env).any(|it| passed_in.contains(it)), key, message)?;
+        }
         let has_token = repository.token_env.is_some() || repository.write_token_env.is_some();
         check(key_env.is_none() || !has_token, "repository", "has a github_app and a token's variable; remove one")
     }

@@ -16,7 +16,7 @@ use crate::engine::Coordinator;
 use crate::model::repository::Revision;
 use crate::model::{Agent, Checkpoint, CheckpointOrigin, Epoch, Generation, LineageId, Name};
 use crate::sandbox::{CALL_TIMEOUT, SupervisorConnection};
-use crate::storage::{Reader, StorageError, Upload, Walk, require_restorable, verify_transcript};
+use crate::storage::{Reader, StorageError, Upload, Walk, require_restorable, require_room, verify_transcript};
 
 /// Enough for the largest checkpoint over the slowest tunnel.
 const CAPTURE_TIMEOUT: Duration = Duration::from_secs(4 * 3600);
@@ -34,6 +34,8 @@ pub struct Capture<'a> {
     pub run: Option<(&'a Name, Generation)>,
     pub repository: Option<Revision>,
     pub transcript: Transcript,
+    /// A salvage is kept even if it is over the agent's sizes, since it can be read. It cannot then be recovered.
+    pub is_salvage: bool,
 }
 
 /// Where a new checkpoint's conversation comes from.
@@ -118,6 +120,9 @@ impl Capture<'_> {
         let stored_bytes = upload.finish(&manifest).await?;
         let parent = self.parent.map(|parent| &parent.manifest);
         require_restorable(&reader, &manifest, parent, self.agent.provider.capacity()).await?;
+        if captured.is_layered && !self.is_salvage {
+            require_room(&reader, &manifest, parent, self.agent.provider.capacity()).await?;
+        }
         match self.transcript {
             Transcript::Continued(_) => verify_transcript(&reader, &manifest, parent).await?,
             Transcript::New(_) => verify_transcript(&reader, &manifest, None).await?,

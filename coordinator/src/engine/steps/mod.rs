@@ -2,6 +2,7 @@
 
 mod capture;
 mod error;
+mod provision;
 mod restore;
 mod settings;
 mod tunnel;
@@ -10,8 +11,9 @@ use std::time::Duration;
 
 pub use capture::{Capture, Captured, Transcript};
 pub use error::TurnError;
+pub use provision::Provision;
 pub use restore::Restoring;
-pub use settings::{require_projects, settings};
+pub use settings::{require_settings, settings, setup_secrets, turn_settings};
 pub use tunnel::{TunnelGuard, Tunnels};
 
 /// The least time between two reads from a supervisor that returned nothing. A working supervisor holds such a read

@@ -1,16 +1,23 @@
 //! An agent's settings, as its supervisor takes them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use cairn_shared::handshake::Capability;
 use cairn_shared::proto::supervisor::v1 as wire;
 use cairn_shared::proto::supervisor::v1::Settings;
 use cairn_shared::{Failure, Reason};
+use url::form_urlencoded::byte_serialize;
 
-use crate::config::read_extensions;
+use crate::config::{Config, read_extensions};
 use crate::model::repository::Revision;
 use crate::model::{Agent, Epoch, McpServer};
 use crate::sandbox::{SandboxError, SupervisorConnection};
+use crate::support::time;
+
+/// A shorter value would be found in other files by chance.
+const MIN_SECRET_BYTES: usize = 8;
 
 /// It leaves out what depends on the run.
 pub async fn settings(agent: &Agent, repository: Option<&Revision>) -> Result<Settings, Failure> {
@@ -57,26 +64,61 @@ pub async fn settings(agent: &Agent, repository: Option<&Revision>) -> Result<Se
         services: agent.access.services.clone(),
         extensions,
         codex_config: harness.codex_config.clone(),
+        start: harness.start.clone().unwrap_or_default(),
         ..Settings::default()
     })
 }
 
-/// Fails if the agent has one of the settings that came with `project_settings`, and the sandbox's image is older.
-pub async fn require_projects(
+/// Like `settings`, with what a harness needs beyond a visit. `is_attended` says whether a person would see its questions.
+pub async fn turn_settings(
+    config: &Config,
+    agent: &Agent,
+    repository: Option<&Revision>,
+    is_attended: bool,
+) -> Result<Settings, Failure> {
+    Ok(Settings {
+        questions: agent.harness.always_allows_questions() || is_attended,
+        retry_millis: time::millis(config.models.openai.retry_for.0).unsigned_abs(),
+        ..settings(agent, repository).await?
+    })
+}
+
+/// The values that a build's agent is given from the server's environment, in the forms that tools write them in.
+pub fn setup_secrets(builder: &Agent, settings: &Settings) -> Vec<wire::Secret> {
+    let secret = |name: &String| {
+        let value = Some(settings.env.get(name)?.trim()).filter(|value| value.len() >= MIN_SECRET_BYTES)?;
+        // Base64 gives other text for each of the three positions that the value can have in what is encoded.
+        let in_base64 = |skipped: usize| {
+            let rest = &value.as_bytes()[skipped..];
+            BASE64_STANDARD.encode(&rest[..rest.len() / 3 * 3])
+        };
+        let in_json = serde_json::Value::from(value).to_string().trim_matches('"').to_owned();
+        let plain = [value.to_owned(), in_json, byte_serialize(value.as_bytes()).collect()];
+        let forms: BTreeSet<String> = plain.into_iter().chain((0..3).map(in_base64)).collect();
+        Some(wire::Secret { name: name.clone(), forms: forms.into_iter().map(String::into_bytes).collect() })
+    };
+    builder.harness.env_from.iter().filter_map(secret).collect()
+}
+
+/// Fails if the agent has a setting that the sandbox's image is too old for, and would silently ignore.
+pub async fn require_settings(
     connection: &SupervisorConnection,
     epoch: Epoch,
     agent: &Agent,
 ) -> Result<(), SandboxError> {
+    use Capability::{Environments, Projects};
     let needs = [
-        (agent.harness.project_settings, "use the agent's `project_settings`"),
-        (agent.harness.extensions.is_some(), "use the agent's `extensions`"),
-        (!agent.harness.codex_config.is_empty(), "use the agent's `codex_config`"),
-        (!agent.access.services.is_empty(), "reach the agent's `services`"),
+        (agent.harness.project_settings, Projects, "use the agent's `project_settings`"),
+        (agent.harness.extensions.is_some(), Projects, "use the agent's `extensions`"),
+        (!agent.harness.codex_config.is_empty(), Projects, "use the agent's `codex_config`"),
+        (!agent.access.services.is_empty(), Projects, "reach the agent's `services`"),
+        (agent.environment.is_some(), Environments, "use the agent's `setup`"),
+        (agent.harness.start.is_some(), Environments, "run the agent's `start`"),
     ];
-    match needs.into_iter().find(|(is_needed, _)| *is_needed) {
-        Some((_, feature)) if !connection.has(Capability::Projects, epoch).await? => {
-            Err(SandboxError::image_too_old(feature))
+    for (_, capability, feature) in needs.into_iter().filter(|(is_needed, ..)| *is_needed) {
+        if !connection.has(capability, epoch).await? {
+            return Err(SandboxError::image_too_old(feature));
         }
-        _ => Ok(()),
     }
+    Ok(())
 }

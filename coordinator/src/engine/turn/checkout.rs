@@ -2,16 +2,18 @@
 //!
 //! Turn 0 is not made the head. So a first turn that fails still pins nothing, and the next one checks out afresh.
 
+use std::collections::BTreeSet;
+
 use cairn_shared::Reason;
-use cairn_shared::handshake::Capability;
 use cairn_shared::proto::supervisor::v1::PrepareRequest;
 
 use super::Turn;
-use crate::db::{DbErrorKind, LeasedRun, PinScope, failpoint, retry_while_down};
+use crate::db::{DbErrorKind, LeasedRun, NewCheckpoint, PinScope, failpoint, retry_while_down};
 use crate::engine::steps::{Capture, Transcript, TurnError};
 use crate::engine::submission::repository_for;
+use crate::files::environment::hash_files;
 use crate::model::repository::Revision;
-use crate::model::{CheckpointOrigin, Name, Run, RunState, TurnNumber};
+use crate::model::{Checkpoint, CheckpointOrigin, Name, Run, RunState, TurnNumber};
 use crate::sandbox::{LONG_CALL_TIMEOUT, Sandbox};
 use crate::support::error::ErrorKind;
 
@@ -31,24 +33,23 @@ impl Turn {
         Ok(repository_for(agent, submission.repository.as_ref(), head)?)
     }
 
-    /// Does the checkout that `request` asks for and stores it. Returns the request for the rest of the preparation.
-    /// With an older image the checkout stays part of the turn.
+    /// Does the checkout that `request` asks for, over `base` if there is one, and stores it as turn 0. Returns the hash
+    /// of `setup_files` in it.
     pub(super) async fn check_out(
         &mut self,
         sandbox: &Sandbox,
-        mut request: PrepareRequest,
-    ) -> Result<PrepareRequest, TurnError> {
-        let lease = self.leased.lease;
-        if request.checkout.is_none() || !sandbox.connection.has(Capability::Checkouts, lease.epoch).await? {
-            return Ok(request);
-        }
+        request: &PrepareRequest,
+        base: Option<&Checkpoint>,
+        setup_files: BTreeSet<&String>,
+    ) -> Result<String, TurnError> {
         let name = Name::random();
         let only_checkout = &PrepareRequest {
             epoch: request.epoch,
             run: name.to_string(),
             settings: request.settings.clone(),
             timeout_millis: request.timeout_millis,
-            checkout: request.checkout.take(),
+            base: request.base.clone(),
+            checkout: request.checkout.clone(),
             exclude: request.exclude.clone(),
             checkout_only: true,
             ..PrepareRequest::default()
@@ -61,24 +62,30 @@ impl Turn {
         let repository = only_checkout.checkout.clone().and_then(|checkout| checkout.pin);
         let capture = Capture {
             run: Some((&name, sandbox.generation)),
-            parent: None,
+            parent: base,
             repository,
             ..self.capture(sandbox, Transcript::None)
         };
         let captured = capture.run(PinScope::Lineage, false).await?;
-        let (db, new) = (&self.coordinator.db, captured.to_commit(CheckpointOrigin::Checkout, Vec::new()));
-        if !retry_while_down(|| db.record_checkout(&lease, &new)).await? {
+        let files = hash_files(&captured.reader, &captured.manifest.roots.workspace, setup_files).await?;
+        self.record_checkout(&captured.to_commit(CheckpointOrigin::Checkout, Vec::new())).await?;
+        Ok(files)
+    }
+
+    pub(super) async fn record_checkout(&mut self, new: &NewCheckpoint<'_>) -> Result<(), TurnError> {
+        let (db, lease) = (&self.coordinator.db, self.leased.lease);
+        if !retry_while_down(|| db.record_checkout(&lease, new)).await? {
             return Err(DbErrorKind::Unavailable.because("the checkout was collected during an outage").into());
         }
         failpoint::hit("after_checkout").await?;
         self.checkout = retry_while_down(|| db.checkpoint_at(lease.session_id, TurnNumber(0))).await?;
-        Ok(PrepareRequest { base: Some((&captured.manifest.roots).into()), ..request })
+        Ok(())
     }
 
     /// After a takeover, finds the checkout that an earlier lease holder stored for this turn.
     pub(super) async fn find_checkout(&mut self) -> Result<(), TurnError> {
-        let LeasedRun { session, repository, .. } = &self.leased;
-        if self.parent().is_none() && repository.is_some() {
+        let LeasedRun { session, repository, agent, .. } = &self.leased;
+        if self.parent().is_none() && (repository.is_some() || agent.environment.is_some()) {
             let stored = retry_while_down(|| self.coordinator.db.checkpoint_at(session.id, TurnNumber(0))).await?;
             self.checkout = stored.filter(|checkout| checkout.manifest.repository == *repository);
         }

@@ -75,6 +75,9 @@ impl Turn {
                 Some(self.coordinator.schemas.validate(schema, &outcome.structured_output, time_left).await?);
         }
 
+        if self.is_build() {
+            return Ok(Transcript::Parents);
+        }
         let missing =
             || Reason::NativeStateMissing.because("the harness named no conversation, so the turn was not kept");
         Ok(self.transcript_of(outcome.conversation).ok_or_else(missing)?)

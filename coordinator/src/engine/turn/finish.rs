@@ -12,8 +12,9 @@ use tracing::{info, warn};
 use super::Turn;
 use super::salvage::Salvaged;
 use crate::db::{Commit, Completion, DbError, LeasedRun, NewSalvage, failpoint, retry_while_down};
+use crate::engine::layers::LayerNeed;
 use crate::engine::steps::{Captured, TurnError};
-use crate::model::{CheckpointOrigin, Phase, RunFailure, RunStatus, Work};
+use crate::model::{CheckpointOrigin, LayerContents, Phase, RunFailure, RunStatus, Work};
 
 /// The most attempts that a run gets. After the last, even a transient error fails it.
 const MAX_ATTEMPTS: u32 = 4;
@@ -49,7 +50,13 @@ impl Turn {
             info!(stored_bytes, changed_files, "completed");
             self.coordinator.metrics.stored_bytes.inc_by(stored_bytes);
             self.coordinator.metrics.count_run(RunStatus::Completed.name(), run.state.phase_times());
-            self.coordinator.sandboxes.replenish_spares_soon();
+            self.coordinator.spares.wake();
+            let before =
+                self.leased.session.head.as_ref().map_or(0, |head| LayerContents::of(&head.manifest.roots).size);
+            let now = LayerContents::of(&captured.manifest.roots);
+            if now.size.abs_diff(before) >= self.coordinator.sandboxes.tolerance(now) {
+                self.layer_need = self.layer_need.max(LayerNeed::IfNoneIsNear);
+            }
         }
         Ok(commit)
     }

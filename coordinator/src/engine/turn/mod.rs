@@ -1,7 +1,8 @@
 //! One turn, from its lease to its commit. Each step has a file, in this order:
 //!
 //! 1. `prepare` gets a sandbox that holds the session's head, and records that the prompt is being sent.
-//!    Before a session's first turn, `checkout` fetches its repository and stores that as turn 0.
+//!    Before a session's first turn, `checkout` fetches its repository and stores that as turn 0. If its agent
+//!    has a set-up script, `environment` starts it from a base.
 //! 2. `execute` sends the prompt. `follow` stores the harness's events (`log`) and `requests`, and delivers its inputs.
 //! 3. `steps/capture.rs` reads the changed files from the sandbox, verifies them and stores them.
 //! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, hands it over, or fails it after a
@@ -11,6 +12,7 @@
 //! the run stays with its sandbox: whichever replica holds the lease reattaches to it, or else the run fails.
 
 mod checkout;
+mod environment;
 mod execute;
 mod finish;
 mod follow;
@@ -32,9 +34,10 @@ use self::execute::Executed;
 use self::log::Log;
 use crate::db::{Commit, DbErrorKind, Lease, LeasedRun, PinScope, Signal, Subscription, failpoint};
 use crate::engine::Coordinator;
+use crate::engine::layers::{self, LayerNeed};
 use crate::engine::steps::{Capture, Transcript, Tunnels, TurnError};
 use crate::gateway::Notice;
-use crate::model::{Checkpoint, Phase};
+use crate::model::{Build, Checkpoint, Phase};
 use crate::sandbox::{Sandbox, SandboxError};
 use crate::support::error::ErrorKind;
 
@@ -51,6 +54,8 @@ struct Turn {
     sandbox: Option<Sandbox>,
     /// Turn 0, if this is a first turn that has checked out a repository.
     checkout: Option<Checkpoint>,
+    /// Whether to make a layer of the session's head once the turn is over.
+    layer_need: LayerNeed,
     /// Wakes the turn when an input is stored.
     inputs: Subscription,
     /// Whether the turn is waiting for a person.
@@ -83,10 +88,14 @@ pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun, waiting: watc
     let phase = Some((Phase::Queued, Instant::now()));
     let (inputs, tunnels, trial) =
         (coordinator.db.subscribe(Signal::Input(leased.run.id)), Tunnels::default(), Arc::default());
+    let (sandbox, checkout, layer_need) = (None, None, LayerNeed::None);
     let mut turn =
-        Turn { coordinator, leased, log, tunnels, sandbox: None, checkout: None, inputs, waiting, phase, trial };
+        Turn { coordinator, leased, log, tunnels, sandbox, checkout, layer_need, inputs, waiting, phase, trial };
     let settled = match turn.run_to_commit().await {
-        Ok(sandbox) => return (!turn.leased.agent.warm.0.is_zero()).then_some(sandbox),
+        Ok(sandbox) => {
+            turn.make_layer().await;
+            return (!turn.leased.agent.warm.0.is_zero()).then_some(sandbox);
+        }
         Err(Halt::Failed(error)) => turn.retry_or_fail(error).await,
         Err(Halt::Stopping) => turn.hand_over().await,
     };
@@ -95,6 +104,7 @@ pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun, waiting: watc
         Err(error) if error.kind == DbErrorKind::LeaseLost => info!("the run was cancelled or taken over"),
         Err(error) => warn!(failure = error.explain(), "leaving the run to the session's next lease holder"),
     }
+    turn.make_layer().await;
     None
 }
 
@@ -190,10 +200,29 @@ impl Turn {
         let stored = self.leased.sandbox.as_ref().ok_or_else(|| SandboxError::lost("it was retired"))?;
         tracing::Span::current().record("generation", stored.generation.0);
         info!("taking over a turn in progress");
-        let sandbox = self.coordinator.sandboxes.resume(stored).await?;
+        let sandbox = self.coordinator.sandboxes.resume(stored, self.leased.lease.epoch).await?;
         self.phase = Some((Phase::Executing, Instant::now()));
         self.log.status(Phase::Executing, "a coordinator has taken the turn over").await;
         Ok(sandbox)
+    }
+
+    /// Begins to fill a layer for the session's next sandbox, and for those of its forks, if this turn found a need.
+    async fn make_layer(&self) {
+        let LeasedRun { owner, session, run, agent, .. } = &self.leased;
+        if self.layer_need == LayerNeed::None || self.coordinator.stopping.is_cancelled() {
+            return;
+        }
+        let Ok(Some(head)) = self.coordinator.db.session(owner, &session.name).await.map(|it| it.head) else { return };
+        // The base's layer serves every session of the environment, and is usually near enough for this one.
+        if let Ok(Some(base)) = self.coordinator.db.base_checkpoint(head.lineage).await {
+            layers::fill_soon(&self.coordinator, &run.agent, agent, &base, LayerNeed::IfNoneIsNear).await;
+        }
+        layers::fill_soon(&self.coordinator, &run.agent, agent, &head, self.layer_need).await;
+    }
+
+    /// Whether the run is a build of its agent's environment.
+    fn is_build(&self) -> bool {
+        self.leased.owner == Build::owner()
     }
 
     /// The checkpoint that the turn's own will be made from.
@@ -214,6 +243,7 @@ impl Turn {
             run: Some((&run.name, sandbox.generation)),
             repository: repository.clone(),
             transcript,
+            is_salvage: false,
         }
     }
 

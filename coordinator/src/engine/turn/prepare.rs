@@ -1,22 +1,23 @@
 //! The steps before the prompt is sent: getting a sandbox that holds the session's head, and readying its harness.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cairn_shared::archive::quoted;
 use cairn_shared::handshake::Capability;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::limits::LISTED_ITEMS;
-use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest, Settings};
+use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest, Settings, Setup};
 use cairn_shared::turn::Mode;
 
 use super::Turn;
 use crate::db::{self, LeasedRun, failpoint, retry_while_down};
-use crate::engine::steps::{Restoring, TunnelGuard, TurnError, require_projects, settings};
+use crate::engine::steps::{Provision, TunnelGuard, TurnError, require_settings, setup_secrets, turn_settings};
 use crate::engine::submission;
 use crate::gateway::Route;
 use crate::model::repository::Revision;
-use crate::model::{Phase, SandboxUse};
-use crate::sandbox::{LONG_CALL_TIMEOUT, Sandbox, SandboxError};
+use crate::model::{Checkpoint, Phase, SandboxUse};
+use crate::sandbox::{LONG_CALL_TIMEOUT, Plan, Sandbox, SandboxError};
 use crate::support::time;
 
 impl Turn {
@@ -29,9 +30,28 @@ impl Turn {
     ) -> Result<(Sandbox, TunnelGuard), TurnError> {
         self.announce_phase(Phase::Starting).await;
         self.warn_of_crlf().await;
-        let request = self.prepare_request(repository.as_ref()).await?;
-        let repository = request.checkout.clone().and_then(|checkout| checkout.pin).or(repository);
-        let (sandbox, tunnel_guard, was_warm) = self.ready_sandbox(route, &request).await?;
+        let (coordinator, agent, agent_name) =
+            (self.coordinator.clone(), self.leased.agent.clone(), self.leased.run.agent.clone());
+        let warm = self.leased.sandbox.take();
+        let resume = async { coordinator.sandboxes.resume(warm.as_ref()?, self.leased.lease.epoch).await.ok() };
+        let (plan, resumed) = tokio::join!(coordinator.sandboxes.plan(&agent_name, &agent), resume);
+        let plan = plan?;
+        if agent.environment.is_some() {
+            self.add_base_to_import(&plan).await?;
+        }
+        let mut request = self.prepare_request(repository.as_ref()).await?;
+        let resolved = request.checkout.clone().and_then(|checkout| checkout.pin);
+
+        let warm = resumed.filter(|_| warm.is_some_and(|warm| plan.can_reuse(&warm)));
+        let (sandbox, tunnel_guard, was_warm) = match self.try_warm(warm, route, &request).await {
+            Some((sandbox, tunnel_guard)) => (sandbox, tunnel_guard, true),
+            None => {
+                let (sandbox, tunnel_guard) = self.begin_cold(&plan, route, repository.as_ref(), &mut request).await?;
+                prepare_harness(&sandbox, &request).await?;
+                (sandbox, tunnel_guard, false)
+            }
+        };
+        let repository = resolved.or(repository);
 
         self.announce_phase(Phase::Executing).await;
         let LeasedRun { lease, run, agent, .. } = &mut self.leased;
@@ -57,77 +77,118 @@ impl Turn {
         }
     }
 
-    /// Gets a prepared sandbox: the warm one, else a spare, else a new one. The flag says whether it was the warm one.
-    async fn ready_sandbox(
+    /// Readies the turn in the warm sandbox. `None` if there is none, or it is of no use.
+    async fn try_warm(
         &mut self,
+        warm: Option<Sandbox>,
         route: &Arc<Route>,
         request: &PrepareRequest,
-    ) -> Result<(Sandbox, TunnelGuard, bool), TurnError> {
-        let (coordinator, lease, agent) = (self.coordinator.clone(), self.leased.lease, self.leased.agent.clone());
-        let agent_name = self.leased.run.agent.clone();
-        let (sandboxes, metrics) = (&coordinator.sandboxes, &coordinator.metrics);
+    ) -> Option<(Sandbox, TunnelGuard)> {
+        let sandbox = warm?;
+        let prepared = async {
+            let tunnel_guard = self.begin_preparing(&sandbox, route).await?;
+            prepare_harness(&sandbox, request).await.map(|()| tunnel_guard)
+        };
+        match prepared.await {
+            Ok(tunnel_guard) => {
+                self.coordinator.metrics.count_sandbox("warm");
+                Some((sandbox, tunnel_guard))
+            }
+            Err(error) => {
+                tracing::info!(reason = %error.reason(), "the warm sandbox is of no use");
+                self.announce_phase(Phase::Starting).await;
+                None
+            }
+        }
+    }
 
-        let warm = self.leased.sandbox.take();
-        let resume = async { sandboxes.resume(warm.as_ref()?).await.ok() };
-        let (plan, resumed) = tokio::join!(sandboxes.plan(&agent_name, &agent), resume);
-        let plan = plan?;
-        if let Some(sandbox) = resumed.filter(|_| warm.is_some_and(|warm| plan.can_reuse(&warm))) {
-            match self.prepare_in(&sandbox, route, request).await {
-                Ok(tunnel_guard) => {
-                    metrics.count_sandbox("warm");
-                    return Ok((sandbox, tunnel_guard, true));
+    /// Gets a new sandbox with the files that the turn starts from, and takes what that has done out of `request`.
+    async fn begin_cold(
+        &mut self,
+        plan: &Plan<'_>,
+        route: &Arc<Route>,
+        asked: Option<&Revision>,
+        request: &mut PrepareRequest,
+    ) -> Result<(Sandbox, TunnelGuard), TurnError> {
+        let head = self.leased.session.head.clone();
+        if request.conversation.is_none() {
+            let is_attended = request.settings.as_ref().is_some_and(|settings| settings.questions);
+            self.coordinator.spares.note_new_conversation(plan.agent_name, is_attended);
+        }
+        let (sandbox, tunnel_guard) = if head.is_none() && plan.agent.environment.is_some() {
+            self.begin_on_base(plan, route, asked, request).await?
+        } else {
+            let sandbox = self.new_sandbox(plan, head.as_ref()).await?;
+            let tunnel_guard = self.begin_preparing(&sandbox, route).await?;
+            (sandbox, tunnel_guard)
+        };
+        // With an older image the checkout stays part of the turn.
+        if request.checkout.is_some() && sandbox.connection.has(Capability::Checkouts, self.leased.lease.epoch).await? {
+            let setup_files = if self.is_build() { self.leased.submission.metadata.clone() } else { BTreeMap::new() };
+            let files = self.check_out(&sandbox, request, None, setup_files.keys().collect()).await?;
+            request.checkout = None;
+            if self.is_build() {
+                retry_while_down(|| self.coordinator.db.record_build_files(self.leased.run.id, &files)).await?;
+            }
+        }
+        request.base = self.parent().map(|parent| (&parent.manifest.roots).into());
+        Ok((sandbox, tunnel_guard))
+    }
+
+    /// Gets a spare or a new sandbox, and restores the checkpoint in it.
+    pub(super) async fn new_sandbox(
+        &mut self,
+        plan: &Plan<'_>,
+        checkpoint: Option<&Checkpoint>,
+    ) -> Result<Sandbox, TurnError> {
+        let (coordinator, lease) = (self.coordinator.clone(), self.leased.lease);
+        let mut provision = Provision::choose(&coordinator, plan, checkpoint).await?;
+        loop {
+            let restored = async {
+                let sandbox = provision.sandbox_for_turn(&lease).await?;
+                if !sandbox.connection.has(Capability::TracksHiddenWrites, lease.epoch).await? {
+                    let notice = "the sandbox's image is from an older release, which can miss rare kinds of write; \
+                                  rebuild it with `cairn image build`";
+                    self.log.status(Phase::Starting, notice).await;
                 }
-                Err(error) => tracing::info!(reason = %error.reason(), "the warm sandbox is of no use"),
+                self.require_capabilities(&sandbox).await?;
+                if checkpoint.is_some() {
+                    self.announce_phase(Phase::Restoring).await;
+                    self.layer_need = provision.restore(&sandbox.connection, lease.epoch).await?;
+                    failpoint::hit("after_restore").await?;
+                }
+                Ok(sandbox)
+            };
+            match restored.await {
+                Ok(sandbox) => {
+                    coordinator.spares.note_layer(plan.agent_name, provision.layer());
+                    return Ok(sandbox);
+                }
+                Err(error) => provision.fall_back(error).await?,
             }
             self.announce_phase(Phase::Starting).await;
         }
-
-        // Start reading the head from the store now, so that it overlaps with the sandbox's start.
-        let restore = self.leased.session.head.clone().map(|head| Restoring::begin(&coordinator.storage, head));
-        let (sandbox, source) = match sandboxes.take_spare(&lease, &plan).await? {
-            Some(spare) => (spare, "spare"),
-            None => (sandboxes.create(&lease, &plan).await?, "new"),
-        };
-        metrics.count_sandbox(source);
-        if !sandbox.connection.has(Capability::TracksHiddenWrites, lease.epoch).await? {
-            let notice = "the sandbox's image is from an older release, which can miss rare kinds of write; \
-                          rebuild it with `cairn image build`";
-            self.log.status(Phase::Starting, notice).await;
-        }
-        self.require_capabilities(&sandbox).await?;
-        if let Some(restore) = restore {
-            self.announce_phase(Phase::Restoring).await;
-            restore.finish(&sandbox.connection, lease.epoch, agent.harness.kind).await?;
-            failpoint::hit("after_restore").await?;
-        }
-        let tunnel_guard = self.prepare_in(&sandbox, route, request).await?;
-        Ok((sandbox, tunnel_guard, false))
     }
 
-    /// Opens the sandbox's tunnels, and has its supervisor check that it holds the head and ready the harness.
-    async fn prepare_in(
+    /// Opens the sandbox's tunnels. The checkout needs the gateway, and so do MCP servers, whose connections last into
+    /// the turn.
+    pub(super) async fn begin_preparing(
         &mut self,
         sandbox: &Sandbox,
         route: &Arc<Route>,
-        request: &PrepareRequest,
     ) -> Result<TunnelGuard, TurnError> {
         self.require_capabilities(sandbox).await?;
         self.announce_phase(Phase::Preparing).await;
-        // The checkout needs the gateway, and so do MCP servers, whose connections last into the turn.
-        let tunnel_guard = self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route);
-        let request = &self.check_out(sandbox, request.clone()).await?;
-        sandbox
-            .connection
-            .call(LONG_CALL_TIMEOUT, |mut client| async move { client.prepare(request.clone()).await })
-            .await?;
-        tracing::Span::current().record("generation", sandbox.generation.0);
-        Ok(tunnel_guard)
+        Ok(self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route))
     }
 
     /// Fails if the turn needs what the sandbox's supervisor lacks. One from an older image would silently ignore it.
     async fn require_capabilities(&self, sandbox: &Sandbox) -> Result<(), SandboxError> {
         let LeasedRun { lease, agent, submission, .. } = &self.leased;
-        require_projects(&sandbox.connection, lease.epoch, agent).await?;
+        require_settings(&sandbox.connection, lease.epoch, agent).await?;
+        if self.is_build() && !sandbox.connection.has(Capability::Environments, lease.epoch).await? {
+            return Err(SandboxError::image_too_old("run the agent's `setup`"));
+        }
         let needs = [
             (!agent.harness.ask.is_empty(), "ask for approval, as the agent's `ask` requires"),
             (agent.access.ask_hosts, "wait for an answer, as the agent's `ask_hosts` requires"),
@@ -151,18 +212,19 @@ impl Turn {
     /// The agent's settings, with the options of this turn.
     async fn settings(&self, repository: Option<&Revision>) -> Result<Settings, TurnError> {
         let LeasedRun { agent, submission, .. } = &self.leased;
-        let (usual, options) = (settings(agent, repository).await?, submission.options.clone());
+        let options = submission.options.clone();
         // A replica of the first release could take the turn over, and would never see its questions.
-        let is_attended = async || {
-            submission.is_interactive
-                && self.coordinator.db.require_of_all_replicas(db::Capability::Inputs, "").await.is_ok()
-        };
+        let is_attended = options.mode == Mode::Plan
+            || (submission.is_interactive
+                && self.coordinator.db.require_of_all_replicas(db::Capability::Inputs, "").await.is_ok());
+        let usual = turn_settings(&self.coordinator.config, agent, repository, is_attended).await?;
         Ok(Settings {
-            questions: agent.harness.always_allows_questions() || options.mode == Mode::Plan || is_attended().await,
             model: options.model.unwrap_or(usual.model.clone()),
             reasoning_effort: options.reasoning_effort.unwrap_or(usual.reasoning_effort.clone()),
             client_tools: options.client_tools,
-            retry_millis: time::millis(self.coordinator.config.models.openai.retry_for.0).unsigned_abs(),
+            setup: self
+                .is_build()
+                .then(|| Setup { secrets: setup_secrets(agent, &usual), revision: repository.cloned() }),
             ..usual
         })
     }
@@ -208,6 +270,17 @@ impl Turn {
             checkout,
             exclude: agent.exclude.clone(),
             checkout_only: false,
+            harness_only: false,
         })
     }
+}
+
+/// Has the supervisor check that it holds the files that the turn starts from, and ready the harness.
+async fn prepare_harness(sandbox: &Sandbox, request: &PrepareRequest) -> Result<(), TurnError> {
+    sandbox
+        .connection
+        .call(LONG_CALL_TIMEOUT, |mut client| async move { client.prepare(request.clone()).await })
+        .await?;
+    tracing::Span::current().record("generation", sandbox.generation.0);
+    Ok(())
 }

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Turn;
 use crate::db::{self, PinScope, failpoint};
-use crate::engine::steps::{Captured, Transcript, TurnError};
+use crate::engine::steps::{Capture, Captured, Transcript, TurnError};
 use crate::model::Phase;
 use crate::sandbox::{CALL_TIMEOUT, SandboxError};
 use crate::support::units::Span;
@@ -73,7 +73,9 @@ impl Turn {
 
         // The whole lineage is pinned, since there is no second attempt if the collector wins a race.
         let capture = async |transcript| {
-            self.capture(&sandbox, transcript).run(PinScope::Lineage, self.leased.has_new_damage).await
+            Capture { is_salvage: true, ..self.capture(&sandbox, transcript) }
+                .run(PinScope::Lineage, self.leased.has_new_damage)
+                .await
         };
         if let Some(transcript) = self.transcript_of(aborted.conversation) {
             match capture(transcript).await {

@@ -3,12 +3,11 @@
 use cairn_shared::limits::LISTED_ITEMS;
 use cairn_shared::{Failure, Reason};
 
-use super::EPOCH;
 use crate::db::{DbErrorKind, PinScope, failpoint};
 use crate::engine::Coordinator;
 use crate::engine::steps::{Capture, Transcript};
 use crate::model::{Agent, Checkpoint, CheckpointOrigin, CheckpointSummary, Name};
-use crate::sandbox::SupervisorConnection;
+use crate::sandbox::{LONE_EPOCH, SupervisorConnection};
 use crate::storage::Fork;
 
 /// Refuses at the start what would be refused at the end, before the visitor has done any work.
@@ -32,7 +31,7 @@ pub async fn commit(
     let capture = Capture {
         coordinator,
         connection,
-        epoch: EPOCH,
+        epoch: LONE_EPOCH,
         agent,
         session,
         lineage: base.lineage,
@@ -40,6 +39,7 @@ pub async fn commit(
         run: None,
         repository: base.manifest.repository.clone(),
         transcript: Transcript::Parents,
+        is_salvage: false,
     };
     // The whole lineage is pinned, so the collector cannot take what the capture reuses.
     let captured = capture.run(PinScope::Lineage, false).await?;

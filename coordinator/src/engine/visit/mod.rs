@@ -20,14 +20,13 @@ use tokio::sync::mpsc;
 
 use self::streams::Streams;
 use crate::engine::Coordinator;
-use crate::engine::steps::{Restoring, Tunnels, TurnError, require_projects, settings};
+use crate::engine::layers::{self, LayerNeed};
+use crate::engine::steps::{Provision, Tunnels, TurnError, require_settings, settings};
 use crate::gateway::{HostRefusal, Notice, PushPermit};
-use crate::model::{AccessPolicy, Agent, Checkpoint, CheckpointRef, CheckpointSummary, Epoch, Name};
-use crate::sandbox::{LONG_CALL_TIMEOUT, SandboxError, SupervisorConnection};
+use crate::model::{AccessPolicy, Agent, Checkpoint, CheckpointRef, CheckpointSummary, Name};
+use crate::sandbox::{LONE_EPOCH, LONG_CALL_TIMEOUT, SandboxError, SupervisorConnection, VisitSandbox};
 use crate::support::metrics::Counted;
 
-/// Only one replica ever calls a visit's supervisor, so its epoch never rises.
-const EPOCH: Epoch = Epoch(1);
 const MAX_ARGUMENT_BYTES: usize = 128 * KIB - 1;
 const MAX_COMMAND_BYTES: usize = 1024 * KIB;
 const MAX_TERMINAL_TYPE_BYTES: usize = 128;
@@ -92,15 +91,17 @@ impl Visit {
         let agent = self.confine(coordinator.config.agent(&base.agent)?);
         let _counted = Counted::new(&coordinator.metrics.visits);
 
-        let restoring = Restoring::begin(&coordinator.storage, base.clone());
         let plan = coordinator.sandboxes.plan(&base.agent, &agent).await?;
-        let sandbox = coordinator.sandboxes.create_for_visit(&plan).await?;
+        let mut provision = Provision::choose(coordinator, &plan, Some(&base)).await?;
+        let (sandbox, layer_need) = loop {
+            match restored_sandbox(&mut provision, &agent).await {
+                Ok(restored) => break restored,
+                Err(error) => provision.fall_back(error).await?,
+            }
+        };
         let connection = &sandbox.connection;
-        if !connection.has(Capability::Visits, EPOCH).await? {
-            return Err(SandboxError::image_too_old("run a visitor's command").into());
-        }
-        require_projects(connection, EPOCH, &agent).await?;
-        restoring.finish(connection, EPOCH, agent.harness.kind).await?;
+        coordinator.spares.note_layer(&base.agent, provision.layer());
+        layers::fill_soon(coordinator, &base.agent, &agent, &base, layer_need).await;
 
         let (notice_sender, notices) = mpsc::channel(64);
         let route = match (&self.push, base.manifest.repository.as_ref()) {
@@ -109,7 +110,7 @@ impl Visit {
             }
             (_, revision) => coordinator.gateway.route(&agent.access, revision, notice_sender)?,
         };
-        let tunnel_guard = Tunnels::default().serve(connection, EPOCH, &route);
+        let tunnel_guard = Tunnels::default().serve(connection, LONE_EPOCH, &route);
         self.start(connection, &agent, &base).await?;
         let _ = outputs.send(ToVisitor::Started(base.summary.clone().into())).await;
         let streams = Streams::new(connection.clone(), outputs.clone(), coordinator.config.limits.visit_idle.0);
@@ -155,6 +156,7 @@ impl Visit {
         }
         if self.push.is_some() {
             harness.env.clear();
+            harness.start = None;
             agent.access.services.clear();
         }
         agent
@@ -167,7 +169,7 @@ impl Visit {
         base: &Checkpoint,
     ) -> Result<(), TurnError> {
         let request = &StartVisitRequest {
-            epoch: EPOCH.0,
+            epoch: LONE_EPOCH.0,
             base: Some((&base.manifest.roots).into()),
             exclude: agent.exclude.clone(),
             settings: Some(settings(agent, base.manifest.repository.as_ref()).await?),
@@ -179,6 +181,19 @@ impl Visit {
             .await?;
         Ok(())
     }
+}
+
+async fn restored_sandbox(
+    provision: &mut Provision<'_>,
+    agent: &Agent,
+) -> Result<(VisitSandbox, LayerNeed), TurnError> {
+    let sandbox = provision.sandbox_for_visit().await?;
+    if !sandbox.connection.has(Capability::Visits, LONE_EPOCH).await? {
+        return Err(SandboxError::image_too_old("run a visitor's command").into());
+    }
+    require_settings(&sandbox.connection, LONE_EPOCH, agent).await?;
+    let layer_need = provision.restore(&sandbox.connection, LONE_EPOCH).await?;
+    Ok((sandbox, layer_need))
 }
 
 async fn report_refusals(mut notices: mpsc::Receiver<Notice>, outputs: &mpsc::Sender<ToVisitor>) {

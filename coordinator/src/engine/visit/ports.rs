@@ -10,8 +10,8 @@ use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::streams::{MAX_PIECE_BYTES, require_small};
-use super::{EPOCH, Forwarded, ToVisitor};
-use crate::sandbox::{CALL_TIMEOUT, SupervisorConnection};
+use super::{Forwarded, ToVisitor};
+use crate::sandbox::{CALL_TIMEOUT, LONE_EPOCH, SupervisorConnection};
 
 /// The most connections that one visit may have open. A further one is closed at once.
 const MAX_CONNECTIONS: usize = 64;
@@ -57,7 +57,7 @@ impl Ports {
             return;
         }
         let (sender, requests) = mpsc::channel(2);
-        let _ = sender.try_send(TunnelRequest { epoch: EPOCH.0, port: port.into(), ..TunnelRequest::default() });
+        let _ = sender.try_send(TunnelRequest { epoch: LONE_EPOCH.0, port: port.into(), ..TunnelRequest::default() });
         self.senders.insert(connection, sender);
         let (supervisor, outputs, activity) = (self.supervisor.clone(), self.outputs.clone(), self.activity.clone());
         self.tasks.spawn(async move {

@@ -13,9 +13,9 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::ports::Ports;
-use super::{EPOCH, FromVisitor, ToVisitor};
+use super::{FromVisitor, ToVisitor};
 use crate::engine::steps::EMPTY_READ_INTERVAL;
-use crate::sandbox::{CALL_TIMEOUT, SandboxError, SupervisorConnection};
+use crate::sandbox::{CALL_TIMEOUT, LONE_EPOCH, SandboxError, SupervisorConnection};
 
 /// The most bytes in one message, in either direction.
 pub const MAX_PIECE_BYTES: usize = MIB;
@@ -80,7 +80,7 @@ impl Streams {
 
     /// Repeats the input until the command has room for it.
     async fn write(&self, number: u64, input: Input) -> Result<(), SandboxError> {
-        let request = &WriteVisitRequest { epoch: EPOCH.0, number, input: Some(input) };
+        let request = &WriteVisitRequest { epoch: LONE_EPOCH.0, number, input: Some(input) };
         while !self
             .connection
             .call(CALL_TIMEOUT, |mut client| async move { client.write_visit(request.clone()).await })
@@ -93,7 +93,7 @@ impl Streams {
     }
 
     async fn read_output(&self) -> Result<i32, SandboxError> {
-        let mut request = ReadVisitRequest { epoch: EPOCH.0, after: 0 };
+        let mut request = ReadVisitRequest { epoch: LONE_EPOCH.0, after: 0 };
         loop {
             let requested_at = Instant::now();
             let read =

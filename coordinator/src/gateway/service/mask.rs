@@ -31,15 +31,7 @@ impl Mask {
         pieces.map(Some).chain(stream::iter([None])).map(move |piece| {
             let Some(piece) = piece else { return Ok(std::mem::take(&mut held).into()) };
             held.extend_from_slice(&piece?);
-            for form in &self.0 {
-                for start in memmem::find_iter(&held, form).collect::<Vec<_>>() {
-                    held[start..start + form.len()].fill(b'*');
-                }
-            }
-            let begun =
-                self.0.iter().filter_map(|form| (1..form.len()).rfind(|length| held.ends_with(&form[..*length]))).max();
-            let doubtful = held.split_off(held.len() - begun.unwrap_or(0));
-            Ok(std::mem::replace(&mut held, doubtful).into())
+            Ok(cairn_shared::mask::release(&self.0, &mut held).into())
         })
     }
 }

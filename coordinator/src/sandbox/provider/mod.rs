@@ -22,6 +22,8 @@ pub struct Blueprint {
     pub locator: String,
     /// How long after its creation the provider ends a sandbox by itself.
     pub lifetime: Option<Duration>,
+    /// Whether the provider and the image can use layers.
+    pub has_layers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

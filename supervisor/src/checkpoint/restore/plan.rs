@@ -1,10 +1,12 @@
-//! Works out from a checkpoint's nodes where each chunk goes.
+//! Works out from a checkpoint's nodes what to keep of the files that are there, and where each chunk goes.
 
 use std::collections::HashMap;
 use std::sync::atomic::AtomicBool;
 
 use cairn_shared::Failure;
 use cairn_shared::format::{Body, Digest, Entry, FormatError, Kind, Link, Node};
+
+use crate::checkpoint::tree::{Folder, Item};
 
 pub type Nodes = HashMap<Digest, Node>;
 
@@ -18,6 +20,31 @@ pub struct Name<'a> {
     pub root: usize,
     pub parent: Option<NameId>,
     pub children: Vec<NameId>,
+    pub action: Action,
+}
+
+pub enum Action {
+    Create,
+    /// It is already there, with all that is below it.
+    Keep,
+    /// The folder is there with this mode, and these names must be removed from it.
+    Update {
+        mode: u32,
+        outdated: Vec<Vec<u8>>,
+    },
+}
+
+impl Action {
+    /// What to do about `entry`, given the item that has its path now.
+    pub fn for_entry(entry: &Entry, old: Option<&Item>) -> Self {
+        match old {
+            Some(old) if old.entry == *entry => Self::Keep,
+            Some(old) if old.folder.is_some() && matches!(entry.body, Body::Directory(_)) => {
+                Self::Update { mode: old.stamp.permissions(), outdated: Vec::new() }
+            }
+            _ => Self::Create,
+        }
+    }
 }
 
 /// A chunk that the checkpoint needs.
@@ -39,29 +66,54 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(roots: [&'a Entry; 3], nodes: &'a Nodes) -> Result<Self, Failure> {
-        let mut plan = Self::default();
-        plan.names.extend((0..).zip(roots).map(|(root, entry)| Name {
-            entry,
-            root,
-            parent: None,
-            children: Vec::new(),
-        }));
+    /// `mirrors` has what is in each root now. A root without one is emptied.
+    pub fn new(roots: [&'a Entry; 3], mirrors: [Option<&Item>; 3], nodes: &'a Nodes) -> Result<Self, Failure> {
+        let (mut plan, mut old_folders) = (Self::default(), HashMap::new());
+        for (root, (entry, old)) in roots.into_iter().zip(mirrors).enumerate() {
+            let action = Action::for_entry(entry, old);
+            plan.names.push(Name { entry, root, parent: None, children: Vec::new(), action });
+            old_folders.extend(old.and_then(|old| Some((root, old.folder.as_deref()?))));
+        }
         let mut id = 0;
-        while let Some(&Name { entry, root, .. }) = plan.names.get(id) {
-            let is_first_name = entry.inode_key().is_none_or(|key| {
-                let names = plan.hard_links.entry((root, key)).or_default();
-                names.push(id);
-                names.len() == 1
-            });
+        while let Some(&Name { entry, root, ref action, .. }) = plan.names.get(id) {
+            let is_written = !matches!(action, Action::Keep)
+                && entry.inode_key().is_none_or(|key| {
+                    let names = plan.hard_links.entry((root, key)).or_default();
+                    names.push(id);
+                    names.len() == 1
+                });
             match &entry.body {
-                Body::Directory(listing) => plan.add_entries(id, listing, nodes)?,
-                Body::File(Some(content)) if is_first_name => plan.add_content(id, 0, content, nodes)?,
+                Body::Directory(listing) if is_written => {
+                    plan.add_entries(id, listing, nodes)?;
+                    if let Some(old) = old_folders.remove(&id) {
+                        old_folders.extend(plan.compare(id, old));
+                    }
+                }
+                Body::File(Some(content)) if is_written => plan.add_content(id, 0, content, nodes)?,
                 _ => {}
             }
             id += 1;
         }
         Ok(plan)
+    }
+
+    /// Decides what to do about each entry of a folder that exists. Returns the subfolders that need updating.
+    fn compare<'m>(&mut self, id: NameId, old: &'m Folder) -> Vec<(NameId, &'m Folder)> {
+        let (mut stays, mut updated) = (vec![false; old.children.len()], Vec::new());
+        for child in self.names[id].children.clone() {
+            let name = &mut self.names[child];
+            let Some(at) = old.position(&name.entry.name) else { continue };
+            name.action = Action::for_entry(name.entry, Some(&old.children[at]));
+            stays[at] = !matches!(name.action, Action::Create);
+            if let (Action::Update { .. }, Some(folder)) = (&name.action, &old.children[at].folder) {
+                updated.push((child, &**folder));
+            }
+        }
+        if let Action::Update { outdated, .. } = &mut self.names[id].action {
+            let gone = old.children.iter().zip(stays).filter(|(_, stays)| !stays);
+            *outdated = gone.map(|(child, _)| child.entry.name.clone()).collect();
+        }
+        updated
     }
 
     /// The components of an entry's path, starting below its root.
@@ -85,7 +137,8 @@ impl<'a> Plan<'a> {
             if children.last().is_some_and(|last| self.names[*last].entry.name >= entry.name) {
                 return Err(FormatError("entries are repeated or out of order"));
             }
-            self.names.push(Name { entry, root: *root, parent: Some(folder), children: Vec::new() });
+            let (root, action) = (*root, Action::Create);
+            self.names.push(Name { entry, root, parent: Some(folder), children: Vec::new(), action });
             self.names[folder].children.push(id);
         }
         Ok(())
@@ -116,7 +169,7 @@ impl<'a> Plan<'a> {
     }
 }
 
-fn node<'a>(link: &Link, nodes: &'a Nodes) -> Result<&'a Node, FormatError> {
+pub fn node<'a>(link: &Link, nodes: &'a Nodes) -> Result<&'a Node, FormatError> {
     let node = nodes.get(&link.digest).ok_or(FormatError("a node did not arrive before the chunks"))?;
     if node.link(link.digest) == *link { Ok(node) } else { Err(FormatError("a link does not match its node")) }
 }

@@ -6,18 +6,18 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
-use cairn_shared::format::Body;
+use cairn_shared::format::{Body, Entry};
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
 use rayon::prelude::*;
 use rustix::fs::{
     AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, chmodat, linkat, mkdirat, mknodat, openat,
-    symlinkat, utimensat,
+    symlinkat, unlinkat, utimensat,
 };
 use rustix::io::Errno;
 
-use super::plan::{NameId, Plan};
-use crate::checkpoint::access;
+use super::plan::{Action, NameId, Plan};
+use crate::checkpoint::access::{self, Opened};
 use crate::checkpoint::paths::{RootKind, shown};
 use crate::checkpoint::root::Root;
 use crate::checkpoint::tree::{Folder, Item, Stamp, Time};
@@ -34,37 +34,49 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// Empties the roots, since an image may come with files in them.
+    /// Opens the roots. Those that have no mirror are emptied, since an image may come with files in them.
     pub fn new(plan: &'a Plan<'a>, roots: &'a [Root; 3], watcher: Option<&'a Watcher>) -> Result<Self, Failure> {
         let mut writer = Self { plan, roots, opened: Vec::new(), watcher };
         for (id, root) in roots.iter().enumerate() {
-            let opened = open_empty(root).map_err(|error| writer.failure(id, error))?;
+            let opened = open_root(root, &plan.names[id].action).map_err(|error| writer.failure(id, error))?;
             writer.opened.push(opened);
         }
         Ok(writer)
     }
 
+    /// Removes what is outdated, and makes every folder that will be written in.
     pub fn make_folders(&self, root: NameId) -> Result<(), Failure> {
         self.make_folders_in(self.opened[root].as_fd(), root)
     }
 
-    fn make_folders_in(&self, parent: BorrowedFd<'_>, id: NameId) -> Result<(), Failure> {
+    fn make_folders_in(&self, folder: BorrowedFd<'_>, id: NameId) -> Result<(), Failure> {
+        if let Action::Update { outdated, .. } = &self.plan.names[id].action {
+            outdated.par_iter().try_for_each(|name| remove(folder, name)).map_err(|error| self.failure(id, error))?;
+        }
         self.subfolders(id).collect::<Vec<_>>().into_par_iter().try_for_each(|id| {
-            let entry = self.plan.names[id].entry;
-            let mode = Mode::from_raw_mode(entry.mode & 0o777 | 0o700);
-            mkdirat(parent, &entry.name, mode).map_err(|error| self.failure(id, error.into()))?;
-            if self.subfolders(id).next().is_none() {
-                return Ok(());
+            let (name, failure) = (&self.plan.names[id], |error| self.failure(id, error));
+            if let Action::Update { mode, .. } = name.action {
+                make_writable(folder, &name.entry.name, mode).map_err(failure)?;
+            } else {
+                let mode = Mode::from_raw_mode(name.entry.mode & 0o777 | 0o700);
+                mkdirat(folder, &name.entry.name, mode).map_err(|error| failure(error.into()))?;
+                if self.subfolders(id).next().is_none() {
+                    return Ok(());
+                }
             }
-            let opened =
-                access::open(parent, &entry.name, OFlags::DIRECTORY).map_err(|error| self.failure(id, error))?;
-            self.make_folders_in(opened.as_fd(), id)
+            self.make_folders_in(
+                access::open(folder, &name.entry.name, OFlags::DIRECTORY).map_err(failure)?.as_fd(),
+                id,
+            )
         })
     }
 
+    /// Leaves out those that are kept as they are.
     fn subfolders(&self, id: NameId) -> impl Iterator<Item = NameId> {
-        let is_folder = |id: &NameId| matches!(self.plan.names[*id].entry.body, Body::Directory(_));
-        self.plan.names[id].children.iter().copied().filter(is_folder)
+        self.plan.names[id].children.iter().copied().filter(|id| {
+            let name = &self.plan.names[*id];
+            matches!(name.entry.body, Body::Directory(_)) && !matches!(name.action, Action::Keep)
+        })
     }
 
     pub fn write(&self, id: NameId, mut offsets: impl Iterator<Item = u64>, content: &[u8]) -> Result<(), Failure> {
@@ -88,16 +100,17 @@ impl<'a> Writer<'a> {
 
     /// Creates the entries that no chunk was written to, sets modes and times, and returns the root's mirror. A folder
     /// is finished after its contents, which would otherwise change its time or be locked out by its mode.
-    pub fn finish(&self, root: NameId) -> Result<Item, Failure> {
-        let item = self.finish_item(CWD, self.roots[root].path.as_os_str().as_bytes(), root)?;
-        if let Some((watcher, folder)) = self.watcher.zip(item.folder.as_deref()) {
-            locate_watches(watcher, self.roots[root].kind, None, folder);
-        }
-        Ok(item)
+    pub fn finish(&self, root: NameId, old: Option<Item>) -> Result<Item, Failure> {
+        self.finish_item(CWD, self.roots[root].path.as_os_str().as_bytes(), root, old)
     }
 
-    fn finish_item(&self, parent: BorrowedFd<'_>, path: &[u8], id: NameId) -> Result<Item, Failure> {
+    fn finish_item(&self, parent: BorrowedFd<'_>, path: &[u8], id: NameId, old: Option<Item>) -> Result<Item, Failure> {
         let (name, failure) = (&self.plan.names[id], |error| self.failure(id, error));
+        let mut old = match (&name.action, old) {
+            (Action::Keep, Some(kept)) => return Ok(kept),
+            (Action::Update { .. }, old) => old.and_then(|old| old.folder),
+            _ => None,
+        };
         let (entry, root) = (name.entry.clone(), &self.roots[name.root]);
         if entry.link_group != 0 {
             let stamp = stamp(parent, path).map_err(failure)?;
@@ -108,14 +121,21 @@ impl<'a> Writer<'a> {
             return Ok(Item { entry, stamp: self.finish_leaf(parent, path, id).map_err(failure)?, folder: None });
         }
         let opened = access::open(parent, path, OFlags::DIRECTORY).map_err(failure)?;
-        let finish = |&id: &NameId| self.finish_item(opened.as_fd(), &self.plan.names[id].entry.name, id);
+        let name_of = |id: NameId| &self.plan.names[id].entry.name;
+        let finish = |id: NameId, old| self.finish_item(opened.as_fd(), name_of(id), id, old);
         // In two steps, because collecting a parallel iterator into a `Result` holds every item twice.
-        let finished: Vec<Result<Item, Failure>> = name.children.par_iter().map(finish).collect();
+        let finished: Vec<Result<Item, Failure>> = match &mut old {
+            None => name.children.par_iter().map(|id| finish(*id, None)).collect(),
+            Some(old) => {
+                let olds: Vec<_> = name.children.iter().map(|id| old.child_mut(name_of(*id)).map(Item::take)).collect();
+                name.children.par_iter().zip(olds).map(|(id, old)| finish(*id, old)).collect()
+            }
+        };
         let mut children: Vec<Item> = finished.into_iter().collect::<Result<_, _>>()?;
         children.shrink_to_fit();
         let watch = self.watcher.and_then(|watcher| watcher.add(opened.as_fd()));
         let stamp = self.set_metadata(parent, path, id).map_err(failure)?;
-        Ok(Item { entry, stamp, folder: Some(Box::new(Folder { children, watch, skipped: Vec::new() })) })
+        Ok(Item { entry, stamp, folder: Some(Box::new(Folder { children, watch, ..Folder::default() })) })
     }
 
     fn finish_leaf(&self, parent: BorrowedFd<'_>, path: &[u8], id: NameId) -> io::Result<Stamp> {
@@ -133,21 +153,7 @@ impl<'a> Writer<'a> {
 
     fn set_metadata(&self, parent: BorrowedFd<'_>, path: &[u8], id: NameId) -> io::Result<Stamp> {
         let name = &self.plan.names[id];
-        // A root folder itself may belong to another uid, in which case its mode and times cannot be set.
-        let allow_for_root = |error| if error == Errno::PERM && name.parent.is_none() { Ok(()) } else { Err(error) };
-        // Transcripts keep the current time, because Claude Code deletes old ones.
-        if self.roots[name.root].kind != RootKind::Native {
-            let last_modification =
-                Timespec { tv_sec: name.entry.mtime.seconds, tv_nsec: name.entry.mtime.nanos.into() };
-            let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification };
-            utimensat(parent, path, &times, AtFlags::SYMLINK_NOFOLLOW).or_else(allow_for_root)?;
-        }
-        let before = stamp(parent, path)?;
-        if before.permissions() == name.entry.mode || before.file_type() == FileType::Symlink {
-            return Ok(before);
-        }
-        chmodat(parent, path, Mode::from_raw_mode(name.entry.mode), AtFlags::empty()).or_else(allow_for_root)?;
-        stamp(parent, path)
+        set_metadata(parent, path, name.entry, self.roots[name.root].kind)
     }
 
     fn open_file(&self, parent: BorrowedFd<'_>, path: &[u8], id: NameId) -> io::Result<File> {
@@ -192,22 +198,59 @@ impl<'a> Writer<'a> {
     }
 }
 
-fn open_empty(root: &Root) -> io::Result<OwnedFd> {
-    fs::create_dir_all(&root.path)?;
-    for entry in fs::read_dir(&root.path)? {
-        let entry = entry?;
-        if entry.file_type()?.is_dir() { fs::remove_dir_all(entry.path()) } else { fs::remove_file(entry.path()) }?;
+/// Gives a file its entry's mode and time, and returns its stamp.
+pub fn set_metadata(parent: BorrowedFd<'_>, path: &[u8], entry: &Entry, root_kind: RootKind) -> io::Result<Stamp> {
+    // A root folder itself may belong to another uid, in which case its mode and times cannot be set.
+    let allow_for_root = |error| if error == Errno::PERM && entry.name.is_empty() { Ok(()) } else { Err(error) };
+    // Transcripts keep the current time, because Claude Code deletes old ones.
+    if root_kind != RootKind::Native {
+        let last_modification = Timespec { tv_sec: entry.mtime.seconds, tv_nsec: entry.mtime.nanos.into() };
+        let times = Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification };
+        utimensat(parent, path, &times, AtFlags::SYMLINK_NOFOLLOW).or_else(allow_for_root)?;
     }
-    access::open(CWD, root.path.as_os_str().as_bytes(), OFlags::DIRECTORY)
+    let before = stamp(parent, path)?;
+    if before.permissions() == entry.mode || before.file_type() == FileType::Symlink {
+        return Ok(before);
+    }
+    chmodat(parent, path, Mode::from_raw_mode(entry.mode), AtFlags::empty()).or_else(allow_for_root)?;
+    stamp(parent, path)
 }
 
-fn stamp(parent: BorrowedFd<'_>, path: &[u8]) -> io::Result<Stamp> {
+fn open_root(root: &Root, action: &Action) -> io::Result<OwnedFd> {
+    let path = root.path.as_os_str().as_bytes();
+    match action {
+        Action::Keep => access::open(CWD, path, OFlags::PATH),
+        Action::Update { mode, .. } => make_writable(CWD, path, *mode).and(access::open(CWD, path, OFlags::DIRECTORY)),
+        Action::Create => {
+            fs::create_dir_all(&root.path)?;
+            empty(CWD, path, &stamp(CWD, path)?).and(access::open(CWD, path, OFlags::DIRECTORY))
+        }
+    }
+}
+
+fn make_writable(parent: BorrowedFd<'_>, name: &[u8], mode: u32) -> io::Result<()> {
+    if mode & 0o700 == 0o700 {
+        return Ok(());
+    }
+    Ok(chmodat(parent, name, Mode::from_raw_mode(mode | 0o700), AtFlags::empty())?)
+}
+
+/// Removes a file or a folder, whatever the modes and the depth.
+fn remove(parent: BorrowedFd<'_>, name: &[u8]) -> io::Result<()> {
+    let found = stamp(parent, name)?;
+    if found.file_type() != FileType::Directory {
+        return Ok(unlinkat(parent, name, AtFlags::empty())?);
+    }
+    empty(parent, name, &found)?;
+    Ok(unlinkat(parent, name, AtFlags::REMOVEDIR)?)
+}
+
+fn empty(parent: BorrowedFd<'_>, name: &[u8], found: &Stamp) -> io::Result<()> {
+    make_writable(parent, name, found.permissions())?;
+    let folder = Opened::folder(parent, name, &stamp(parent, name)?)?;
+    folder.names()?.par_iter().try_for_each(|name| remove(folder.as_fd(), name))
+}
+
+pub fn stamp(parent: BorrowedFd<'_>, path: &[u8]) -> io::Result<Stamp> {
     access::stamp(parent, path, Time::coarse())?.ok_or_else(|| io::ErrorKind::NotFound.into())
-}
-
-fn locate_watches(watcher: &Watcher, kind: RootKind, parent: Option<&Folder>, folder: &Folder) {
-    if let Some(watch) = folder.watch {
-        watcher.locate(watch, kind, parent.and_then(|parent| parent.watch));
-    }
-    folder.subfolders().for_each(|(_, child)| locate_watches(watcher, kind, Some(folder), child));
 }

@@ -140,7 +140,12 @@ impl Provider for AgentCore {
     async fn blueprint(&self, settings: &ProviderSettings) -> Result<Blueprint, SandboxError> {
         let ProviderSettings::AgentCore(settings) = settings else { return Err(super::foreign_settings()) };
         let (locator, lifetime) = (settings.runtime.to_string(), settings.lifetime);
-        Ok(Blueprint { fingerprint: format!("{locator} {}", lifetime.as_secs()), locator, lifetime: Some(lifetime) })
+        Ok(Blueprint {
+            has_layers: false,
+            fingerprint: format!("{locator} {}", lifetime.as_secs()),
+            locator,
+            lifetime: Some(lifetime),
+        })
     }
 
     async fn create(

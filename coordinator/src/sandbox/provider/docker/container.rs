@@ -5,8 +5,9 @@ use std::path::Path;
 
 use bollard::models::{
     ContainerCreateBody, ContainerInspectResponse, HealthConfig, HostConfig, HostConfigLogConfig, ImageInspect, Mount,
-    MountType, MountVolumeOptions,
+    MountPoint, MountType, MountVolumeOptions,
 };
+use cairn_shared::handshake::IMAGE_LAYOUT;
 use sha2::{Digest, Sha256};
 
 use crate::model::{Address, DockerSettings, WorkspaceStorage};
@@ -16,11 +17,14 @@ use crate::support::units::Size;
 
 pub const DEPLOYMENT_LABEL: &str = "cairn.deployment";
 pub const SANDBOX_LABEL: &str = "cairn.sandbox";
+pub const LAYER_LABEL: &str = "cairn.layer";
+const LAYOUT_LABEL: &str = "cairn.layout";
 pub const SUPERVISOR: &str = "/usr/local/bin/cairn-supervisor";
 
-const AGENT_USER: &str = "1000:1000";
+pub const AGENT_USER: &str = "1000:1000";
 /// Fixed, so that the agent sees the same host name in every sandbox of its session.
 const HOST_NAME: &str = "sandbox";
+const HOSTS_FILE: &str = "/etc/hosts";
 
 /// A folder that the agent can write to.
 #[derive(Debug)]
@@ -29,6 +33,42 @@ struct Writable {
     storage: WorkspaceStorage,
     size: Size,
     mode: &'static str,
+}
+
+/// The ways in which one container differs from the plainest.
+#[derive(Default)]
+pub struct Extras {
+    /// Each takes the place of any writable folder at its path.
+    pub mounts: Vec<Mount>,
+    /// The path on the host of a hosts file. With one, Docker is asked to leave the container's empty network alone.
+    pub hosts_file: Option<String>,
+}
+
+/// Whether the image has today's layout, which `handshake::IMAGE_LAYOUT` describes.
+pub fn is_current(image: &ImageInspect) -> bool {
+    let label = image.config.as_ref().and_then(|config| config.labels.as_ref()?.get(LAYOUT_LABEL));
+    label.and_then(|label| label.parse::<u32>().ok()).is_some_and(|layout| layout >= IMAGE_LAYOUT)
+}
+
+/// The labels of a sandbox's container and volumes, by which they are found and removed.
+pub fn labels(address: &Address, deployment: &str) -> HashMap<String, String> {
+    HashMap::from([
+        (DEPLOYMENT_LABEL.to_owned(), deployment.to_owned()),
+        (SANDBOX_LABEL.to_owned(), address.id.clone()),
+    ])
+}
+
+/// Mounts a volume, which Docker makes with these labels if it does not exist. An empty volume is first given the owner
+/// and the files of the image's folder at `path`.
+pub fn volume(name: String, path: &str, read_only: bool, labels: HashMap<String, String>) -> Mount {
+    Mount {
+        typ: Some(MountType::VOLUME),
+        source: Some(name),
+        target: Some(path.to_owned()),
+        read_only: Some(read_only),
+        volume_options: Some(MountVolumeOptions { labels: Some(labels), ..Default::default() }),
+        ..Default::default()
+    }
 }
 
 pub fn name(address: &Address) -> String {
@@ -50,23 +90,17 @@ pub fn describe(
     image: &ImageInspect,
     network: String,
     host_cpus: i64,
+    Extras { mounts, hosts_file }: Extras,
 ) -> Result<ContainerCreateBody, SandboxError> {
-    let labels = HashMap::from([
-        (DEPLOYMENT_LABEL.to_owned(), deployment.to_owned()),
-        (SANDBOX_LABEL.to_owned(), address.id.clone()),
-    ]);
-    let (on_disk, in_memory): (Vec<_>, Vec<_>) =
-        writable(settings).into_iter().partition(|folder| folder.storage == WorkspaceStorage::Disk);
+    let (labels, is_attached) = (labels(address, deployment), is_current(image));
+    let is_replaced = |folder: &Writable| mounts.iter().any(|mount| mount.target.as_deref() == Some(folder.path));
+    let own_folders = writable(settings).into_iter().filter(|folder| !is_replaced(folder));
+    let (on_disk, in_memory): (Vec<_>, Vec<_>) = own_folders.partition(|it| it.storage == WorkspaceStorage::Disk);
     let volumes = (on_disk.iter().map(|folder| (folder.path, false)))
         .chain(declared_volumes(image, settings)?.into_iter().map(|path| (path, true)))
         .enumerate()
-        .map(|(number, (path, read_only))| Mount {
-            typ: Some(MountType::VOLUME),
-            source: Some(format!("{}-{number}", name(address))),
-            target: Some(path.to_owned()),
-            read_only: Some(read_only),
-            volume_options: Some(MountVolumeOptions { labels: Some(labels.clone()), ..Default::default() }),
-            ..Default::default()
+        .map(|(number, (path, read_only))| {
+            volume(format!("{}-{number}", name(address)), path, read_only, labels.clone())
         });
     #[allow(clippy::cast_possible_truncation, reason = "the configuration keeps it under 4,096")]
     let nano_cpus = (settings.cpus * 1e9) as i64;
@@ -81,20 +115,24 @@ pub fn describe(
         memory_swap: Some(memory),
         pids_limit: Some(settings.processes.into()),
         // Without a network, Docker does not make the container's own name resolve.
-        extra_hosts: (network == "none").then(|| vec![format!("{HOST_NAME}:127.0.0.1")]),
+        extra_hosts: (network == "none" && hosts_file.is_none()).then(|| vec![format!("{HOST_NAME}:127.0.0.1")]),
         network_mode: Some(network),
         ipc_mode: Some("private".to_owned()),
         // The supervisor must be PID 1, whatever the daemon's default is.
         init: Some(false),
         log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
         tmpfs: Some(in_memory.iter().map(|folder| (folder.path.to_owned(), folder.tmpfs_options())).collect()),
-        mounts: Some(volumes.collect()),
+        mounts: Some(volumes.chain(mounts).collect()),
+        binds: hosts_file.as_ref().map(|file| vec![format!("{file}:{HOSTS_FILE}:ro")]),
         ..Default::default()
     };
     Ok(ContainerCreateBody {
         image: Some(address.locator.clone()),
         entrypoint: Some(vec![SUPERVISOR.to_owned()]),
-        cmd: Some(vec!["docker".to_owned()]),
+        cmd: Some(vec![if is_attached { "attached" } else { "docker" }.to_owned()]),
+        open_stdin: Some(is_attached),
+        stdin_once: Some(is_attached),
+        network_disabled: Some(hosts_file.is_some()),
         user: Some(AGENT_USER.to_owned()),
         working_dir: Some("/".to_owned()),
         hostname: Some(HOST_NAME.to_owned()),
@@ -161,7 +199,12 @@ pub fn confirm(
         let mut mounts = asked.mounts.iter().flatten();
         mounts.any(|mount| mount.source == *name && mount.read_only.map(|read_only| !read_only) == writable)
     };
-    let only_our_mounts = found.mounts.iter().flatten().all(|mount| is_ours(&mount.name, mount.rw));
+    let is_hosts_file = |mount: &MountPoint| {
+        asked.binds.is_some() && mount.destination.as_deref() == Some(HOSTS_FILE) && mount.rw == Some(false)
+    };
+    let only_our_mounts =
+        found.mounts.iter().flatten().all(|mount| is_ours(&mount.name, mount.rw) || is_hosts_file(mount));
+    let only_our_binds = given.binds.iter().flatten().eq(asked.binds.iter().flatten());
 
     let protections = [
         ("uid 1000", config.user == wanted.user),
@@ -176,7 +219,7 @@ pub fn confirm(
         ("swap turned off", given.memory_swap == asked.memory_swap || !limits_swap),
         ("a process limit", given.pids_limit == asked.pids_limit),
         ("bounded tmpfs mounts", given.tmpfs == asked.tmpfs),
-        ("only its own mounts", only_our_mounts && is_empty(&given.binds) && is_empty(&given.devices)),
+        ("only its own mounts", only_our_mounts && only_our_binds && is_empty(&given.devices)),
         ("the network that was asked for", given.network_mode == asked.network_mode),
         ("its own namespaces", [&given.pid_mode, &given.ipc_mode, &given.uts_mode].into_iter().all(is_private)),
     ];

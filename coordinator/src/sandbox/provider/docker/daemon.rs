@@ -19,6 +19,8 @@ pub struct Daemon {
     pub cpus: i64,
     /// False on a kernel that does not account for swap.
     pub limits_swap: bool,
+    /// Whether it is a Docker that starts a second copy of itself to set up each container's network, even an empty one.
+    pub has_slow_networks: bool,
     host: String,
 }
 
@@ -37,12 +39,14 @@ impl Daemon {
             api.info().await.map(|info| (api, info))
         };
         let (api, info) = connected.await.map_err(|error| unavailable(&host, error))?;
+        let major_version = info.server_version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
         Ok(Self {
             api,
             id: info.id.unwrap_or_default(),
             memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()),
             cpus: info.ncpu.unwrap_or(1),
             limits_swap: info.swap_limit == Some(true),
+            has_slow_networks: major_version.is_some_and(|major| (20..28).contains(&major)),
             host,
         })
     }

@@ -2,6 +2,8 @@
 
 mod container;
 mod daemon;
+mod holders;
+mod layers;
 mod network;
 mod relay;
 
@@ -9,7 +11,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use bollard::models::{ContainerState, ContainerStateStatusEnum as Status, ImageInspect};
+use bollard::models::{ContainerState, ContainerStateStatusEnum as Status, ImageInspect, Mount, VolumeCreateRequest};
 use bollard::query_parameters::{
     CreateContainerOptions, ListContainersOptions, ListVolumesOptions, RemoveContainerOptions, RemoveVolumeOptions,
 };
@@ -17,8 +19,10 @@ use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
 use futures::StreamExt;
 use tokio::sync::OnceCell;
 
-use self::container::{DEPLOYMENT_LABEL, SANDBOX_LABEL};
+use self::container::{DEPLOYMENT_LABEL, Extras, SANDBOX_LABEL};
 use self::daemon::{CONFLICT, Daemon, NOT_FOUND, status};
+use self::holders::{Holders, Shape};
+pub use self::layers::LayerUse;
 use super::{Blueprint, Condition, Provider, greeting};
 use crate::config::DockerConfig;
 use crate::model::{Address, DockerSettings, ProviderKind, ProviderSettings};
@@ -33,12 +37,18 @@ pub struct Docker {
     config: DockerConfig,
     deployment: String,
     daemon: OnceCell<Daemon>,
+    holders: Holders,
 }
 
 impl Docker {
     /// Connects only when it is first used, so that a coordinator can start before its daemon.
     pub fn new(config: &DockerConfig, deployment: &str) -> Self {
-        Self { config: config.clone(), deployment: deployment.to_owned(), daemon: OnceCell::new() }
+        Self {
+            config: config.clone(),
+            deployment: deployment.to_owned(),
+            daemon: OnceCell::new(),
+            holders: Holders::new(deployment),
+        }
     }
 
     async fn daemon(&self) -> Result<&Daemon, SandboxError> {
@@ -57,14 +67,73 @@ impl Docker {
         })
     }
 
-    /// Makes the container, and starts it only once Docker shows it to be as confined as was asked.
-    async fn start(&self, address: &Address, settings: &DockerSettings) -> Result<(), SandboxError> {
+    /// Like `create`, for a sandbox that may use a layer.
+    pub async fn create_with(
+        &self,
+        address: &Address,
+        settings: &ProviderSettings,
+        claim: &Claim,
+        layer_use: Option<LayerUse<'_>>,
+    ) -> Result<(ClaimReply, Option<Box<dyn Pipe>>), SandboxError> {
+        let settings = docker_settings(settings)?;
+        let (mounts, uppers) = match layer_use {
+            Some(layer_use) => self.layer_mounts(address, settings, layer_use).await?,
+            None => (Vec::new(), None),
+        };
+        let started = self.start(address, settings, mounts).await;
+        if started.is_err() && uppers.is_some() {
+            self.holders.discard(&Shape::new(&address.locator, settings)).await;
+        }
+        let attached = started?;
+        let claimed = async {
+            let mut pipe = match attached {
+                Some(pipe) => pipe,
+                None => relay::open(self.daemon().await?, &container::name(address)).await?,
+            };
+            Ok((greeting::claim(&mut pipe, claim).await?, Some(pipe)))
+        };
+        match claimed.await {
+            Err(error) => Err(self.explain_failed_claim(address, error).await?),
+            claimed => claimed,
+        }
+    }
+
+    /// Makes a volume that the sandbox has read-only at `/opt/cairn/FOLDER`. Returns its path on the host.
+    async fn add_volume(
+        &self,
+        address: &Address,
+        folder: &str,
+        mounts: &mut Vec<Mount>,
+    ) -> Result<String, SandboxError> {
+        let (daemon, labels) = (self.daemon().await?, container::labels(address, &self.deployment));
+        let name = format!("{}-{}", container::name(address), folder.replace('/', "-"));
+        let request =
+            VolumeCreateRequest { name: Some(name.clone()), labels: Some(labels.clone()), ..Default::default() };
+        let created =
+            daemon.api.create_volume(request).await.map_err(|error| daemon.error("create a volume", error))?;
+        mounts.push(container::volume(name, &format!("/opt/cairn/{folder}"), true, labels));
+        Ok(created.mountpoint)
+    }
+
+    /// Makes the container, and starts it only once Docker shows it to be as confined as was asked. Returns its standard
+    /// streams, if the supervisor uses them as a pipe.
+    async fn start(
+        &self,
+        address: &Address,
+        settings: &DockerSettings,
+        mounts: Vec<Mount>,
+    ) -> Result<Option<Box<dyn Pipe>>, SandboxError> {
         let (daemon, name) = (self.daemon().await?, container::name(address));
         let (image, network) = tokio::try_join!(
             self.image(&address.locator, settings),
             network::prepare(daemon, &settings.network, &self.config.isolated_subnet)
         )?;
-        let wanted = container::describe(address, &self.deployment, settings, &image, network, daemon.cpus)?;
+        let mut extras = Extras { mounts, hosts_file: None };
+        // All that Docker would do for an empty network is write a hosts file, and that takes half of the start.
+        if network == "none" && daemon.has_slow_networks && container::is_current(&image) {
+            extras.hosts_file = Some(self.add_volume(address, "network", &mut extras.mounts).await? + "/hosts");
+        }
+        let wanted = container::describe(address, &self.deployment, settings, &image, network, daemon.cpus, extras)?;
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         match daemon.api.create_container(Some(options), wanted.clone()).await {
             // A conflict means that an earlier attempt made it.
@@ -75,14 +144,16 @@ impl Docker {
         let found = found.map_err(|error| daemon.container_error("inspect a container", error))?;
         container::confirm(&wanted, &found, daemon.limits_swap)?;
         if found.state.and_then(|state| state.status) != Some(Status::CREATED) {
-            return Ok(());
+            return Ok(None);
         }
+        let pipe = if container::is_current(&image) { Some(relay::attach(daemon, &name).await?) } else { None };
         daemon.api.start_container(&name, None).await.map_err(|error| match status(&error) {
             Some(_) if error.to_string().contains(container::SUPERVISOR) => {
                 greeting::no_supervisor(format!("{} cannot run {}", settings.image, container::SUPERVISOR))
             }
             _ => daemon.container_error("start a container", error),
-        })
+        })?;
+        Ok(pipe)
     }
 
     /// The container's state, or `None` if there is no such container.
@@ -165,12 +236,14 @@ impl Provider for Docker {
 
     async fn blueprint(&self, settings: &ProviderSettings) -> Result<Blueprint, SandboxError> {
         let settings = docker_settings(settings)?;
-        let image = self.image(&settings.image, settings).await?.id.unwrap_or_default();
+        let image = self.image(&settings.image, settings).await?;
+        let (has_layers, image) = (container::is_current(&image), image.id.unwrap_or_default());
         let network = network::name(&settings.network, &self.config.isolated_subnet);
         Ok(Blueprint {
             fingerprint: container::fingerprint(&image, &network, settings),
             locator: image,
             lifetime: None,
+            has_layers,
         })
     }
 
@@ -180,15 +253,7 @@ impl Provider for Docker {
         settings: &ProviderSettings,
         claim: &Claim,
     ) -> Result<(ClaimReply, Option<Box<dyn Pipe>>), SandboxError> {
-        self.start(address, docker_settings(settings)?).await?;
-        let claimed = async {
-            let mut pipe = relay::open(self.daemon().await?, &container::name(address)).await?;
-            Ok((greeting::claim(&mut pipe, claim).await?, Some(pipe)))
-        };
-        match claimed.await {
-            Err(error) => Err(self.explain_failed_claim(address, error).await?),
-            claimed => claimed,
-        }
+        self.create_with(address, settings, claim, None).await
     }
 
     async fn connect(&self, address: &Address) -> Result<Box<dyn Pipe>, SandboxError> {

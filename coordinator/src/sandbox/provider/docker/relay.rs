@@ -1,10 +1,12 @@
-//! The pipe to a container: the standard streams of an exec of the supervisor's relay. It needs no network.
+//! The pipes to a container, which need no network. The first is its own standard streams, where the image allows that.
+//! Any other is the standard streams of an exec of the supervisor's relay, which takes far longer to open.
 
 use std::io;
 
 use bollard::container::LogOutput;
 use bollard::exec::{StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
+use bollard::query_parameters::AttachContainerOptions;
 use bytes::Bytes;
 use futures::StreamExt;
 use tokio_util::io::StreamReader;
@@ -20,6 +22,16 @@ const RELAY_USER: &str = "1001:1001";
 const EXEC_ERROR_PREFIXES: [&str; 2] = ["OCI runtime exec failed", "cannot exec in a"];
 /// The size of the read buffer, which holds several of Docker's 32 KiB frames.
 const READ_BYTES: usize = 128 * 1024;
+
+/// Call it before the container starts, so that none of its output is missed.
+pub async fn attach(daemon: &Daemon, container: &str) -> Result<Box<dyn Pipe>, SandboxError> {
+    let options =
+        AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
+    let attached = daemon.api.attach_container(container, Some(options)).await;
+    let attached = attached.map_err(|error| daemon.container_error("attach to a container", error))?;
+    let output = attached.output.map(|frame| frame.map_err(io::Error::other).and_then(payload));
+    Ok(Box::new(tokio::io::join(StreamReader::new(output), attached.input)))
+}
 
 pub async fn open(daemon: &Daemon, container: &str) -> Result<Box<dyn Pipe>, SandboxError> {
     let relay = ExecConfig {
@@ -53,7 +65,7 @@ fn payload(frame: LogOutput) -> io::Result<Bytes> {
         }
         LogOutput::StdOut { message } => Ok(message),
         LogOutput::StdErr { message } => {
-            tracing::debug!(said = %message.escape_ascii(), "a relay complained");
+            tracing::debug!(said = %message.escape_ascii(), "a container complained");
             Ok(Bytes::new())
         }
         LogOutput::StdIn { .. } | LogOutput::Console { .. } => {

@@ -1,15 +1,16 @@
 //! `cairn doctor`: tries each thing that `cairn serve` depends on, the way that it would.
 
+mod sandbox;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use cairn_cli::{Error, Output, Result, text};
 use cairn_shared::harness::HarnessKind;
-use cairn_shared::identity::Identity;
-use cairn_shared::proto::supervisor::v1::Claim;
-use cairn_shared::{Failure, Reason, handshake};
+use cairn_shared::{Failure, Reason};
 use console::style;
 use serde::Serialize;
 use tokio::sync::mpsc;
@@ -18,7 +19,7 @@ use tokio::time::timeout;
 use crate::config::Config;
 use crate::db::Database;
 use crate::gateway::Gateway;
-use crate::model::{Address, Name, ProviderKind, ProviderSettings};
+use crate::model::{Name, ProviderSettings};
 use crate::sandbox::provider::Provider;
 use crate::sandbox::provider::docker::Docker;
 use crate::storage::store::StoreError;
@@ -84,30 +85,30 @@ async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
         return Ok(());
     }
     // A deployment id of its own, so that no running replica's reconciler destroys the test container.
-    let docker = Docker::new(&config.docker, &format!("doctor-{}", Name::random()));
+    let docker = Arc::new(Docker::new(&config.docker, &format!("doctor-{}", Name::random())));
     let daemon = with_timeout(Reason::ProviderUnavailable, docker.place()).await;
     let is_up = daemon.is_ok();
     report.add("docker", daemon.map(|_| "the daemon answers".to_owned()))?;
     for (image, settings) in images.into_iter().filter(|_| is_up) {
-        report.add("image", try_sandbox(&docker, image, settings).await)?;
+        let started = sandbox::try_image(&docker, image, settings).await;
+        let has_layers = started.is_ok() && config.docker.layers_size.0 > 0;
+        report.add("image", started)?;
+        if has_layers {
+            report.print(match sandbox::try_layer(&docker, settings).await {
+                Ok(()) => {
+                    let message =
+                        format!("{image} can share files through overlays, in up to {}", config.docker.layers_size);
+                    Finding { check: "layers", status: Status::Ok, reason: None, message }
+                }
+                Err(Failure { reason, message }) => {
+                    let message =
+                        format!("{image} gets no overlays, so each new sandbox restores all of its files: {message}");
+                    Finding { check: "layers", status: Status::Warning, reason: Some(reason.name()), message }
+                }
+            })?;
+        }
     }
     Ok(())
-}
-
-async fn try_sandbox(docker: &Docker, image: &str, settings: &ProviderSettings) -> Result<String, Failure> {
-    let locator = docker.blueprint(settings).await?.locator;
-    let address = Address { provider: ProviderKind::Docker, id: hex::encode(rand::random::<[u8; 16]>()), locator };
-    let claim = Claim {
-        version: handshake::VERSION.into(),
-        nonce: rand::random::<[u8; 32]>().into(),
-        client_certificate: Identity::generate().map_err(Failure::internal)?.certificate,
-        idle_seconds: 60,
-    };
-    let protocol = docker.create(&address, settings, &claim).await.map(|(reply, _)| reply.version);
-    let destroyed = docker.destroy(&address).await;
-    let finding = format!("{image} starts confined, and its supervisor speaks protocol {}", protocol?);
-    destroyed?;
-    Ok(finding)
 }
 
 async fn check_data(config: &Config, report: &mut Report) -> Result {
@@ -162,8 +163,12 @@ fn check_keys(config: &Config, report: &mut Report) -> Result {
     let secrets = Secrets::from_environment();
     for (name, agent) in &config.agents {
         let token = agent.access.repository.token_env.iter();
-        let unset: BTreeSet<_> =
-            token.chain(&agent.harness.env_from).filter(|variable| secrets.get(variable).is_none()).collect();
+        let for_setup = agent.environment.iter().flat_map(|environment| &environment.builder.harness.env_from);
+        let unset: BTreeSet<_> = token
+            .chain(&agent.harness.env_from)
+            .chain(for_setup)
+            .filter(|variable| secrets.get(variable).is_none())
+            .collect();
         for variable in unset {
             let message = format!("agent {name} names {variable}; set it in the server's environment");
             report.add("keys", Err(Reason::ConfigInvalid.because(message)))?;

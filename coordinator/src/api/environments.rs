@@ -1,0 +1,103 @@
+//! `EnvironmentService`.
+
+use cairn_shared::proto::v1::environment_service_server::EnvironmentService;
+use cairn_shared::proto::v1::read_build_log_response::Item;
+use cairn_shared::proto::v1::*;
+use cairn_shared::{Failure, Reason};
+use tonic::Request;
+
+use super::paging::Page;
+use super::{Api, Reply, ReplyStream, author, open, reply};
+use crate::db::Database;
+use crate::engine::environment::{self, BuildLog, environment_of};
+use crate::model::repository::{RepositoryRequest, Revision};
+use crate::model::{self, Name};
+
+const COLLECTION: &str = "environments";
+/// The most builds that a reply lists.
+const MAX_BUILDS: usize = 100;
+
+#[tonic::async_trait]
+impl EnvironmentService for Api {
+    type ReadBuildLogStream = ReplyStream<ReadBuildLogResponse>;
+
+    async fn get_environment(&self, request: Request<GetEnvironmentRequest>) -> Reply<GetEnvironmentResponse> {
+        let name = Name::parse(COLLECTION, &request.get_ref().name)?;
+        reply(GetEnvironmentResponse { environment: Some(self.environment(&name, MAX_BUILDS).await?) })
+    }
+
+    async fn list_environments(&self, request: Request<ListEnvironmentsRequest>) -> Reply<ListEnvironmentsResponse> {
+        let page = Page::new(request.get_ref().page_size, &request.get_ref().page_token)?;
+        let mut found = Vec::new();
+        for (name, agent) in &self.coordinator.config.agents {
+            if agent.environment.is_some() && name.as_str().as_bytes() > &*page.after && found.len() < page.limit() {
+                found.push((name.as_str(), self.environment(name, 1).await?));
+            }
+        }
+        let (environments, next_page_token) = page.fill(found);
+        reply(ListEnvironmentsResponse { environments, next_page_token })
+    }
+
+    async fn build_environment(&self, request: Request<BuildEnvironmentRequest>) -> Reply<BuildEnvironmentResponse> {
+        let (author, BuildEnvironmentRequest { name, repository, restart }) = (author(&request)?, request.into_inner());
+        let asked = repository.map(|Repository { url, branch, commit }| RepositoryRequest { url, branch, commit });
+        let name = Name::parse(COLLECTION, &name)?;
+        let build = environment::build(&self.coordinator, &name, asked.as_ref(), restart, &author).await;
+        reply(BuildEnvironmentResponse { build: Some(message(&build.map_err(Failure::from)?)) })
+    }
+
+    async fn read_build_log(&self, request: Request<ReadBuildLogRequest>) -> Reply<Self::ReadBuildLogStream> {
+        let (owner, ReadBuildLogRequest { name, number, follow }) = open(request)?;
+        let (name, db) = (Name::parse(COLLECTION, &name)?, self.coordinator.db.clone());
+        let mut log = BuildLog::new(&db, &find_build(&db, &name, number).await?);
+        self.stream(owner, |replies| async move {
+            while let Some(text) = log.next(follow).await? {
+                if !text.is_empty() {
+                    replies.send(ReadBuildLogResponse { item: Some(Item::Text(text)) }).await?;
+                }
+            }
+            let build = message(&find_build(&db, &name, number).await?);
+            replies.send(ReadBuildLogResponse { item: Some(Item::Build(build)) }).await
+        })
+    }
+}
+
+impl Api {
+    async fn environment(&self, name: &Name, max_builds: usize) -> Result<Environment, Failure> {
+        let agent = self.coordinator.config.agent(name)?;
+        let (max_age, builds) = (environment_of(name, agent)?.max_age, self.coordinator.db.builds(name).await?);
+        let own = agent.access.repository.choose(None, None)?.unwrap_or_default();
+        let is_own = |build: &&model::Build| build.source.scope.is_empty() && build.source.revision.url == own.url;
+        let current = builds.iter().filter(is_own).find(|build| build.is_usable());
+        // Without its provider the image is not known, and a new session would fail on that first.
+        let plan = self.coordinator.sandboxes.plan(name, agent).await.ok();
+        let recipe = plan.map(|plan| environment::source_for(&plan, None)).transpose()?.map(|source| source.recipe);
+        Ok(Environment {
+            name: name.within(COLLECTION),
+            current: current.map(message),
+            outdated: current.is_some_and(|it| it.age > max_age.0 || recipe.is_some_and(|now| now != it.source.recipe)),
+            builds: builds.iter().take(max_builds).map(message).collect(),
+        })
+    }
+}
+
+async fn find_build(db: &Database, agent: &Name, number: i64) -> Result<model::Build, Failure> {
+    let found = db.builds(agent).await?.into_iter().find(|build| build.number.0 == number);
+    found.ok_or_else(|| Reason::EnvironmentNotFound.because(format!("agent {agent} has no build {number}")))
+}
+
+fn message(build: &model::Build) -> Build {
+    let (run, Revision { url, branch, commit }) = (Run::from(&build.run), build.source.revision.clone());
+    Build {
+        environment: build.agent.within(COLLECTION),
+        number: build.number.0,
+        state: run.state,
+        error: run.error,
+        repository: (!url.is_empty()).then_some(Repository { url, branch, commit }),
+        cause: build.cause.clone(),
+        create_time: run.create_time,
+        end_time: run.end_time,
+        size_bytes: run.checkpoint.map_or(0, |checkpoint| checkpoint.size_bytes),
+        kept: build.is_kept && build.has_succeeded(),
+    }
+}

@@ -1,0 +1,93 @@
+//! What a session of an environment starts with.
+
+use cairn_tests::git::clean;
+use cairn_tests::rig::v1::{Repository, Submission};
+use cairn_tests::rig::{Setup, submission};
+
+use super::{APP, builds, prepared};
+
+#[tokio::test]
+async fn a_session_is_at_its_own_commit_with_the_bases_files_and_nobody_elses() {
+    for setup in Setup::each_database() {
+        let (rig, server) = prepared(setup).await;
+        let look = "cat readme; echo; git rev-parse HEAD; git branch --show-current; git status --short; cat ~/tool";
+        let first = server.git(APP, &["rev-parse", "trunk"]).await;
+        assert_eq!(rig.shell("a", look).await, format!("first\n{first}\ntrunk\ntool"));
+        let data = rig.shell("a", "sha256sum deps/data; echo mine | tee -a readme deps/data ~/tool > new").await;
+
+        let (tip, side) =
+            (server.commit(APP, "trunk", "readme", "second").await, server.commit(APP, "side", "readme", "side").await);
+        for (session, branch, commit, expected) in [
+            ("b", "", "", format!("second\n{tip}\ntrunk")),
+            ("c", "side", "", format!("side\n{side}\nside")),
+            ("d", "trunk", &first, format!("first\n{first}\ntrunk")),
+        ] {
+            let repository = Some(Repository { url: String::new(), branch: branch.into(), commit: commit.into() });
+            let script = format!("{look}; sha256sum deps/data");
+            let turn = rig.take(Submission { repository, ..submission("shell", session, &script) }).await.completed();
+            assert_eq!(turn.text().trim(), format!("{expected}\ntool\n{data}"));
+            assert!(expected.contains(&turn.checkpoint().repository.as_ref().unwrap().commit));
+            assert_eq!(rig.cli_ok(&["changes", session]).await, "");
+        }
+        assert_eq!(builds(&rig).await.len(), 1);
+        let changes = rig.cli_ok(&["changes", "a", "--summary"]).await;
+        assert!(changes.contains("readme") && changes.contains("new") && !changes.contains("deps"), "{changes}");
+
+        // A branch with other set-up files has a build of its own, which the agent's own branch does not get.
+        server.commit(APP, "side", "lock", "for the side").await;
+        let side = ["run", "--agent", "shell", "--branch", "side", "--quiet", "cat deps/version"];
+        assert_eq!(rig.cli_ok(&side).await.trim(), "for the side");
+        assert_eq!(rig.shell("e", "sha256sum deps/data").await, data);
+        rig.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_persons_checkout_gets_the_same_dependencies() {
+    let ((rig, server), laptop) = (prepared(Setup::default()).await, tempfile::tempdir().unwrap());
+    let script = format!("git clone -q {} .; echo uncommitted > readme; echo mine > untracked", server.url(APP));
+    assert!(clean("sh", laptop.path()).args(["-ec", &script]).status().await.unwrap().success());
+    let here = async |arguments: &[&str]| {
+        let output = rig.command(arguments).current_dir(laptop.path()).output().await.unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let look = "cat readme ~/tool; git status --short; sha256sum deps/data";
+    let found =
+        here(&["run", "--here", "-a", "shell", "-s", "s", "--quiet", &format!("{look}; echo edit > lock")]).await;
+    let data = rig.shell("other", "sha256sum deps/data").await;
+    assert_eq!(found.trim(), format!("uncommitted\ntool\n M readme\n?? untracked\n{data}"));
+    assert_eq!(builds(&rig).await.len(), 1);
+
+    // Only the agent's work comes back.
+    here(&["apply", "s"]).await;
+    assert_eq!(std::fs::read(laptop.path().join("lock")).unwrap(), b"edit\n");
+    assert!(!laptop.path().join("deps").exists());
+    rig.stop("s").await;
+    assert_eq!(rig.shell("s", "sha256sum deps/data").await, data);
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn the_start_script_runs_once_in_each_sandbox() {
+    let start = "echo started >> /tmp/log; test ! -e broken || { echo no database >&2; exit 3; }
+        python3 -m http.server 8000 --bind 127.0.0.1 &
+        timeout 60 sh -c 'until curl -s localhost:8000; do sleep 0.05; done'";
+    let settings =
+        format!("[agents.shell]\nsetup = \"echo page > index.html\\r\\ntrue\\r\\n\"\nstart = \"\"\"{start}\"\"\"");
+    let rig = Setup::default().config(&settings).start().await;
+    let look = "cat /tmp/log; curl -s localhost:8000";
+    for is_cold in [false, false, true] {
+        if is_cold {
+            rig.stop("s").await;
+        }
+        assert_eq!(rig.shell("s", look).await, "started\npage");
+    }
+    assert_eq!(rig.exec("s", look).await, "started\npage");
+
+    rig.shell("s", "touch broken").await;
+    rig.stop("s").await;
+    let mending = rig.turn("shell", "s", "rm broken").await.completed();
+    assert!(mending.statuses().iter().any(|it| it.contains("start script") && it.contains("no database")));
+    rig.finish().await;
+}

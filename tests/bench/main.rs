@@ -31,7 +31,8 @@ fn prepared(name: &str) -> PathBuf {
 async fn main() {
     let asked: Vec<String> = std::env::args().skip(1).collect();
     assert!(asked.iter().all(|name| GROUPS.split(' ').any(|group| group == name)), "the groups are: {GROUPS}");
-    let mut results = Results::default();
+    let (mut results, folder) = (Results::default(), cairn_tests::rig::binary("cairn").with_file_name("bench"));
+    std::fs::create_dir_all(&folder).unwrap();
     for group in GROUPS.split(' ').filter(|group| asked.is_empty() || asked.iter().any(|name| name == group)) {
         eprintln!("measuring: {group}");
         match group {
@@ -62,11 +63,10 @@ async fn main() {
             "tools" => peers::tools(&mut results).await,
             _ => peers::agno(&mut results).await,
         }
+        // After each group, so that a later failure loses nothing.
+        std::fs::write(folder.join("results.md"), report::tables(&results)).unwrap();
+        std::fs::write(folder.join("performance.svg"), report::chart(&results)).unwrap();
     }
-    let (tables, folder) = (report::tables(&results), cairn_tests::rig::binary("cairn").with_file_name("bench"));
-    std::fs::create_dir_all(&folder).unwrap();
-    std::fs::write(folder.join("results.md"), &tables).unwrap();
-    std::fs::write(folder.join("performance.svg"), report::chart(&results)).unwrap();
-    println!("{tables}");
+    println!("{}", report::tables(&results));
     eprintln!("the tables and the chart are in {}", folder.display());
 }

@@ -9,6 +9,8 @@ use cairn_tests::rig::{Rig, Setup, build_image, until};
 use crate::cases::Workspace;
 use crate::{peers, prepared};
 
+/// What the log says of a spare that is ready on a layer.
+pub const SPARE_ON_LAYER: &str = r#""has_layer":true"#;
 const REPOSITORY: &str = "project.git";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,6 +73,7 @@ impl Project {
         let rig = self.configure(setup).config(&settings).start().await;
         rig.cli_ok(&["environment", "build", agent]).await;
         rig.until_logged("a layer is ready", 1).await;
+        rig.until_logged(SPARE_ON_LAYER, spare).await;
         rig
     }
 }

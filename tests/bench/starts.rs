@@ -9,7 +9,7 @@ use futures::future::join_all;
 use sqlx::Executor;
 
 use crate::cases::{USUAL, Workspace};
-use crate::project::{Project, Version, until_quiet};
+use crate::project::{Project, SPARE_ON_LAYER, Version, until_quiet};
 use crate::samples::{Results, Timed, Unit, timed};
 
 const SAMPLES: usize = 7;
@@ -31,7 +31,7 @@ pub async fn each(results: &mut Results, workspace: &Workspace) {
             }
             for number in 0..SAMPLES {
                 spares += spare;
-                rig.until_logged(r#""has_layer":true"#, spares * spare).await;
+                rig.until_logged(SPARE_ON_LAYER, spares * spare).await;
                 until_quiet(&rig, 1 + spare).await;
                 let name = format!("{case}, {}{suffix}", workspace.name);
                 start(results, &name, &rig, case, &format!("new-{spares}-{number}-{}", case.len()), workspace).await;
@@ -66,7 +66,8 @@ async fn start(results: &mut Results, name: &str, rig: &Rig, case: &str, unused:
         }
         "exec true" => {
             rig.exec("s", "true").await;
-            return drop(results.add_time(name, began.elapsed()));
+            results.add_time(name, began.elapsed());
+            return;
         }
         _ => unused,
     };
@@ -159,7 +160,7 @@ pub async fn first_turns(results: &mut Results) {
         for number in 1..=SAMPLES {
             let session = format!("s{number}");
             for (case, containers) in [("first turn, spare", 1), ("second turn", 2)] {
-                rig.until_logged(r#""has_layer":true"#, number + containers - 1).await;
+                rig.until_logged(SPARE_ON_LAYER, number + containers - 1).await;
                 until_quiet(&rig, containers).await;
                 let turn = timed(&rig, agent, &session, &format!("RUN: {}\nSAY: done", USUAL.edit())).await;
                 results.add_turn(&format!("{case}, {agent}"), &turn);

@@ -77,7 +77,7 @@ async fn replenish(coordinator: &Coordinator, name: &Name, agent: &Agent) -> Res
     let orders = [Some(first), on_layer].into_iter().flatten().flat_map(|order| vec![order; agent.spare as usize]);
     for order in sandboxes.tidy_spares(&plan, orders.collect()).await? {
         let base = base.as_ref().filter(|_| order.contents.roots.is_some());
-        let mut provision = Provision::for_spare(coordinator, &plan, base, order.contents.layer.clone());
+        let mut provision = Provision::without_spare(coordinator, &plan, base, order.contents.layer.clone());
         let start = async {
             let connection = sandboxes.start_spare(&plan, provision.layer()).await?;
             provision.restore(&connection, LONE_EPOCH).await.map(|_| connection)

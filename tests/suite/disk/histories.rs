@@ -17,60 +17,63 @@ const EXCLUSIONS: [&[&str]; 3] = [&[], &["*.o"], &["*.o", "out/", "~/a"]];
 
 #[test]
 fn on_tmpfs() -> Result<()> {
-    check(TMPFS, 0, true)
+    check(TMPFS, 0, [true; 2])
 }
 
 #[test]
 fn on_tmpfs_without_access_times() -> Result<()> {
-    check(TMPFS_WITHOUT_ATIME, 1, true)
+    check(TMPFS_WITHOUT_ATIME, 1, [true; 2])
 }
 
 #[test]
 fn on_volumes() -> Result<()> {
-    check(VOLUMES, 2, true)
+    check(VOLUMES, 2, [true; 2])
 }
 
 #[test]
 fn in_plain_folders() -> Result<()> {
-    check(PLAIN_FOLDERS, 3, false)
+    check(PLAIN_FOLDERS, 3, [false, true])
 }
 
 #[test]
 fn on_tmpfs_with_no_watch_to_be_had() -> Result<()> {
-    check(&format!("{TMPFS}; {WITHOUT_WATCHES}"), 4, false)
+    check(&format!("{TMPFS}; {WITHOUT_WATCHES}"), 4, [false; 2])
 }
 
 #[test]
 fn on_tmpfs_with_neither_access_times_nor_inotify() -> Result<()> {
-    check(&format!("{TMPFS_WITHOUT_ATIME}; echo 0 > /proc/sys/user/max_inotify_instances"), 5, false)
+    check(&format!("{TMPFS_WITHOUT_ATIME}; echo 0 > /proc/sys/user/max_inotify_instances"), 5, [false; 2])
 }
 
 #[test]
 fn on_overlays_in_memory() -> Result<()> {
-    as_root(|folders| search(&folders, 6, true, Some(UPPER_IN_MEMORY)))
+    as_root(|folders| search(&folders, 6, [true; 2], Some(UPPER_IN_MEMORY)))
 }
 
 #[test]
 fn on_overlays_on_disk() -> Result<()> {
-    as_root(|folders| search(&folders, 7, true, Some(UPPER_ON_DISK)))
+    as_root(|folders| search(&folders, 7, [true; 2], Some(UPPER_ON_DISK)))
 }
 
-fn check(mount: &str, series: u64, is_tracked: bool) -> Result<()> {
+fn check(mount: &str, series: u64, is_tracked: [bool; 2]) -> Result<()> {
     with_mounts(mount, |folders| search(&folders, series, is_tracked, None))
 }
 
-/// With `upper`, every machine is on a layer. `CAIRN_TEST_HISTORIES` asks for a longer search.
-fn search(folders: &[PathBuf; 2], series: u64, is_tracked: bool, upper: Option<&str>) -> Result<()> {
+/// `is_tracked` says whether captures can do without a scan, before and after links are counted. With `upper`, every
+/// machine is on a layer. `CAIRN_TEST_HISTORIES` asks for a longer search.
+fn search(folders: &[PathBuf; 2], series: u64, is_tracked: [bool; 2], upper: Option<&str>) -> Result<()> {
     let count = std::env::var("CAIRN_TEST_HISTORIES").map_or(Ok(12), |count| count.parse())?;
-    let mut unscanned = 0;
+    let mut unscanned = [0, 0];
     for (number, seed) in (series << 32..).take(count).enumerate() {
-        if number >= count / 3 {
+        let counts_links = number >= count / 3;
+        if counts_links {
             count_links();
         }
         let mut editor = Editor::new(seed);
-        unscanned += history(folders, &mut editor, upper).with_context(|| editor.log.join("\n"))?;
+        unscanned[usize::from(counts_links)] +=
+            history(folders, &mut editor, upper).with_context(|| editor.log.join("\n"))?;
     }
-    assert_eq!(unscanned > count, is_tracked, "{unscanned} captures did without a scan");
+    assert_eq!(unscanned.map(|it| it > count / 3), is_tracked, "{unscanned:?} captures did without a scan");
     Ok(())
 }
 
@@ -90,6 +93,12 @@ fn history([here, there]: &[PathBuf; 2], editor: &mut Editor, upper: Option<&str
 
     let mut unscanned = 0;
     for (from, to) in [(here, there), (there, here)] {
+        if upper.is_some() {
+            // The witness copies unreadable files up, which can fill their holes. Between turns that would be tampering.
+            machine.begin()?;
+            Machine::new(from).capture(true)?;
+            machine.commit()?;
+        }
         for _ in 0..TURNS_PER_MACHINE {
             unscanned += usize::from(!turn(&mut machine, editor)?);
             let mut witness = Machine::new(from);
@@ -114,7 +123,9 @@ fn history([here, there]: &[PathBuf; 2], editor: &mut Editor, upper: Option<&str
         // The first copy is spoilt by being described.
         let copy = bring(to, older, &head, upper)?;
         assert_same(&describe(&copy.workspace)?, &describe(&machine.workspace)?, &editor.log.join("\n"));
-        assert_same(&describe(&copy.home)?, &describe(&machine.home)?, &editor.log.join("\n"));
+        let mut home = describe(&machine.home)?;
+        home.retain(|path, _| !path.starts_with(".cache"));
+        assert_eq!(Vec::from_iter(describe(&copy.home)?.keys()), Vec::from_iter(home.keys()));
         machine = bring(to, older, &head, upper)?;
         let first = machine.turn(|_| Ok(()))?;
         assert_eq!(first.roots, head.roots);

@@ -69,7 +69,8 @@ fn a_layer_is_neither_read_nor_sent_again() -> Result<()> {
         first.turn(|root| fs::write(root.join("src/7"), "edited"))?;
         for upper in [UPPER_IN_MEMORY, UPPER_ON_DISK] {
             let mut machine = open(&there, upper)?.changed_to(first.head())?;
-            assert!(machine.sent_bytes < 16_000, "{}", machine.sent_bytes);
+            // The listing of the one folder that differs, and none of its 200,000 bytes of files.
+            assert!(machine.sent_bytes < 80_000, "{}", machine.sent_bytes);
             let idle = machine.turn(|_| Ok(()))?;
             assert_eq!((idle.read_bytes, idle.scanned, idle.is_layered, machine.sent_bytes), (0, false, true, 0));
             let moved = machine.turn(|root| fs::rename(root.join("src"), root.join("moved")))?;

@@ -117,7 +117,7 @@ async fn one_build_runs_at_a_time_and_those_who_wait_see_it() {
     for watch in &mut waiting {
         until_status(watch, "begun").await;
     }
-    assert!(other.cli_ok(&["environment", "build", "shell", "--detach"]).await.contains("build 1"));
+    assert!(other.cli_ok(&["environment", "build", "shell", "--detach", "--json"]).await.contains(r#""number":"1""#));
 
     // Neither one waiter's cancel nor a replica's death ends the build.
     other.cancel(&waiting.pop().unwrap().run).await;

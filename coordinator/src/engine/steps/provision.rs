@@ -52,14 +52,13 @@ impl<'a> Provision<'a> {
         Ok(Self { coordinator, plan, checkpoint, layer, spare, reading: None })
     }
 
-    /// For a spare that is being made, which takes no other.
-    pub fn for_spare(
+    pub fn without_spare(
         coordinator: &'a Coordinator,
         plan: &'a Plan<'a>,
-        base: Option<&'a Checkpoint>,
+        checkpoint: Option<&'a Checkpoint>,
         layer: Option<Layer>,
     ) -> Self {
-        Self { coordinator, plan, checkpoint: base, layer, spare: None, reading: None }
+        Self { coordinator, plan, checkpoint, layer, spare: None, reading: None }
     }
 
     pub async fn sandbox_for_turn(&mut self, lease: &Lease) -> Result<Sandbox, TurnError> {

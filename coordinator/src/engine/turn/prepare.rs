@@ -20,6 +20,9 @@ use crate::model::{Checkpoint, Phase, SandboxUse};
 use crate::sandbox::{LONG_CALL_TIMEOUT, Plan, Sandbox, SandboxError};
 use crate::support::time;
 
+/// Later attempts at a run use neither a layer nor a spare.
+const MAX_SHORTCUT_ATTEMPTS: u32 = 2;
+
 impl Turn {
     /// Readies a sandbox, and then records in the database that it is getting the prompt, after which the run is never
     /// retried. Returns the sandbox, and the guard of its tunnels.
@@ -142,7 +145,11 @@ impl Turn {
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Sandbox, TurnError> {
         let (coordinator, lease) = (self.coordinator.clone(), self.leased.lease);
-        let mut provision = Provision::choose(&coordinator, plan, checkpoint).await?;
+        // A shortcut that fails only after the restore would otherwise fail every attempt.
+        let mut provision = match self.leased.run.state.attempts {
+            ..=MAX_SHORTCUT_ATTEMPTS => Provision::choose(&coordinator, plan, checkpoint).await?,
+            _ => Provision::without_spare(&coordinator, plan, checkpoint, None),
+        };
         loop {
             let restored = async {
                 let sandbox = provision.sandbox_for_turn(&lease).await?;

@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use bollard::models::{ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig};
 use bollard::query_parameters::{ListContainersOptions, RemoveContainerOptions};
+use cairn_shared::sync::lock;
+use futures::FutureExt;
 use tokio::io::AsyncReadExt;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
@@ -42,7 +44,7 @@ pub struct Holders {
 }
 
 struct Holder {
-    pipe: Arc<Mutex<Box<dyn Pipe>>>,
+    pipe: Arc<std::sync::Mutex<Box<dyn Pipe>>>,
     unused: Vec<[String; 2]>,
     started: Instant,
     first_used: Option<Instant>,
@@ -51,7 +53,14 @@ struct Holder {
 /// The paths on the host of two empty tmpfs volumes, for a workspace and a home. They last at least as long as this.
 pub struct Uppers {
     pub paths: [String; 2],
-    _holder: Arc<Mutex<Box<dyn Pipe>>>,
+    _holder: Arc<std::sync::Mutex<Box<dyn Pipe>>>,
+}
+
+impl Holder {
+    /// A running holder sends nothing after its first byte, so a read that ends shows that it has gone.
+    fn has_room(&self) -> bool {
+        !self.unused.is_empty() && lock(&self.pipe).read_u8().now_or_never().is_none()
+    }
 }
 
 impl Shape {
@@ -67,15 +76,14 @@ impl Holders {
 
     pub async fn take(&self, daemon: &Daemon, shape: &Shape) -> Result<Uppers, SandboxError> {
         let mut current = self.current.lock().await;
-        loop {
-            if let Some(holder) = current.get_mut(shape)
-                && let Some(paths) = holder.unused.pop()
-            {
-                holder.first_used.get_or_insert_with(Instant::now);
-                return Ok(Uppers { paths, _holder: holder.pipe.clone() });
-            }
+        if !current.get(shape).is_some_and(Holder::has_room) {
             current.insert(shape.clone(), self.start(daemon, shape).await?);
         }
+        let take = |holder: &mut Holder| {
+            holder.first_used.get_or_insert_with(Instant::now);
+            Some(Uppers { paths: holder.unused.pop()?, _holder: holder.pipe.clone() })
+        };
+        current.get_mut(shape).and_then(take).ok_or_else(no_volumes)
     }
 
     /// Starts a holder unless there is one, so that the next sandbox need not wait for it.
@@ -93,8 +101,7 @@ impl Holders {
 
     /// Replaces the holders that have been used, and lets go of those that nobody needs.
     pub async fn renew(&self, daemon: &Daemon) -> Result<(), SandboxError> {
-        let is_due =
-            |it: &Holder| it.unused.is_empty() || it.first_used.is_some_and(|it| it.elapsed() > REPLACE_AFTER_USE);
+        let is_due = |it: &Holder| !it.has_room() || it.first_used.is_some_and(|it| it.elapsed() > REPLACE_AFTER_USE);
         let due: Vec<Shape> = {
             let mut current = self.current.lock().await;
             current.retain(|_, holder| holder.started.elapsed() < KEEP_UNUSED);
@@ -142,9 +149,9 @@ impl Holders {
         let pair = |number| Some([on_host(mount_path(number, 0))?, on_host(mount_path(number, 1))?]);
         match (timeout(START_TIMEOUT, pipe.read_u8()).await, (0..SANDBOXES_PER_HOLDER).map(pair).collect()) {
             (Ok(Ok(_)), Some(unused)) => {
-                Ok(Holder { pipe: Arc::new(Mutex::new(pipe)), unused, started: Instant::now(), first_used: None })
+                Ok(Holder { pipe: Arc::new(pipe.into()), unused, started: Instant::now(), first_used: None })
             }
-            _ => Err(SandboxErrorKind::ProviderRefused.because("Docker could not mount tmpfs volumes for overlays")),
+            _ => Err(no_volumes()),
         }
     }
 
@@ -181,6 +188,10 @@ impl Holders {
             ..Default::default()
         }
     }
+}
+
+fn no_volumes() -> SandboxError {
+    SandboxErrorKind::ProviderRefused.because("Docker could not mount tmpfs volumes for overlays")
 }
 
 /// In `/dev`, which is a tmpfs, so that no folder has to be made in the image's file system.

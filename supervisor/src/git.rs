@@ -15,6 +15,10 @@ const DEFAULTS: &str = "\
 [user]\nname = Cairn agent\nemail = agent@cairn.invalid\n\
 [init]\ndefaultBranch = main\n\
 [include]\npath = /etc/gitconfig\n";
+/// A restored file has another inode and change time than git's index records, so git would hash every one. With this
+/// variable and value it compares only sizes and modification times, which misses a file that is swapped for one with the
+/// same. So only the harness has it, for its own `git status`, and the agent's commands do not.
+pub const QUICK_STATUS: (&str, &str) = ("GIT_CONFIG_PARAMETERS", "'core.checkStat=minimal' 'core.trustctime=false'");
 /// Fetches are retried because one in progress loses its connection when another replica takes over the session.
 const FETCH_ATTEMPTS: usize = 3;
 
@@ -46,7 +50,12 @@ fn quote(text: &str) -> String {
 
 /// Checks out the session's revision as a clone would: on a branch that tracks the remote's, or with a detached head if
 /// no branch was given. If the workspace is a base, its checkout is moved there, and untracked files stay.
-pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Checkout) -> Result<(), Failure> {
+pub async fn check_out(
+    reaper: &Reaper,
+    environment: &Environment,
+    checkout: &Checkout,
+    is_base: bool,
+) -> Result<(), Failure> {
     let revision = checkout.pin.as_ref().ok_or_else(|| Failure::internal("the checkout names no revision"))?;
     let (url, branch, commit) = (revision.url.as_str(), revision.branch.as_str(), revision.commit.as_str());
     if !matches!(commit.len(), 40 | 64) || !commit.bytes().all(|byte| byte.is_ascii_hexdigit()) {
@@ -56,26 +65,26 @@ pub async fn check_out(reaper: &Reaper, environment: &Environment, checkout: &Ch
     let mut git = Git { reaper, environment: environment.clone() };
     // Force English, because errors are recognised by their text. Leave Git LFS objects to `git lfs pull`, since
     // they may be far larger than the workspace.
-    git.environment.extend([("LC_ALL", "C"), ("GIT_LFS_SKIP_SMUDGE", "1")].map(|(k, v)| (k.to_owned(), v.to_owned())));
+    let variables = [("LC_ALL", "C"), ("GIT_LFS_SKIP_SMUDGE", "1"), QUICK_STATUS];
+    git.environment.extend(variables.map(|(name, value)| (name.to_owned(), value.to_owned())));
     let failed = |cause: String| {
         Reason::CheckoutFailed.because(format!("cannot check out {url}: {cause}; check the repository, then run again"))
     };
 
-    let format = if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
-    git.run(&["init", "--quiet", format]).await.map_err(failed)?;
+    if !is_base {
+        let format = if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
+        git.run(&["init", "--quiet", format]).await.map_err(failed)?;
+        git.run(&["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"]).await.map_err(failed)?;
+    }
     git.run(&["config", "--", "remote.origin.url", url]).await.map_err(failed)?;
-    git.run(&["config", "remote.origin.fetch", "+refs/heads/*:refs/remotes/origin/*"]).await.map_err(failed)?;
     if !git.fetch_commit(commit, checkout.depth).await.map_err(failed)? {
         return Err(Reason::CommitNotFound.because(format!("{url} has no commit {commit}; check the id, and push it")));
     }
-    // A base's files have other inodes and change times than its index records, so git would write all of them again.
-    let checkout = ["-c", "core.checkStat=minimal", "-c", "core.trustctime=false", "checkout", "--quiet", "--force"];
-    if branch.is_empty() {
-        return git.run(&[&checkout[..], &["--detach", commit]].concat()).await.map_err(failed);
+    // This looks only at the paths that differ. It refuses if a file of the set-up script's is in the way.
+    if !is_base || git.run(&["read-tree", "-m", "-u", "HEAD", commit]).await.is_err() {
+        git.run(&["checkout", "--quiet", "--force", "--detach", commit]).await.map_err(failed)?;
     }
-    let upstream = format!("refs/remotes/origin/{branch}");
-    git.run(&["update-ref", &upstream, commit]).await.map_err(failed)?;
-    git.run(&[&checkout[..], &["-B", branch, "--track", &upstream]].concat()).await.map_err(failed)
+    git.move_head(branch, commit).await.map_err(failed)
 }
 
 struct Git<'a> {
@@ -95,6 +104,18 @@ impl Git<'_> {
             Err(cause) => return Err(cause),
         }
         Ok(self.run(&["cat-file", "-e", &format!("{commit}^{{commit}}")]).await.is_ok())
+    }
+
+    /// It leaves the files and the index alone.
+    async fn move_head(&self, branch: &str, commit: &str) -> Result<(), String> {
+        if branch.is_empty() {
+            return self.run(&["update-ref", "--no-deref", "HEAD", commit]).await;
+        }
+        let (local, upstream) = (format!("refs/heads/{branch}"), format!("refs/remotes/origin/{branch}"));
+        self.run(&["update-ref", &upstream, commit]).await?;
+        self.run(&["update-ref", &local, commit]).await?;
+        self.run(&["symbolic-ref", "HEAD", &local]).await?;
+        self.run(&["branch", "--quiet", "--set-upstream-to", &upstream]).await
     }
 
     async fn fetch(&self, arguments: &[&str]) -> Result<(), String> {

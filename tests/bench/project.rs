@@ -78,8 +78,20 @@ impl Project {
     }
 }
 
-/// Waits until there are no more sandboxes than this, and the daemon has finished with the rest.
+/// Waits until there are no more sandboxes than this, and the machine has finished with what was last asked of it.
 pub async fn until_quiet(rig: &Rig, sandboxes: usize) {
     until("the sandboxes to go", async || rig.containers().await.len() <= sandboxes).await;
-    tokio::time::sleep(Duration::from_millis(700)).await;
+    let is_idle = async || {
+        let before = busy_ticks();
+        tokio::time::sleep(Duration::from_millis(400)).await;
+        busy_ticks() - before < 8
+    };
+    until("the machine to be idle", is_idle).await;
+}
+
+/// The hundredths of a second that the cores have spent working, or waiting for a disk.
+fn busy_ticks() -> u64 {
+    let stat = std::fs::read_to_string("/proc/stat").unwrap();
+    let ticks: Vec<u64> = stat.split_whitespace().skip(1).take(7).map(|field| field.parse().unwrap()).collect();
+    ticks.iter().sum::<u64>() - ticks[3]
 }

@@ -48,8 +48,9 @@ async fn start(results: &mut Results, name: &str, rig: &Rig, case: &str, unused:
     let session = match case {
         "a fork's first turn" => rig.fork("s", unused).await.map(|_| unused).unwrap(),
         "cold, on a layer" => {
+            let others = rig.containers().await.len() - 1;
             rig.stop("s").await;
-            until_quiet(rig, rig.containers().await.len().saturating_sub(1)).await;
+            until_quiet(rig, others).await;
             began = Instant::now();
             "s"
         }

@@ -57,11 +57,12 @@ async fn todays_cli_and_image_work_with_the_releases_server() {
 }
 
 const ASKING: &str = "agents.asking = { harness = 'claude', ask = ['Bash'] }";
+const PREPARED: &str = "agents.prepared = { harness = 'claude', setup = 'touch made' }";
 const PROJECT: &str = "agents.project = { harness = 'claude', project_settings = true }";
 
 #[tokio::test]
 async fn the_releases_image_refuses_early_what_it_cannot_do() {
-    let rig = with_released_image(Setup::default().config(ASKING).config(PROJECT)).await.start().await;
+    let rig = with_released_image(Setup::default().config(ASKING).config(PROJECT).config(PREPARED)).await.start().await;
     let plain = submission("claude", "s", "RUN: touch ran");
     for needing in [
         submission("asking", "asked", "RUN: touch ran"),
@@ -71,6 +72,7 @@ async fn the_releases_image_refuses_early_what_it_cannot_do() {
     ] {
         assert!(rig.take(needing).await.failed("image_incompatible").contains("cairn image build"));
     }
+    assert!(rig.turn("prepared", "based", "hello").await.failed("setup_failed").contains("cairn image build"));
     assert!(rig.model.requests().is_empty());
 
     // Having a person there asks nothing of the image.
@@ -94,10 +96,13 @@ async fn an_agent_with_ask_never_runs_on_a_released_replica() {
     let mut rig = released(Setup::postgres()).await.start().await;
     let today = upgraded(rig.setup.clone())
         .config(ASKING)
+        .config(PREPARED)
         .every_agent(&format!("image = '{}'", cairn_tests::rig::image().await));
     let new = rig.try_replica(&today).await.unwrap();
     let asking = submission("asking", "s", "RUN: touch ran");
     assert_eq!(reason(new.submit(asking.clone()).await), "upgrade_unfinished");
+    // The old replica would not find a base's objects, and its collector would not keep them.
+    assert_eq!(reason(new.submit(submission("prepared", "based", "hello")).await), "upgrade_unfinished");
     let planning = Submission { mode: Mode::Plan.into(), ..submission("claude", "s", "hello") };
     assert_eq!(reason(new.submit(planning).await), "upgrade_unfinished");
     assert!(rig.model.requests().is_empty());

@@ -9,7 +9,7 @@ use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
 use super::{Api, Reply, ReplyStream, author, open, reply};
-use crate::db::{Database, Signal, retry_while_down};
+use crate::db::{Database, EVENTS_PER_READ, Signal, retry_while_down};
 use crate::engine::{input, submission};
 use crate::model::{CheckpointRef, EventNumber, Excerpt, Name, Run, RunStatus, Work};
 use crate::storage::require_room;
@@ -139,7 +139,8 @@ async fn stream_events<T>(
     loop {
         let events = retry_while_down(|| db.events(run.id, after)).await?;
         // Holding a large batch needs a download slot. If none is free, drop the batch, wait for one and read again.
-        if events.iter().map(Message::encoded_len).sum::<usize>() > SMALL_MESSAGE_BYTES && !replies.try_take_slot() {
+        let is_large = events.iter().map(Message::encoded_len).sum::<usize>() > SMALL_MESSAGE_BYTES;
+        if is_large && !replies.try_take_slot() {
             drop(events);
             replies.take_slot().await?;
             continue;
@@ -154,6 +155,7 @@ async fn stream_events<T>(
                 appended.wait_for_events(after).await;
             }
         }
+        let has_caught_up = !is_large && (1..EVENTS_PER_READ).contains(&events.len());
         for event in events {
             let is_last = matches!(event.kind, Some(event::Kind::End(_)));
             after = EventNumber(event.sequence);
@@ -163,5 +165,8 @@ async fn stream_events<T>(
             }
         }
         replies.slot = None;
+        if has_caught_up {
+            appended.wait_for_events(after).await;
+        }
     }
 }

@@ -11,6 +11,8 @@ use super::{Database, HeldRequest, Lease, Signal, Tx, each, sql, stored};
 use crate::db::DbError;
 use crate::model::{Delivery, EventNumber, Input, InputNumber, Name, Resolution, Run, RunId};
 
+pub const EVENTS_PER_READ: usize = 256;
+
 /// How far a run's events have been stored.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
@@ -63,7 +65,8 @@ impl Database {
                     FROM events WHERE run_id = $1 AND sequence > $2 AND sequence <= $3
                 ) AS page WHERE earlier < $4)
             ORDER BY sequence";
-        let rows = self.read(sql!(select, run_id, after, after.0.saturating_add(256), EVENT_BYTES)).await?;
+        let rows =
+            self.read(sql!(select, run_id, after, after.0.saturating_add(EVENTS_PER_READ as i64), EVENT_BYTES)).await?;
         each(&rows, |row| stored::message(row, "body"))
     }
 }

@@ -46,7 +46,7 @@ pub use checkpoints::NewCheckpoint;
 pub use collection::{Sweep, Swept};
 pub use commit::{Commit, Completion};
 pub use error::{DbError, DbErrorKind};
-pub use events::{Change, Progress};
+pub use events::{Change, EVENTS_PER_READ, Progress};
 pub use leases::{Applicant, Lease, LeasedRun};
 pub use objects::{Location, Pack};
 pub use pins::{Pin, PinScope};

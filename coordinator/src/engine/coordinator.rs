@@ -1,6 +1,6 @@
 //! One replica: the parts that the API, the queue and the background loops share.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use cairn_shared::Failure;
 use tokio::sync::Semaphore;
@@ -34,6 +34,12 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
+    /// Whether the replica has more turns than cores. Work that would be done eagerly then only delays other turns.
+    pub fn is_busy(&self) -> bool {
+        static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
+        usize::try_from(self.metrics.active_runs.get()).is_ok_and(|turns| turns > *CORES)
+    }
+
     pub async fn open(config: Config) -> Result<Arc<Self>, Failure> {
         let gateway = Gateway::new(&config)?;
         let db = Database::open(&config).await?;

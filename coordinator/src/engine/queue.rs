@@ -23,7 +23,6 @@ pub async fn work(coordinator: Arc<Coordinator>) {
     let (mut due, turns) = (coordinator.db.subscribe(Signal::Queue), TaskTracker::new());
     let (lease, mut connected_since, mut last_answer) = (coordinator.config.lease.0, Instant::now(), Instant::now());
     let (mut task, mut last_outage) = (coordinator.metrics.task("queue"), None::<Instant>);
-    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get().try_into().unwrap_or(i64::MAX));
     while let Some(Ok(slot)) = coordinator.stopping.run_until_cancelled(slots.clone().acquire_owned()).await {
         // After a database outage every replica's heartbeat looks stale. So this replica judges others by their
         // heartbeats only once it has itself been connected, without a gap, for a whole lease.
@@ -57,7 +56,7 @@ pub async fn work(coordinator: Arc<Coordinator>) {
                 warm = turn::run(coordinator.clone(), leased, waiting) => warm,
                 never = hold_slot(slot, is_waiting, &coordinator.metrics) => match never {},
             };
-            let is_busy = coordinator.metrics.active_runs.get() > cores;
+            let is_busy = coordinator.is_busy();
             if let Some(sandbox) = warm
                 && let Err(error) = coordinator.sandboxes.pause_after_turn(&sandbox.connection, epoch, is_busy).await
             {

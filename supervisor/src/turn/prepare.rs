@@ -50,7 +50,7 @@ pub async fn prepare_files(
     let environment = environment::for_agent(settings, state.gateway.url()).await?;
     if let Some(checkout) = &request.checkout {
         let checkout_timeout = Duration::from_millis(request.timeout_millis).max(MIN_CHECKOUT_TIMEOUT);
-        let work = git::check_out(&state.reaper, &environment, checkout);
+        let work = git::check_out(&state.reaper, &environment, checkout, request.base.is_some());
         tokio::time::timeout(checkout_timeout, work).await.map_err(|_| timed_out(checkout_timeout))??;
     }
     Ok((kind, environment))

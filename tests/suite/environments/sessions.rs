@@ -91,3 +91,27 @@ async fn the_start_script_runs_once_in_each_sandbox() {
     assert!(mending.statuses().iter().any(|it| it.contains("start script") && it.contains("no database")));
     rig.finish().await;
 }
+
+/// The harness's own git compares less, to be quick on restored files.
+#[tokio::test]
+async fn the_agents_git_sees_a_swap_that_keeps_size_and_time() {
+    let files = "git init -q; echo a > a; echo b > b; touch -d 2020-01-01 a b; git add a b; git commit -qm Both";
+    let rig = Setup::default().start().await;
+    for agent in ["claude", "codex"] {
+        let turn = rig.turn(agent, agent, &format!("RUN: {files}; mv a b; git status --short")).await.completed();
+        assert!(turn.text().contains(" M b"), "{agent}: {}", turn.text());
+    }
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_later_commit_can_take_the_place_of_what_the_script_made() {
+    let (rig, server) = prepared(Setup::default()).await;
+    rig.cli_ok(&["environment", "build", "shell"]).await;
+    server.commit(APP, "trunk", "deps", "a tracked file").await;
+    assert_eq!(
+        rig.shell("s", "git status --short --branch; cat deps").await,
+        "## trunk...origin/trunk\na tracked file"
+    );
+    rig.finish().await;
+}

@@ -1,6 +1,11 @@
 //! Whatever happens to a layer costs time and nothing else.
 
+use std::path::Path;
+
 use cairn_tests::rig::{Setup, docker, until};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{UnixListener, UnixStream};
 
 use super::{PLANT, SURVEY, assert_cold, in_layer, layered, plant, until_no_sandbox};
 
@@ -60,5 +65,54 @@ async fn a_sandbox_outlives_the_holder_of_its_overlays() {
     let turn = rig.turn("shell", "s", SURVEY).await.completed();
     assert_eq!((turn.run.warm, turn.text().trim()), (true, &*edited));
     assert_cold(&rig, "s", &edited, "overlayfs").await;
+    rig.finish().await;
+}
+
+/// Stands in for a daemon whose kernel has no overlayfs: the real one, asked for a file system that does not exist.
+fn serve_docker_without_overlays(socket: &Path) {
+    async fn relay(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, [old, new]: [&[u8]; 2]) {
+        let mut buffer = vec![0; 1 << 20];
+        while let Ok(length @ 1..) = from.read(&mut buffer).await {
+            for start in 0..length.saturating_sub(old.len()) {
+                if buffer[start..].starts_with(old) {
+                    buffer[start..start + new.len()].copy_from_slice(new);
+                }
+            }
+            if to.write_all(&buffer[..length]).await.is_err() {
+                return;
+            }
+        }
+    }
+    let (listener, real, unknown) =
+        (UnixListener::bind(socket).unwrap(), br#""type":"overlay""#, br#""type":"nothing""#);
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let (from_client, to_client) = client.into_split();
+            let (from_daemon, to_daemon) = UnixStream::connect(docker::socket()).await.unwrap().into_split();
+            tokio::spawn(relay(from_client, to_daemon, [real, unknown]));
+            tokio::spawn(relay(from_daemon, to_client, [unknown, real]));
+        }
+    });
+}
+
+#[tokio::test]
+async fn without_overlays_sandboxes_are_restored_in_full_and_doctor_says_so() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("docker.sock");
+    serve_docker_without_overlays(&socket);
+    let rig = layered(Setup::postgres()).config(&format!("docker.host = 'unix://{}'", socket.display())).start().await;
+    let survey = plant(&rig, "s").await;
+    for filled in 1..=3 {
+        rig.until_logged("a layer is ready", filled).await;
+        assert_cold(&rig, "s", &survey, "tmpfs").await;
+    }
+    rig.until_logged("layers keep failing", 1).await;
+    assert_cold(&rig, "s", &survey, "tmpfs").await;
+    assert_eq!(rig.logs().matches("restoring in full").count(), 3);
+
+    let report = rig.cli(&["doctor", "--config", rig.config_file.to_str().unwrap()]).await.stdout;
+    let report = String::from_utf8(report).unwrap();
+    let line = report.lines().find(|line| line.contains("layers")).unwrap();
+    assert!(line.starts_with("warning") && line.contains("restores all") && line.contains("no such device"), "{report}");
     rig.finish().await;
 }

@@ -50,7 +50,9 @@ impl Turn {
             info!(stored_bytes, changed_files, "completed");
             self.coordinator.metrics.stored_bytes.inc_by(stored_bytes);
             self.coordinator.metrics.count_run(RunStatus::Completed.name(), run.state.phase_times());
-            self.coordinator.spares.wake();
+            if !run.state.sandbox.as_ref().is_some_and(|sandbox| sandbox.was_warm) {
+                self.coordinator.spares.wake();
+            }
             let before =
                 self.leased.session.head.as_ref().map_or(0, |head| LayerContents::of(&head.manifest.roots).size);
             let now = LayerContents::of(&captured.manifest.roots);

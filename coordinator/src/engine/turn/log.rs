@@ -3,6 +3,7 @@
 //! Events come from the supervisor's journal, or are *notes* from the coordinator itself, such as a change of phase.
 //! Each batch is stored with the journal offset that it reaches, so another replica can continue from there.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cairn_shared::limits::EVENT_BYTES;
@@ -13,14 +14,15 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
-use crate::db::{Change, Database, HeldRequest, Lease, Progress, failpoint, retry_while_down};
+use crate::db::{Change, HeldRequest, Lease, Progress, failpoint, retry_while_down};
+use crate::engine::Coordinator;
 use crate::engine::steps::TurnError;
 use crate::gateway::HostRefusal;
 use crate::model::{Input, Phase};
-use crate::support::units::Size;
 
 /// How long a note waits for other events to share a transaction with.
 const NOTE_BATCH_DELAY: Duration = Duration::from_millis(50);
+const BUSY_NOTE_BATCH_DELAY: Duration = Duration::from_secs(1);
 /// The overhead that is charged for each event, so that empty events count against `output_size` too.
 const ROW_OVERHEAD_BYTES: u64 = 64;
 
@@ -52,10 +54,9 @@ enum Entry {
 }
 
 struct Writer {
-    db: Database,
+    coordinator: Arc<Coordinator>,
     lease: Lease,
     progress: Progress,
-    limit: Size,
     waiting: Vec<event::Kind>,
 }
 
@@ -116,9 +117,9 @@ impl From<HostRefusal> for HostRefused {
 }
 
 impl Log {
-    pub fn start(db: Database, lease: Lease, progress: Progress, limit: Size) -> Self {
+    pub fn start(coordinator: Arc<Coordinator>, lease: Lease, progress: Progress) -> Self {
         let (sender, entries) = mpsc::channel(64);
-        tokio::spawn(Writer { db, lease, progress, limit, waiting: Vec::new() }.run(entries).in_current_span());
+        tokio::spawn(Writer { coordinator, lease, progress, waiting: Vec::new() }.run(entries).in_current_span());
         Self(sender)
     }
 
@@ -165,7 +166,8 @@ impl Writer {
                 Some(None) => return,
                 Some(Some(Entry::Note(event))) => {
                     self.waiting.push(*event);
-                    if Instant::now() < *due.get_or_insert(Instant::now() + NOTE_BATCH_DELAY) {
+                    let delay = if self.coordinator.is_busy() { BUSY_NOTE_BATCH_DELAY } else { NOTE_BATCH_DELAY };
+                    if Instant::now() < *due.get_or_insert(Instant::now() + delay) {
                         continue;
                     }
                     (Batch::default(), None)
@@ -195,17 +197,17 @@ impl Writer {
         self.progress.last_event.0 += events.len() as i64;
         self.progress.event_bytes +=
             events.iter().map(|event| event.encoded_len() as u64 + ROW_OVERHEAD_BYTES).sum::<u64>();
-        if self.progress.event_bytes > self.limit.0 {
+        let limit = self.coordinator.config.limits.output_size;
+        if self.progress.event_bytes > limit.0 {
             return Err(Reason::OutputTooLarge
                 .because(format!(
-                    "the run's events are over limits.output_size, which is {}; write large output to a file",
-                    self.limit
+                    "the run's events are over limits.output_size, which is {limit}; write large output to a file"
                 ))
                 .into());
         }
         let appended = retry_while_down(|| async {
             failpoint::hit("before_append").await?;
-            self.db.append(&self.lease, events, changes, self.progress).await?;
+            self.coordinator.db.append(&self.lease, events, changes, self.progress).await?;
             failpoint::hit("after_append").await
         });
         Ok(appended.await?)

@@ -84,7 +84,7 @@ impl From<TurnError> for Halt {
     session = %leased.session.name, run = %leased.run.name, generation = tracing::field::Empty,
 ))]
 pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun, waiting: watch::Sender<bool>) -> Option<Sandbox> {
-    let log = Log::start(coordinator.db.clone(), leased.lease, leased.progress, coordinator.config.limits.output_size);
+    let log = Log::start(coordinator.clone(), leased.lease, leased.progress);
     let phase = Some((Phase::Queued, Instant::now()));
     let (inputs, tunnels, trial) =
         (coordinator.db.subscribe(Signal::Input(leased.run.id)), Tunnels::default(), Arc::default());

@@ -9,8 +9,8 @@ use serde_json::{Map, Value, json};
 
 use super::KIND;
 use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, extensions, project, serves_client_tools};
-use crate::layout;
 use crate::process::Environment;
+use crate::{git, layout};
 
 const FLAGS: [&str; 8] = [
     "--print",
@@ -66,6 +66,8 @@ const PINNED: [&str; 18] = [
     "https_proxy",
     "no_proxy",
 ];
+/// Names a script that Claude Code runs in the shell of each command.
+const BEFORE_COMMANDS: &str = "CLAUDE_ENV_FILE";
 /// The agent's extensions are loaded as a plugin of this name, which becomes the prefix of theirs.
 const PLUGIN: &str = "cairn";
 
@@ -193,8 +195,13 @@ fn mcp_config(launch: &Launch<'_>) -> String {
     if servers.is_empty() { String::new() } else { json!({ "mcpServers": servers }).to_string() }
 }
 
-pub fn environment(launch: &Launch<'_>, conversation: &Conversation) -> Environment {
-    let mut environment = launch.environment.clone();
+pub async fn environment(launch: &Launch<'_>, conversation: &Conversation) -> io::Result<Environment> {
+    let (mut environment, (variable, value)) = (launch.environment.clone(), git::QUICK_STATUS);
+    if !environment.contains_key(variable) && !environment.contains_key(BEFORE_COMMANDS) {
+        let script = layout::generate("before-commands.sh", format!("unset {variable}\n")).await?;
+        environment.insert(variable.to_owned(), value.to_owned());
+        environment.insert(BEFORE_COMMANDS.to_owned(), script.display().to_string());
+    }
     environment.entry("CLAUDE_CODE_MAX_RETRIES".to_owned()).or_insert_with(|| RETRIES.to_string());
     let mut set = |name: &str, value: &str| environment.insert(name.to_owned(), value.to_owned());
     for switch in SWITCHES {
@@ -218,5 +225,5 @@ pub fn environment(launch: &Launch<'_>, conversation: &Conversation) -> Environm
         set("ANTHROPIC_BASE_URL", &format!("{}{}", launch.gateway_url, gateway::ANTHROPIC));
         set("ANTHROPIC_API_KEY", "added-by-the-gateway");
     }
-    environment
+    Ok(environment)
 }

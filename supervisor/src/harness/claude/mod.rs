@@ -59,7 +59,8 @@ impl Claude {
 
     async fn spawn(launch: &Launch<'_>, conversation: Conversation, schema: Option<Schema>) -> Result<Self, Failure> {
         let adapted = schema.as_ref().map(|schema| &schema.adapted);
-        let environment = launch::environment(launch, &conversation);
+        let environment =
+            launch::environment(launch, &conversation).await.map_err(|error| cannot_start(KIND, error))?;
         let arguments = launch::arguments(launch, &environment, &conversation.native_id, adapted).await;
         let arguments = arguments.map_err(|error| cannot_start(KIND, error))?;
         let cli = Cli::spawn(KIND, launch.reaper, arguments, &environment)?;

@@ -8,8 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::{KIND, workspace};
 use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, extensions, serves_client_tools};
-use crate::layout;
 use crate::process::Environment;
+use crate::{git, layout};
 
 const CONFIG: [&str; 21] = [
     "model_provider=\"cairn\"",
@@ -59,9 +59,13 @@ pub fn arguments(launch: &Launch<'_>) -> Vec<String> {
     let window = window.map(|tokens| format!("model_context_window={tokens}"));
     let trust = trusts_workspace(launch.settings)
         .then(|| format!("projects={{{}={{trust_level=\"trusted\"}}}}", json!(layout::WORKSPACE)));
+    let (variable, _) = git::QUICK_STATUS;
+    let own_value = launch.environment.get(variable).cloned().unwrap_or_default();
+    let exact_status = format!("shell_environment_policy.set.{variable}={}", json!(own_value));
     // A later setting wins, so the agent's own can change Cairn's defaults, and not its provider.
     let config = CONFIG.into_iter().chain(launch.settings.codex_config.iter().map(String::as_str));
-    let config = config.chain([&*provider, &*questions]).chain(window.as_deref()).chain(trust.as_deref());
+    let config =
+        config.chain([&*provider, &*questions, &*exact_status]).chain(window.as_deref()).chain(trust.as_deref());
     config
         .flat_map(|setting| ["-c", setting])
         .chain(["app-server", "--listen", "stdio://"])
@@ -71,6 +75,7 @@ pub fn arguments(launch: &Launch<'_>) -> Vec<String> {
 
 pub fn environment(launch: &Launch<'_>) -> Environment {
     let mut environment = launch.environment.clone();
+    environment.insert(git::QUICK_STATUS.0.to_owned(), git::QUICK_STATUS.1.to_owned());
     environment.insert("CODEX_HOME".to_owned(), layout::state_folder(KIND).display().to_string());
     environment
 }

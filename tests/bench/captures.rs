@@ -39,8 +39,7 @@ async fn rested(rig: &Rig, session: &str, script: &str) -> Timed {
 pub async fn after_work(results: &mut Results) {
     let project = Project::serve(&USUAL).await;
     let rig = project.with_environment(Version::Today.setup().await, "shell", 0).await;
-    let wheel =
-        Attachment { filename: WHEEL.into(), content: std::fs::read(prepared("wheel").join(WHEEL)).unwrap().into() };
+    let wheel = Attachment { filename: WHEEL.into(), content: std::fs::read(prepared("wheel").join(WHEEL)).unwrap() };
     let first = submission("shell", "s", "mv $CAIRN_ATTACHMENTS/* /tmp");
     rig.take(Submission { attachments: vec![wheel], ..first }).await.completed();
     for (case, before, script) in CASES {

@@ -20,10 +20,11 @@ impl VisitService for Api {
         let Some(visit_request::Item::Start(start)) = requests.message().await?.and_then(|first| first.item) else {
             return Err(Reason::InvalidArgument.because("a visit's first message must be `start`").into());
         };
-        let VisitStart { checkpoint, command, terminal, keep } = start;
+        let VisitStart { checkpoint, command, terminal, keep, skip_start_script: skips_start_script } = start;
         let checkpoint = CheckpointRef::parse(&checkpoint)?;
         let keep = if keep { Keep::Always } else { Keep::Never };
-        let visit = Visit { owner: owner.clone(), author, checkpoint, command, terminal, keep, push: None };
+        let visit =
+            Visit { owner: owner.clone(), author, checkpoint, command, terminal, keep, skips_start_script, push: None };
         let (slot, coordinator) = (self.quotas.visits.try_take(owner.as_str(), 1)?, self.coordinator.clone());
         self.stream(owner, async move |replies| {
             let (outputs, mut produced) = mpsc::channel(2);

@@ -38,7 +38,9 @@ pub async fn hash_files(reader: &Reader, workspace: &Entry, paths: BTreeSet<&Str
 
 /// Adds what a set-up script made to a checkout's workspace. Where both have a name, the checkout's stays.
 pub struct Graft<'a> {
-    pub upload: &'a mut Upload,
+    upload: &'a mut Upload,
+    /// A rule for git to ignore each path that has been added.
+    rules: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -51,7 +53,11 @@ impl Sink for Objects {
     }
 }
 
-impl Graft<'_> {
+impl<'a> Graft<'a> {
+    pub fn new(upload: &'a mut Upload) -> Self {
+        Self { upload, rules: Vec::new() }
+    }
+
     /// `before` and `after` are the build's workspace before and after its script.
     pub async fn workspace(&mut self, own: &Entry, before: Option<&Entry>, after: &Entry) -> Result<Entry, Failure> {
         let reader = self.upload.reader().clone();
@@ -64,9 +70,13 @@ impl Graft<'_> {
             }
             rules.push(b'\n');
         }
-        let own = self.replace(own, &IGNORE_RULES, &rules).await?;
+        let grafted = self.folder(own, before, after, &[]).await?;
         self.upload.flush().await?;
-        self.folder(&own, before, after, 0).await
+        // A build with no repository had nowhere to list what it made.
+        if before.is_none() {
+            rules.append(&mut self.rules);
+        }
+        self.replace(&grafted, &IGNORE_RULES, &rules).await
     }
 
     async fn folder(
@@ -74,10 +84,14 @@ impl Graft<'_> {
         own: &Entry,
         before: Option<&Entry>,
         after: &Entry,
-        depth: usize,
+        path: &[&[u8]],
     ) -> Result<Entry, Failure> {
         let is_folder = |entry: &Entry| matches!(entry.body, Body::Directory(_));
-        if !is_folder(own) || !is_folder(after) || before.is_some_and(|it| it.body == after.body) || depth > MAX_DEPTH {
+        if !is_folder(own)
+            || !is_folder(after)
+            || before.is_some_and(|it| it.body == after.body)
+            || path.len() > MAX_DEPTH
+        {
             return Ok(own.clone());
         }
         let (mut entries, earlier) = (self.list(Some(own)).await?, self.list(before).await?);
@@ -85,10 +99,18 @@ impl Graft<'_> {
         let mut added = Vec::new();
         for made in self.list(Some(after)).await?.into_iter().filter(|entry| entry.name != b".git") {
             let before = find(&earlier, &made.name).map(|at| &earlier[at]);
+            let path = [path, &[&made.name]].concat();
             match find(&entries, &made.name) {
-                Some(at) => entries[at] = Box::pin(self.folder(&entries[at], before, &made, depth + 1)).await?,
+                Some(at) => entries[at] = Box::pin(self.folder(&entries[at], before, &made, &path)).await?,
                 // A name that the build's checkout had is one that this checkout has removed.
-                None => added.extend(before.is_none().then_some(made)),
+                None if before.is_some() => {}
+                None => {
+                    let is_empty_folder = matches!(made.body, Body::Directory(listing) if listing.entries == 0);
+                    if !is_empty_folder {
+                        self.rules.extend(ignore_rule(&path));
+                    }
+                    added.push(made);
+                }
             }
         }
         entries.extend(added);
@@ -134,4 +156,14 @@ impl Graft<'_> {
         let objects = std::mem::take(&mut *lock(&objects.0));
         self.upload.add(objects).await
     }
+}
+
+/// A line of `.gitignore` for this path. A line end cannot be written there, so any character may stand for it.
+fn ignore_rule(path: &[&[u8]]) -> Vec<u8> {
+    let escape = |byte: u8| match byte {
+        b'\n' | b'\r' => vec![b'?'],
+        b'[' | b']' | b'*' | b'?' | b'\\' | b' ' => vec![b'\\', byte],
+        _ => vec![byte],
+    };
+    [b'/'].into_iter().chain(path.join(&b'/').into_iter().flat_map(escape)).chain([b'\n']).collect()
 }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Plan, Sandboxes};
 use crate::config::DockerConfig;
-use crate::db::DbError;
+use crate::db::{Capability, DbError};
 use crate::model::{Checkpoint, Layer, LayerContents, ProviderKind};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::metrics::BackgroundTask;
@@ -98,6 +98,10 @@ impl Sandboxes {
         let (contents, random) =
             (LayerContents::of(&checkpoint.manifest.roots), || hex::encode(rand::random::<[u8; 16]>()));
         if !plan.blueprint.has_layers || !self.suits_a_layer(contents) {
+            return Ok(None);
+        }
+        // An older replica could take over a sandbox on a layer, and commit more than would fit without one.
+        if self.db.require_of_all_replicas(Capability::Bases, "a layer").await.is_err() {
             return Ok(None);
         }
         self.evict(&plan.place, self.layers.budget - contents.size).await?;

@@ -20,8 +20,11 @@ else
 fi
 
 # What the script made is no part of the project, whether or not .gitignore says so.
-mkdir -p .git/info
-{
-    printf '\n# Made by the set-up script\n'
-    git ls-files -z --others --exclude-standard --directory | sed -z 's/[][*?\\ ]/\\&/g; s/\n/?/g; s|^|/|' | tr '\0' '\n'
-} >>.git/info/exclude
+made=$(git ls-files -z --others --exclude-standard --directory --no-empty-directory |
+    sed -z 's/[][*?\\ ]/\\&/g; s/[\n\r]/?/g; s|^|/|' | tr '\0' '\n')
+if [[ -n $made ]]; then
+    mkdir -p .git/info
+    printf '\n# Made by the set-up script\n%s\n' "$made" >>.git/info/exclude
+    echo "cairn: in sessions, git will ignore what the script made, and all that is later put in its folders:"
+    head -n 20 <<<"$made"
+fi

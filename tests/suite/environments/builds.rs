@@ -2,7 +2,8 @@
 
 use cairn_tests::rig::v1::RunState::{Cancelled, Completed, Failed};
 use cairn_tests::rig::v1::event::Kind;
-use cairn_tests::rig::{GATE, Rig, Setup, Turn, Watch, docker, image, until};
+use cairn_tests::rig::v1::{Repository, Submission};
+use cairn_tests::rig::{GATE, Rig, Setup, Turn, Watch, docker, image, submission, until};
 use cairn_tests::web::{WebServer, reply};
 
 use super::{APP, INSTALL, builds, outcomes, prepared};
@@ -93,7 +94,11 @@ async fn it_is_rebuilt_when_what_it_was_made_from_changes() {
 
     // An old build still serves, while the next is made.
     rig.restart_with(|setup| setup.config("agents.shell.setup_max_age = '1ms'")).await;
-    assert_eq!(rig.turn("shell", "last", "true").await.completed().statuses(), [""; 0]);
+    server.commit(APP, "side", "readme", "unreviewed").await;
+    let repository = Some(Repository { branch: "side".into(), ..Repository::default() });
+    let last = rig.take(Submission { repository, ..submission("shell", "last", "true") }).await;
+    assert_eq!(last.completed().statuses(), [""; 0]);
+    assert_eq!(builds(&rig).await[6].repository.as_ref().unwrap().branch, "trunk");
     until("the new build", async || outcomes(&rig).await == [Completed; 7]).await;
     let causes: Vec<_> = builds(&rig).await.into_iter().map(|build| build.cause).collect();
     let expected = ["no good build", "setup_files", "settings", "settings", "image", "asked", "older than"];
@@ -161,6 +166,11 @@ async fn a_failed_build_neither_replaces_the_last_good_one_nor_hides_behind_it()
         assert!(
             rig.cli_ok(&["environment", "show", "shell", "--build", "2"]).await.contains("Log of build 2\ninstalling")
         );
+        server.commit(APP, "trunk", "lock", "mended").await;
+        let mended = rig.turn("shell", "d", "cat deps/version").await.completed();
+        assert_eq!((&*mended.text(), builds(&rig).await.len()), ("mended", 4));
+        assert!(!mended.statuses().concat().contains("older"));
+
         let none = rig.cli(&["environment", "show", "claude"]).await;
         assert!(String::from_utf8_lossy(&none.stderr).contains("give it a `setup` script"));
         rig.finish().await;

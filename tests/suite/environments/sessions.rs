@@ -115,3 +115,23 @@ async fn a_later_commit_can_take_the_place_of_what_the_script_made() {
     );
     rig.finish().await;
 }
+
+#[tokio::test]
+async fn only_what_the_agent_and_the_person_did_is_in_a_sessions_changes() {
+    let settings =
+        "setup = 'mkdir -p empty \"deps [1]\" src; touch \"deps [1]/a\" src/generated'\nstart = 'echo x >> started'";
+    let (rig, laptop) = (Setup::default().every_agent(settings).start().await, tempfile::tempdir().unwrap());
+    let sh = async |script| assert!(clean("sh", laptop.path()).args(["-ec", script]).status().await.unwrap().success());
+    let here = async |arguments: &[&str]| {
+        assert!(rig.command(arguments).current_dir(laptop.path()).output().await.unwrap().status.success())
+    };
+    sh("git init -q; mkdir src; echo a > src/a; git add .; git commit -qm First").await;
+    here(&["run", "--here", "-a", "shell", "-s", "s", "ls deps*/a src/generated; touch src/new empty/new"]).await;
+    sh("echo b > src/a").await;
+    here(&["send", "s"]).await;
+    assert_eq!(rig.read("s", "started").await.unwrap(), b"x\n");
+    let changes = rig.cli_ok(&["changes", "s", "--summary"]).await;
+    assert!(["src/a", "src/new", "empty/new"].iter().all(|path| changes.contains(path)), "{changes}");
+    assert!(!changes.contains("deps") && !changes.contains("generated"), "{changes}");
+    rig.finish().await;
+}

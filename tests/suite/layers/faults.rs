@@ -113,6 +113,9 @@ async fn without_overlays_sandboxes_are_restored_in_full_and_doctor_says_so() {
     let report = rig.cli(&["doctor", "--config", rig.config_file.to_str().unwrap()]).await.stdout;
     let report = String::from_utf8(report).unwrap();
     let line = report.lines().find(|line| line.contains("layers")).unwrap();
-    assert!(line.starts_with("warning") && line.contains("restores all") && line.contains("no such device"), "{report}");
+    assert!(
+        line.starts_with("warning") && line.contains("restores all") && line.contains("no such device"),
+        "{report}"
+    );
     rig.finish().await;
 }

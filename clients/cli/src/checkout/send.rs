@@ -156,7 +156,8 @@ impl Exchange {
 
     async fn apply_in_visit(&self, head: &Checkpoint, patch: &[u8]) -> Result<Checkpoint> {
         let command = ["git", "apply", "--whitespace=nowarn"].map(str::to_owned).into();
-        let start = VisitStart { checkpoint: head.name.clone(), command, terminal: None, keep: true };
+        let start =
+            VisitStart { checkpoint: head.name.clone(), command, terminal: None, keep: true, skip_start_script: true };
         let pieces = patch.chunks(MIB / 2).map(|piece| visit_request::Item::Input(piece.to_vec()));
         let requests: Vec<_> = [visit_request::Item::Start(start)]
             .into_iter()

@@ -147,7 +147,13 @@ async fn converse(
     let terminal = (input == Input::Terminal).then(terminal::describe);
     send(
         &sender,
-        visit_request::Item::Start(VisitStart { checkpoint: place.reference, command, terminal, keep: place.keep }),
+        visit_request::Item::Start(VisitStart {
+            checkpoint: place.reference,
+            command,
+            terminal,
+            keep: place.keep,
+            skip_start_script: false,
+        }),
     )
     .await;
     let mut replies = client.visits().visit(ReceiverStream::new(requests)).await?.into_inner();

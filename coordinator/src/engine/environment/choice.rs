@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::model::repository::Revision;
 use crate::model::{Build, BuildNumber, BuildSource, RunState};
 use crate::support::units::Span;
 
@@ -22,8 +23,8 @@ pub enum Choice<'a> {
         build: &'a Build,
         /// Why it is not the build that the session should have had.
         warning: Option<String>,
-        /// Why another build should be made meanwhile, for later sessions.
-        refresh: Option<String>,
+        /// Another build to make meanwhile, for later sessions, and why.
+        refresh: Option<(Box<BuildSource>, String)>,
     },
     Wait(&'a Build),
     /// With the cause.
@@ -61,13 +62,15 @@ pub fn choose<'a>(builds: &'a [Build], wanted: &Wanted) -> Choice<'a> {
         return Choice::Use {
             build,
             warning: failed.map(|failed| instead_of(failed, build)).or((!has_files(&build)).then(differs)),
-            refresh: (is_old && may_refresh)
-                .then(|| format!("build {} was older than {}", build.number, wanted.max_age)),
+            refresh: (is_old && may_refresh).then(|| {
+                (renewal(build, wanted).into(), format!("build {} was older than {}", build.number, wanted.max_age))
+            }),
         };
     }
     match (failed, serving().find(|build| build.is_usable()), running) {
         (Some(failed), Some(build), _) if has_commit(&failed) || wanted.files.is_some() => {
-            let refresh = may_refresh.then(|| format!("build {} failed", failed.number));
+            let refresh =
+                may_refresh.then(|| (wanted.source.clone().into(), format!("build {} failed", failed.number)));
             Choice::Use { build, warning: Some(instead_of(failed, build)), refresh }
         }
         (Some(failed), None, _) if has_commit(&failed) && failed.number > wanted.last_ended => Choice::Fail(failed),
@@ -79,6 +82,17 @@ pub fn choose<'a>(builds: &'a [Build], wanted: &Wanted) -> Choice<'a> {
             Some(last) if !last.is_kept => "its base had gone unused",
             Some(_) => "a file in setup_files changed",
         }),
+    }
+}
+
+/// A build that all sessions share is renewed from the tip of its own branch, whichever session finds it old.
+fn renewal(build: &Build, wanted: &Wanted) -> BuildSource {
+    if build.source.scope == wanted.source.scope {
+        return wanted.source.clone();
+    }
+    BuildSource {
+        revision: Revision { commit: String::new(), ..build.source.revision.clone() },
+        ..build.source.clone()
     }
 }
 

@@ -93,6 +93,17 @@ pub async fn start(
     Ok(())
 }
 
+/// Like `start`, for a source that may have no commit yet.
+pub async fn refresh(
+    coordinator: &Coordinator,
+    plan: &Plan<'_>,
+    builds: &[Build],
+    source: BuildSource,
+    cause: &str,
+) -> Result<(), TurnError> {
+    start(coordinator, plan, builds, &resolve(coordinator, plan.agent, source).await?, cause).await
+}
+
 /// Starts a build on a person's request, and returns it. If one is in progress it returns that, unless told to `restart`.
 pub async fn build(
     coordinator: &Coordinator,

@@ -38,6 +38,7 @@ pub async fn merge(coordinator: &Coordinator, target: &Target, author: &Person) 
         owner: checkpoint.owner.clone(),
         author: author.owner.clone(),
         checkpoint: target.reference(),
+        skips_start_script: true,
         command: script::command(target, author, &variables),
         terminal: None,
         keep: Keep::OnSuccess,

@@ -66,6 +66,7 @@ pub async fn push(
         owner: checkpoint.owner.clone(),
         author: author.owner.clone(),
         checkpoint: target.reference(),
+        skips_start_script: true,
         command: script::command(target, author, &variables),
         terminal: None,
         keep: Keep::Never,

@@ -58,7 +58,7 @@ impl Turn {
                 let request = PrepareRequest { base: base_roots, checkout: checkout.clone(), ..request.clone() };
                 // Only a checkout shows whether this commit's set-up files are the base's.
                 let own_files = self.check_out(&sandbox, &request, Some(&base), files.iter().collect()).await?;
-                if wanted.files.replace(own_files.clone()).is_none() && own_files != build.files && warning.is_none() {
+                if wanted.files.replace(own_files.clone()).is_none() && own_files != build.files {
                     retry_while_down(|| self.coordinator.db.retire_own_sandbox(&self.leased.lease)).await?;
                     self.announce_phase(Phase::Starting).await;
                     continue;
@@ -115,7 +115,7 @@ impl Turn {
             (Upload::new(reader.clone()), db.checkpoint_at(base.session_id, TurnNumber(0)).await?);
         let (own, made) = (&head.manifest.roots, &base.manifest.roots);
         let before = before.as_ref().map(|checkout| &checkout.manifest.roots.workspace);
-        let workspace = Graft { upload: &mut upload }.workspace(&own.workspace, before, &made.workspace).await?;
+        let workspace = Graft::new(&mut upload).workspace(&own.workspace, before, &made.workspace).await?;
         let roots = Roots { workspace, home: made.home.clone(), native: own.native.clone() };
         let manifest =
             Manifest { origin: Origin::Turn, parent: Some(head.summary.digest), roots, ..head.manifest.clone() };
@@ -177,9 +177,8 @@ impl Turn {
                     return Err(Reason::SetupFailed.because(message).into());
                 }
                 Choice::Use { build, warning, refresh } => {
-                    if let Some(cause) = refresh
-                        && let Err(error) =
-                            environment::start(&coordinator, plan, &builds, &wanted.source, &cause).await
+                    if let Some((source, cause)) = refresh
+                        && let Err(error) = environment::refresh(&coordinator, plan, &builds, *source, &cause).await
                     {
                         tracing::warn!(reason = %error.reason(), "cannot start a build");
                     }

@@ -39,6 +39,7 @@ pub struct Visit {
     pub command: Vec<String>,
     pub terminal: Option<Terminal>,
     pub keep: Keep,
+    pub skips_start_script: bool,
     /// Set for Cairn's own publishing script, which gets this one push and none of the agent's variables or hosts.
     pub push: Option<Arc<PushPermit>>,
 }
@@ -151,12 +152,12 @@ impl Visit {
         let mut agent = Agent { access: AccessPolicy { model_of: None, ..agent.access.clone() }, ..agent.clone() };
         let harness = &mut agent.harness;
         (harness.project_settings, harness.extensions, harness.codex_config) = (false, None, Vec::new());
+        harness.start.take_if(|_| self.skips_start_script);
         if harness.direct_model || self.push.is_some() {
             harness.env_from.clear();
         }
         if self.push.is_some() {
             harness.env.clear();
-            harness.start = None;
             agent.access.services.clear();
         }
         agent

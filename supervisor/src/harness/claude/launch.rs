@@ -203,6 +203,8 @@ pub async fn environment(launch: &Launch<'_>, conversation: &Conversation) -> io
         environment.insert(BEFORE_COMMANDS.to_owned(), script.display().to_string());
     }
     environment.entry("CLAUDE_CODE_MAX_RETRIES".to_owned()).or_insert_with(|| RETRIES.to_string());
+    // Otherwise it runs `git status` before and after each command, for a diff that Cairn does not show.
+    environment.entry("CLAUDE_CODE_BASH_EDIT_DIFF".to_owned()).or_insert_with(|| "0".to_owned());
     let mut set = |name: &str, value: &str| environment.insert(name.to_owned(), value.to_owned());
     for switch in SWITCHES {
         set(switch, "1");

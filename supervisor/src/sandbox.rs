@@ -63,7 +63,7 @@ impl Sandbox {
             gateway: Gateway::bind()?,
             client_tools: ClientTools::listen()?,
             idle_harness: Mutex::default(),
-            has_run_start_script: AtomicBool::new(false),
+            start_session: Default::default(),
         };
         Ok(Self { state: Arc::new(state), stage: Mutex::new(Stage::New), is_idle: AtomicBool::new(false) })
     }

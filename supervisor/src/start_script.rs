@@ -1,6 +1,5 @@
 //! Runs an agent's `start` script, which brings up servers in each new sandbox.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crate::layout;
@@ -12,7 +11,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 /// Runs the script unless this sandbox already has, and returns what to tell the user if it went wrong. That fails no
 /// turn, since the session's own files may be the cause, and only a turn can mend them.
 pub async fn run_once(state: &SandboxState, script: &str, environment: &Environment) -> Option<String> {
-    if script.is_empty() || state.has_run_start_script.swap(true, Ordering::Relaxed) {
+    if script.is_empty() || state.start_session.get().is_some() {
         return None;
     }
     let spawn =
@@ -21,6 +20,7 @@ pub async fn run_once(state: &SandboxState, script: &str, environment: &Environm
         Ok(child) => child,
         Err(error) => return Some(format!("cannot run the agent's start script: {error}")),
     };
+    state.start_session.get_or_init(|| child.pid);
     drop(child.stdin);
     // Dropping an output keeps it drained, so a server that goes on writing to it is not killed.
     drop(child.stdout);

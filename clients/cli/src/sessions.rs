@@ -138,8 +138,11 @@ pub async fn log(client: &Client, output: Output, session: &str, limit: usize) -
     let mut others = checkpoints.iter().filter(|checkpoint| checkpoint.origin() != Origin::Turn).peekable();
     let mut rows = Vec::new();
     for run in &runs {
-        let is_later =
-            |other: &&Checkpoint| other.turn > 0 && text::instant(other.create_time) > text::instant(run.create_time);
+        let is_later = |other: &&Checkpoint| {
+            // A run makes these two itself, before its own turn.
+            let is_beginning = other.turn == 0 || other.origin() == Origin::Environment;
+            !is_beginning && text::instant(other.create_time) > text::instant(run.create_time)
+        };
         rows.extend(std::iter::from_fn(|| others.next_if(is_later)).map(|other| origin_row(other, &session)));
         rows.push(run_row(run, &session));
     }

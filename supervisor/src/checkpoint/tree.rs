@@ -184,6 +184,11 @@ impl LinkGroups {
         self.highest = self.highest.max(number);
     }
 
+    /// For a new file, which can have the inode number of one that was removed.
+    pub fn forget(&mut self, inode: Inode) {
+        self.groups.remove(&inode);
+    }
+
     pub fn number(&mut self, stamp: &Stamp) -> u64 {
         match self.groups.get(&stamp.inode) {
             Some(group) if group.was_restored_alone || stamp.is_hard_link() => group.number,

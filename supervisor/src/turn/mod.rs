@@ -146,10 +146,12 @@ impl Turn {
         if let Some(setup) = &running.settings.setup {
             setup::inspect(&self.state.disk, setup, &self.channels.events).await?;
         }
-        let own_session = running.harness.unix_session();
+        // These two come back in every new sandbox, so nobody need be told of them.
+        let expected = [running.harness.unix_session(), self.state.start_session.get().copied()];
         let (frozen, left_processes) = blocking(move || {
             let frozen = tree::freeze().map_err(Failure::internal)?;
-            let left = frozen.iter().filter(|process| own_session.is_none() || process.session != own_session);
+            let left =
+                frozen.iter().filter(|process| process.session.is_none() || !expected.contains(&process.session));
             let commands = left.take(LISTED_ITEMS).map(tree::Process::command).collect();
             Ok((frozen.iter().map(|process| process.pid.as_raw_pid().unsigned_abs()).collect(), commands))
         })

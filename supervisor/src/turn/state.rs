@@ -1,13 +1,13 @@
 //! What a sandbox keeps from one turn to the next.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cairn_shared::Failure;
 use cairn_shared::format::Conversation;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::proto::supervisor::v1::Settings;
 use cairn_shared::sync::lock;
+use rustix::process::Pid;
 
 use crate::checkpoint::Disk;
 use crate::gateway::Gateway;
@@ -23,7 +23,8 @@ pub struct SandboxState {
     pub client_tools: ClientTools,
     /// The previous turn's harness, frozen, which the next turn reuses if it can.
     pub idle_harness: Mutex<Option<RunningHarness>>,
-    pub has_run_start_script: AtomicBool,
+    /// The Unix session of the start script, once that has been started.
+    pub start_session: OnceLock<Pid>,
 }
 
 impl SandboxState {

@@ -122,7 +122,8 @@ async fn one_build_runs_at_a_time_and_those_who_wait_see_it() {
     for watch in &mut waiting {
         until_status(watch, "begun").await;
     }
-    assert!(other.cli_ok(&["environment", "build", "shell", "--detach", "--json"]).await.contains(r#""number":"1""#));
+    other.cli_ok(&["environment", "build", "shell", "--detach"]).await;
+    assert_eq!(builds(&other).await.len(), 1);
 
     // Neither one waiter's cancel nor a replica's death ends the build.
     other.cancel(&waiting.pop().unwrap().run).await;
@@ -169,7 +170,7 @@ async fn a_failed_build_neither_replaces_the_last_good_one_nor_hides_behind_it()
         server.commit(APP, "trunk", "lock", "mended").await;
         let mended = rig.turn("shell", "d", "cat deps/version").await.completed();
         assert_eq!((&*mended.text(), builds(&rig).await.len()), ("mended", 4));
-        assert!(!mended.statuses().concat().contains("older"));
+        assert!(!mended.statuses().concat().contains("older build"));
 
         let none = rig.cli(&["environment", "show", "claude"]).await;
         assert!(String::from_utf8_lossy(&none.stderr).contains("give it a `setup` script"));

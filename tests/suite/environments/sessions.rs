@@ -59,6 +59,9 @@ async fn a_persons_checkout_gets_the_same_dependencies() {
     assert_eq!(found.trim(), format!("uncommitted\ntool\n M readme\n?? untracked\n{data}"));
     assert_eq!(builds(&rig).await.len(), 1);
 
+    let log = rig.cli_ok(&["log", "s"]).await;
+    assert_eq!(log.lines().skip(1).map(|row| &row[..1]).collect::<String>(), "210", "{log}");
+
     // Only the agent's work comes back.
     here(&["apply", "s"]).await;
     assert_eq!(std::fs::read(laptop.path().join("lock")).unwrap(), b"edit\n");
@@ -81,7 +84,8 @@ async fn the_start_script_runs_once_in_each_sandbox() {
         if is_cold {
             rig.stop("s").await;
         }
-        assert_eq!(rig.shell("s", look).await, "started\npage");
+        let turn = rig.turn("shell", "s", look).await.completed();
+        assert_eq!((&*turn.text(), turn.run.left_processes.len()), ("started\npage\n", 0));
     }
     assert_eq!(rig.exec("s", look).await, "started\npage");
 

@@ -22,7 +22,7 @@ async fn a_spare_on_a_layer_serves_forks_and_visits_of_that_lineage_alone() {
     until_spare_on_layer(&rig, 1).await;
     assert_eq!(rig.shell("other", &format!("ls -A; {FILE_SYSTEM}")).await, "tmpfs");
 
-    let edited = rig.shell("s", &format!("mv src moved; {SURVEY}")).await;
+    let edited = rig.shell("s", &format!("mv src/deep moved; {SURVEY}")).await;
     let before = rig.metric(FROM_SPARE).await;
     rig.fork("s", "fork").await.unwrap();
     assert_eq!(

@@ -44,7 +44,8 @@ fn text_of(event: Kind) -> Option<String> {
         Kind::Status(status) if !status.message.is_empty() => Some(format!("cairn: {}\n", status.message)),
         Kind::HostRefused(refusal) => {
             // The gateway names the builder's keys, which the user wrote as set-up's.
-            Some(format!("cairn: {}; {}\n", refusal.message, refusal.remedy).replace("allow_", "setup_"))
+            let advice = if refusal.remedy.is_empty() { "" } else { "; to allow it, give the agent " };
+            Some(format!("cairn: blocked: {}{advice}{}\n", refusal.message, refusal.remedy).replace("allow_", "setup_"))
         }
         _ => None,
     }

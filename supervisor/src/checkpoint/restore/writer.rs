@@ -118,7 +118,9 @@ impl<'a> Writer<'a> {
             return Ok(Item { entry, stamp, folder: None });
         }
         if !matches!(entry.body, Body::Directory(_)) {
-            return Ok(Item { entry, stamp: self.finish_leaf(parent, path, id).map_err(failure)?, folder: None });
+            let stamp = self.finish_leaf(parent, path, id).map_err(failure)?;
+            lock(&root.groups).forget(stamp.inode);
+            return Ok(Item { entry, stamp, folder: None });
         }
         let opened = access::open(parent, path, OFlags::DIRECTORY).map_err(failure)?;
         let name_of = |id: NameId| &self.plan.names[id].entry.name;

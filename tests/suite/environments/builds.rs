@@ -135,6 +135,8 @@ async fn one_build_runs_at_a_time_and_those_who_wait_see_it() {
     }
     assert_eq!((&made[0], outcomes(&other).await), (&made[1], vec![Completed]));
 
+    // This build never ends, so the session below needs the second replica's worker.
+    rig.restart().await;
     other.cli_ok(&["environment", "build", "shell", "--detach"]).await;
     other.cli_ok(&["environment", "build", "shell", "--detach", "--restart"]).await;
     assert_eq!(outcomes(&other).await[..2], [Completed, Cancelled]);

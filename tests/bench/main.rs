@@ -7,6 +7,7 @@ mod captures;
 mod cases;
 mod checkout;
 mod interaction;
+mod overview;
 mod peers;
 mod project;
 mod report;
@@ -65,7 +66,7 @@ async fn main() {
         }
         // After each group, so that a later failure loses nothing.
         std::fs::write(folder.join("results.md"), report::tables(&results)).unwrap();
-        std::fs::write(folder.join("performance.svg"), report::chart(&results)).unwrap();
+        std::fs::write(folder.join("performance.svg"), overview::chart(&results)).unwrap();
     }
     println!("{}", report::tables(&results));
     eprintln!("the tables and the chart are in {}", folder.display());

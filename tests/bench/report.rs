@@ -1,16 +1,16 @@
-//! The results as Markdown tables and as a chart.
+//! The results as Markdown tables.
 
 use std::fmt::Write;
 
 use cairn_tests::rig::v1::Phase;
 
 use crate::samples::{Results, Unit, percentile};
-use crate::{captures, starts};
+use crate::{captures, overview, starts};
 
 const KIB: f64 = 1024.0;
 const MIB: f64 = KIB * KIB;
 
-fn show(unit: Unit, value: f64) -> String {
+pub fn show(unit: Unit, value: f64) -> String {
     match unit {
         Unit::Seconds if value < 0.01 => format!("{:.1} ms", value * 1000.0),
         Unit::Seconds if value < 1.0 => format!("{:.0} ms", value * 1000.0),
@@ -116,7 +116,7 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
 }
 
 pub fn tables(results: &Results) -> String {
-    let mut text = "| Target | Measured | Met |\n|---|---:|---|\n".to_owned();
+    let mut text = overview::table(results) + "\n| Target | Measured | Met |\n|---|---:|---|\n";
     for (target, measured, is_met) in targets(results) {
         writeln!(text, "| {target} | {measured} | {} |", if is_met { "yes" } else { "**no**" }).unwrap();
     }
@@ -137,40 +137,4 @@ pub fn tables(results: &Results) -> String {
         }
     }
     text + &others
-}
-
-/// Bars on a logarithmic scale from 10 ms to 100 s, for the usual workspace.
-pub fn chart(results: &Results) -> String {
-    let cases = [
-        ("One line changed", ["warm, usual", "restic, one line changed, usual", "Agno warm, usual"]),
-        ("Capture it all", ["capture, usual", "restic, first backup, usual", "Agno capture, usual"]),
-        ("Restore it all", ["cold, usual", "restic, restore, usual", "Agno cold, usual"]),
-    ];
-    let x = |seconds: f64| 190.0 + 125.0 * (seconds.log10() + 2.0).max(0.0);
-    let mut svg =
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 740 330" font-family="sans-serif" font-size="13">
-<rect width="740" height="330" fill="white"/>
-<text x="12" y="24" font-weight="bold">A workspace of 26,000 files: median time, logarithmic scale</text>
-"#
-        .to_owned();
-    for (seconds, label) in [(0.01, "10 ms"), (0.1, "100 ms"), (1.0, "1 s"), (10.0, "10 s"), (100.0, "100 s")] {
-        let x = x(seconds);
-        writeln!(
-            svg,
-            r#"<path d="M{x} 40V300" stroke="gainsboro"/><text x="{x}" y="318" text-anchor="middle">{label}</text>"#
-        )
-        .unwrap();
-    }
-    for (top, (case, names)) in (48..).step_by(86).zip(cases) {
-        writeln!(svg, r#"<text x="12" y="{}" font-weight="bold">{case}</text>"#, top + 36).unwrap();
-        let tools = [("Cairn", "teal"), ("restic", "darkgray"), ("Agno", "dimgray")];
-        for ((y, name), (tool, colour)) in (top..).step_by(22).zip(names).zip(tools) {
-            let Some(seconds) = results.median(name) else { continue };
-            let (end, line, label) = (x(seconds), y + 14, show(Unit::Seconds, seconds));
-            writeln!(svg, r#"<text x="182" y="{line}" text-anchor="end">{tool}</text>"#).unwrap();
-            writeln!(svg, r#"<rect x="190" y="{y}" width="{:.0}" height="18" fill="{colour}"/>"#, end - 190.0).unwrap();
-            writeln!(svg, r#"<text x="{:.0}" y="{line}">{label}</text>"#, end + 6.0).unwrap();
-        }
-    }
-    svg + "</svg>\n"
 }

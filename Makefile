@@ -21,10 +21,10 @@ QUICK = \
 	files::browsing::any_turn_can_be_listed_and_read_with_no_sandbox \
 	replicas::queue::any_replica_cancels_and_the_session_goes_on \
 	replicas::takeover::a_restarted_server_goes_on_with_its_turn_and_its_queue \
-	service::access::every_rpc_is_guarded \
+	team::access:: \
 	supervisor::an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels
 
-.PHONY: build image demo quick test test-long test-upgrade properties lint chaos bench dist test-agentcore tools debug
+.PHONY: build image demo quick test test-long test-upgrade properties lint chaos bench dist test-agentcore test-models tools debug
 
 build: ## target/release/cairn and its supervisor
 	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
@@ -78,6 +78,9 @@ dist: build ## A release archive in dist/
 test-agentcore: tools debug ## The provider suite on a real runtime: make test-agentcore ARN=...
 	@test -n "$(ARN)" || { echo "give the runtime's ARN: make test-agentcore ARN=arn:aws:..." >&2; exit 2; }
 	CAIRN_TEST_RUNTIME_ARN=$(ARN) $(CARGO) test --locked --workspace --test suite -- providers::agentcore
+
+test-models: tools debug ## Both CLIs against real models, with the keys in your environment. It costs a little.
+	CAIRN_TEST_REAL_MODELS=1 $(SUITE) harnesses::any_model --nocapture
 
 tools:
 	scripts/install-test-tools.sh

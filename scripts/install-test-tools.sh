@@ -7,6 +7,7 @@ set -euo pipefail
 cache=$HOME/.cache/cairn
 tools=$cache/tools
 python_pins=$(dirname "$0")/python-tools.txt
+litellm_pin='litellm[proxy]==1.108.22'
 conda_pins=(buf=1.66.0 gitea=1.25.5 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18)
 
 has() {
@@ -51,6 +52,15 @@ install_python_tools() {
     cp "$python_pins" "$tools/venv/pins"
 }
 
+# It has an environment of its own, since it pins other versions of what the Python tools need.
+install_litellm() {
+    [[ $(cat "$tools/litellm/pin" 2>/dev/null) != "$litellm_pin" ]] || return 0
+    echo "installing $litellm_pin"
+    python3 -m venv --clear "$tools/litellm"
+    "$tools/litellm/bin/pip" install --quiet "$litellm_pin"
+    echo "$litellm_pin" >"$tools/litellm/pin"
+}
+
 install_conda_tools() {
     [[ $(cat "$tools/conda/pins" 2>/dev/null) != "${conda_pins[*]}" ]] || return 0
     local installer
@@ -67,7 +77,7 @@ install_conda_tools() {
 
 link_programs() {
     local program
-    for program in conda/bin/{buf,gitea,grpcurl,minio,weed} venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
+    for program in conda/bin/{buf,gitea,grpcurl,minio,weed} litellm/bin/litellm venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
         [[ ! -e $tools/$program ]] || ln -sf "../$program" "$tools/bin/"
     done
     # Python would not find its environment through a link, and PATH has a `python3` of its own.
@@ -81,5 +91,6 @@ exec 9>"$cache/tools.lock"
 flock 9
 install_debian_packages
 install_python_tools
+install_litellm
 install_conda_tools
 link_programs

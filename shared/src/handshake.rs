@@ -43,10 +43,12 @@ pub enum Capability {
     Layers,
     /// It runs set-up and start scripts, and can move an existing checkout to another commit.
     Environments,
+    /// It can have Claude Code speak Bedrock's API to the gateway.
+    Bedrock,
 }
 
 impl Capability {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::TracksHiddenWrites,
         Self::Inputs,
         Self::Salvage,
@@ -55,6 +57,7 @@ impl Capability {
         Self::Projects,
         Self::Layers,
         Self::Environments,
+        Self::Bedrock,
     ];
 
     /// Its name on the wire, which never changes.
@@ -68,6 +71,7 @@ impl Capability {
             Self::Projects => "projects",
             Self::Layers => "layers",
             Self::Environments => "environments",
+            Self::Bedrock => "bedrock",
         }
     }
 }

@@ -21,6 +21,8 @@ pub enum StopReason {
     Budget,
     /// Somebody interrupted it.
     Interrupted,
+    /// Its owner or the deployment reached a cap on spending.
+    SpendingCap,
     /// A reason that a later release added, by its number in the API.
     Unknown(i32),
 }
@@ -35,4 +37,8 @@ pub struct Usage {
     pub cache_write_tokens: i64,
     /// `None` if the harness reports no cost.
     pub cost_usd: Option<f64>,
+    /// How many requests the gateway counted, and how many of those it had to estimate or had no price for.
+    pub requests: i64,
+    pub estimated_requests: i64,
+    pub unpriced_requests: i64,
 }

@@ -234,6 +234,13 @@ async fn warm(rig: &Rig, agent: &str, session: &str, prompt: &str) -> Timed {
     turn
 }
 
+/// A turn of `client`'s session `s`, which is warm unless it is the first.
+pub async fn warm_as(rig: &Rig, client: &Client, prompt: &str) -> Timed {
+    let turn = timed(client, "shell", "s", prompt).await;
+    paused(rig).await;
+    turn
+}
+
 async fn cold(rig: &Rig, session: &str, prompt: &str) -> Timed {
     rig.stop(session).await;
     until("the container to go", async || rig.containers().await.is_empty()).await;

@@ -13,6 +13,7 @@ mod project;
 mod report;
 mod samples;
 mod starts;
+mod team;
 
 use std::path::PathBuf;
 
@@ -21,7 +22,7 @@ use samples::Results;
 
 /// Agno comes between the groups that are compared with it, since a machine's speed drifts.
 const GROUPS: &str = "empty usual agno starts starts-large stored captures bulk forks nothing first-turns \
-                      s3 large insert clis load interaction waiting checkout tools";
+                      s3 large insert clis load interaction waiting checkout team metering tools";
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {
@@ -61,6 +62,8 @@ async fn main() {
             "interaction" => interaction::latencies(&mut results).await,
             "waiting" => interaction::waiting(&mut results).await,
             "checkout" => checkout::round_trips(&mut results).await,
+            "team" => team::full_database(&mut results).await,
+            "metering" => team::metering(&mut results).await,
             "tools" => peers::tools(&mut results).await,
             _ => peers::agno(&mut results).await,
         }

@@ -5,13 +5,14 @@ use std::fmt::Write;
 use cairn_tests::rig::v1::Phase;
 
 use crate::samples::{Results, Unit, percentile};
-use crate::{captures, overview, starts};
+use crate::{captures, overview, starts, team};
 
 const KIB: f64 = 1024.0;
 const MIB: f64 = KIB * KIB;
 
 pub fn show(unit: Unit, value: f64) -> String {
     match unit {
+        Unit::Seconds if value < 0.001 => format!("{:.2} ms", value * 1000.0),
         Unit::Seconds if value < 0.01 => format!("{:.1} ms", value * 1000.0),
         Unit::Seconds if value < 1.0 => format!("{:.0} ms", value * 1000.0),
         Unit::Seconds => format!("{value:.2} s"),
@@ -60,7 +61,11 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
         }
     }
     daily.extend(captures::CASES[1..].iter().map(|(case, ..)| capture(case)));
+    daily.extend(team::LISTINGS.map(|name| at_most(&format!("a page of {name}"), 95, 0.1)));
     let all = [
+        within("warm, a million runs", "warm, an empty database", 1.1),
+        results.median("a text delta, straight").and_then(|own| at_most("a text delta, metered", 95, own + 0.001)),
+        at_most("memory that a reply of 256 MiB adds", 100, 8.0 * MIB),
         within("cold, from nothing", "cold, from nothing, released", 1.0),
         within("warm, 300,000 names", "warm, 30,000 names", 2.0),
         within("warm, 50 MB transcript", "warm, 5 MB transcript", 2.0),

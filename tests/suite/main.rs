@@ -21,4 +21,5 @@ mod service;
 mod stores;
 mod supervisor;
 mod takeover_harnesses;
+mod team;
 mod upgrades;

@@ -3,6 +3,7 @@
 mod mixed;
 mod restart;
 mod rolling;
+mod team;
 
 use std::path::PathBuf;
 

@@ -16,7 +16,7 @@ pub struct ConnectionOptions {
     /// The server, whose token goes in CAIRN_TOKEN [default: the local one]
     #[arg(long, global = true, env = "CAIRN_SERVER", hide_env_values = true, value_name = "URL")]
     server: Option<String>,
-    /// Whose sessions or token to work on (administrators only)
+    /// Whose sessions or token to work on: any owner for an administrator, or one who shares a session with you
     #[arg(long, global = true, env = "CAIRN_OWNER", hide_env_values = true, value_name = "OWNER")]
     pub owner: Option<String>,
     /// Trust this PEM certificate authority instead of the system's

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod audit;
 mod chat;
 mod checkout;
 mod connect;
@@ -13,15 +14,21 @@ mod files;
 mod output;
 mod publish;
 mod recent;
+mod reload;
 mod remedy;
 mod requests;
 mod run;
+mod runs;
 mod schedule;
 mod sessions;
+mod sharing;
 mod store;
 pub mod text;
 mod token;
+mod usage;
 mod visit;
+mod webhook;
+mod when;
 
 pub use connect::{ConnectionOptions, Connector, LocalServer};
 pub use error::{Error, Result};
@@ -45,6 +52,14 @@ pub enum Command {
     Visit(visit::Command),
     #[command(flatten)]
     Sessions(sessions::Command),
+    /// List runs across sessions, newest first, with what each is doing; or cancel them
+    Runs(runs::Command),
+    #[command(flatten)]
+    Sharing(sharing::Command),
+    /// Show what models have cost, and the caps on that
+    ///
+    /// An administrator sees everybody's usage, unless --owner names one owner.
+    Usage(usage::Command),
     #[command(flatten)]
     Files(files::Command),
     /// List, show and build the prepared workspaces that new sessions start from
@@ -56,6 +71,13 @@ pub enum Command {
     /// Make, list and revoke access tokens
     #[command(subcommand)]
     Token(token::Command),
+    /// Have a URL told when a run ends, a request opens, work is published or a cap is near
+    #[command(subcommand)]
+    Webhook(webhook::Command),
+    /// Show who did what, newest first (administrators only)
+    Audit(audit::Command),
+    /// Have every replica read its configuration, secrets and certificates again (administrators only)
+    Reload,
     #[command(flatten)]
     Store(store::Command),
 }
@@ -74,6 +96,12 @@ impl Command {
             Self::Environment(command) => command.run(&connector.open().await?, output).await,
             Self::Schedule(command) => command.run(&connector.open().await?, output).await,
             Self::Token(command) => command.run(connector, output).await,
+            Self::Runs(command) => command.run(&connector.open().await?, output).await,
+            Self::Sharing(command) => command.run(&connector.open().await?, output).await,
+            Self::Usage(command) => command.run(&connector.open().await?, output).await,
+            Self::Webhook(command) => command.run(&connector.open().await?, output).await,
+            Self::Audit(command) => command.run(connector, output).await,
+            Self::Reload => reload::run(&connector.open().await?, output).await,
             Self::Store(command) => command.run(&connector.open().await?, output).await,
         }
     }

@@ -24,6 +24,10 @@ pub fn hint(reason: &str) -> Option<&'static str> {
         Reason::SteerTooLate => "`cairn run --session SESSION TEXT` sends a prompt",
         Reason::ScheduleNotFound => "`cairn schedule list` lists your schedules",
         Reason::TokenNotFound => "`cairn token list` lists the tokens",
+        Reason::ShareNotFound => "`cairn sessions` shows who each session is shared with",
+        Reason::WebhookNotFound => "`cairn webhook list` lists your webhooks",
+        Reason::DeliveryNotFound => "`cairn webhook deliveries` lists the deliveries",
+        Reason::SpendingCapReached => "`cairn usage` shows what was spent, and the caps",
         Reason::SessionBusy | Reason::PreviousRunUnfinished => {
             "`cairn watch RUN` follows a run, and `cairn cancel RUN` ends it"
         }

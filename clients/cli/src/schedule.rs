@@ -2,7 +2,7 @@
 
 use cairn_client::v1::{
     CreateScheduleRequest, DeleteScheduleRequest, Firing, GetScheduleRequest, ListFiringsRequest, ListSchedulesRequest,
-    Schedule, TriggerScheduleRequest, UpdateScheduleRequest,
+    Mode, Publication, Publishing, Repository, Schedule, Submission, TriggerScheduleRequest, UpdateScheduleRequest,
 };
 use cairn_client::{Client, PAGE_SIZE, pages, required};
 use prost_types::{FieldMask, Timestamp};
@@ -39,6 +39,12 @@ pub enum Command {
         prompt_option: Option<String>,
         #[command(flatten)]
         settings: Settings,
+        /// Drop its schema, labels, branch and the other options of a run, before setting those that are given
+        #[arg(long)]
+        reset_options: bool,
+        /// Stop publishing its runs
+        #[arg(long, conflicts_with_all = ["publish", "publish_branch", "pull_request"])]
+        no_publish: bool,
     },
     /// Fire a schedule now, and print the run's id
     Trigger { name: String },
@@ -71,13 +77,25 @@ pub struct Settings {
     /// The expression's time zone, such as Europe/Paris [default: UTC]
     #[arg(long, alias = "timezone", alias = "tz", value_name = "ZONE")]
     time_zone: Option<String>,
+    #[command(flatten)]
+    turn: run::TurnOptions,
+    /// Publish each run that finishes its work and changes a file
+    #[arg(long)]
+    publish: bool,
+    /// Publish to this branch [default: cairn/SESSION]
+    #[arg(long, value_name = "BRANCH")]
+    publish_branch: Option<String>,
+    /// Publish, and open a pull request
+    #[arg(long)]
+    pull_request: bool,
 }
 
 impl Command {
     pub async fn run(self, client: &Client, output: Output) -> Result {
         match self {
             Self::Add { name, prompt, settings, disabled } => {
-                let (schedule, _) = settings.into_change(name, Some(run::read_prompt(prompt, output)?));
+                let (prompt, base) = (run::read_prompt(prompt, output)?, Schedule { name, ..Schedule::default() });
+                let (schedule, _) = settings.into_change(client, base, Some(prompt)).await?;
                 let request = CreateScheduleRequest { schedule: Some(Schedule { disabled, ..schedule }) };
                 announce(client.schedules().create_schedule(request).await?.into_inner().schedule, output)
             }
@@ -86,13 +104,18 @@ impl Command {
                 let reply = client.schedules().get_schedule(GetScheduleRequest { name }).await?;
                 show(&required(reply.into_inner().schedule)?, output)
             }
-            Self::Edit { name, prompt, prompt_option, settings } => {
+            Self::Edit { name, prompt, prompt_option, settings, reset_options, no_publish } => {
                 let prompt = prompt.or(prompt_option).map(|prompt| run::read_prompt(prompt, output)).transpose()?;
-                let (schedule, fields) = settings.into_change(name, prompt);
+                let stored = client.schedules().get_schedule(GetScheduleRequest { name }).await?.into_inner().schedule;
+                let mut base = required(stored)?;
+                let cleared = [
+                    base.options.take_if(|_| reset_options).map(|_| "options"),
+                    base.publish.take_if(|_| no_publish).map(|_| "publish"),
+                ];
+                let (schedule, mut fields) = settings.into_change(client, base, prompt).await?;
+                fields.extend(cleared.into_iter().flatten());
                 if fields.is_empty() {
-                    return Err(Error::Misuse(
-                        "give a new prompt, --agent, --session, --cron or --time-zone".to_owned(),
-                    ));
+                    return Err(Error::Misuse("give a new prompt, or an option to change, such as --cron".to_owned()));
                 }
                 update(client, output, schedule, &fields).await
             }
@@ -113,20 +136,37 @@ impl Command {
 }
 
 impl Settings {
-    /// A schedule with the new values, and the names of the fields that were given, for the update mask.
-    fn into_change(self, name: String, prompt: Option<String>) -> (Schedule, Vec<&'static str>) {
+    /// `base` with the new values, and the names of the fields that were given, for the update mask.
+    async fn into_change(
+        self,
+        client: &Client,
+        mut base: Schedule,
+        prompt: Option<String>,
+    ) -> Result<(Schedule, Vec<&'static str>)> {
         let mut fields = Vec::new();
+        if self.turn != run::TurnOptions::default() {
+            base.options = Some(self.turn.apply_to(base.options.unwrap_or_default())?);
+            fields.push("options");
+        }
+        if self.publish || self.pull_request || self.publish_branch.is_some() {
+            let earlier = base.publish.unwrap_or_default();
+            let branch = self.publish_branch.unwrap_or(earlier.branch);
+            base.publish = Some(Publishing { branch, pull_request: self.pull_request || earlier.pull_request });
+            fields.push("publish");
+        }
+        if !fields.is_empty() {
+            run::require_turn_options(client).await?;
+        }
         let mut given = |field, value: Option<String>| value.inspect(|_| fields.push(field)).unwrap_or_default();
         let schedule = Schedule {
-            name,
             prompt: given("prompt", prompt),
             agent: given("agent", self.agent),
             session: given("session", self.session),
             cron: given("cron", self.cron),
             time_zone: given("time_zone", self.time_zone),
-            ..Schedule::default()
+            ..base
         };
-        (schedule, fields)
+        Ok((schedule, fields))
     }
 }
 
@@ -182,8 +222,48 @@ fn show(schedule: &Schedule, output: Output) -> Result {
         ("Cron", or(&schedule.cron, "none: on demand")),
         ("Time zone", or(&schedule.time_zone, "UTC")),
         ("Next", next.join("\n")),
+        ("Options", schedule.options.as_ref().map(describe_options).unwrap_or_default()),
+        ("Publishes", schedule.publish.as_ref().map(describe_publishing).unwrap_or_default()),
         ("Prompt", text::clean(&schedule.prompt)),
     ])
+}
+
+/// One to a line, as they are given on the command line.
+fn describe_options(options: &Submission) -> String {
+    let Repository { url, branch, commit } = options.repository.clone().unwrap_or_default();
+    let tools = options.client_tools.iter().map(|tool| tool.name.clone()).collect::<Vec<_>>().join(", ");
+    let values = [("repository", url), ("branch", branch), ("commit", commit), ("tools", tools)].into_iter().chain([
+        ("model", options.model.clone()),
+        ("effort", options.reasoning_effort.clone()),
+        ("schema", options.output_schema.clone()),
+    ]);
+    let values = values.chain(options.metadata.iter().map(|(key, value)| ("metadata", format!("{key}={value}"))));
+    let values = values.chain(options.attachments.iter().map(|attachment| ("attach", attachment.filename.clone())));
+    let flags = [
+        ("plan", options.mode() == Mode::Plan),
+        ("new-conversation", options.new_conversation),
+        ("questions", options.interactive),
+    ];
+    let lines = values
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(name, value)| format!("--{name} {}", text::one_line(&value)));
+    lines
+        .chain(flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| format!("--{name}")))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+fn describe_publishing(Publishing { branch, pull_request }: &Publishing) -> String {
+    format!("to {}{}", or(branch, "cairn/SESSION"), if *pull_request { ", with a pull request" } else { "" })
+}
+
+fn describe_publication(Publication { done, branch, pull_request_url, error, .. }: &Publication) -> String {
+    text::one_line(&match error {
+        Some(error) => format!("publishing failed: {} ({})", error.message, error.reason),
+        None if !done => "to be published".to_owned(),
+        None if branch.is_empty() => "nothing to publish".to_owned(),
+        None => format!("published to {branch} {pull_request_url}"),
+    })
 }
 
 async fn trigger(client: &Client, output: Output, name: String) -> Result {
@@ -207,10 +287,12 @@ async fn history(client: &Client, output: Output, name: &str, limit: usize) -> R
     output.list(&firings, "it has not fired yet", ["DUE", "CAUSE", "RUN", "OUTCOME"], |firing: &Firing| {
         let outcome = match &firing.skipped {
             Some(why) => format!("skipped ({})", why.reason),
-            None => run::state(firing.run_state()),
+            None => or(&run::state(firing.run_state()), "removed"),
         };
+        let outcome =
+            firing.publication.iter().fold(outcome, |state, it| format!("{state}; {}", describe_publication(it)));
         let cause = if firing.triggered { "trigger" } else { "cron" };
-        [text::time(firing.due_time), cause.to_owned(), or(text::id(&firing.run), "-"), or(&outcome, "removed")]
+        [text::time(firing.due_time), cause.to_owned(), or(text::id(&firing.run), "-"), outcome]
     })
 }
 

@@ -3,7 +3,7 @@
 use cairn_client::v1::{
     Checkpoint, DeleteSessionRequest, ForkSessionRequest, GetCheckpointRequest, GetSessionRequest, ListAgentsRequest,
     ListCheckpointsRequest, ListRunsRequest, ListSessionsRequest, Origin, RewindSessionRequest, Run, Session,
-    StopSessionRequest,
+    SetSessionTitleRequest, StopSessionRequest,
 };
 use cairn_client::{Client, PAGE_SIZE, pages, required};
 use console::style;
@@ -50,6 +50,13 @@ pub enum Command {
         /// The session's name
         session: String,
     },
+    /// Give a session a title, in place of the start of its first prompt
+    Title {
+        /// The session's name
+        session: String,
+        /// One line
+        title: String,
+    },
     /// Remove a session, with its runs and checkpoints
     Rm {
         /// The session's name
@@ -86,6 +93,18 @@ impl Command {
                 let id = text::id(&session.name);
                 output.done(&session, format_args!("session {id} has no sandbox now; its next turn gets a new one"))
             }
+            Self::Title { session: name, title } => {
+                let reply = client.sessions().set_session_title(SetSessionTitleRequest { name, title }).await?;
+                let session = required(reply.into_inner().session)?;
+                output.done(
+                    &session,
+                    format_args!(
+                        "session {} is now titled {}",
+                        text::id(&session.name),
+                        text::one_line(&session.title)
+                    ),
+                )
+            }
             Self::Rm { session, .. } => {
                 let reply = client.sessions().delete_session(DeleteSessionRequest { name: session.clone() }).await?;
                 output.done(reply.get_ref(), format_args!("removed session {session}"))
@@ -97,13 +116,13 @@ impl Command {
 
 async fn list(client: &Client, output: Output) -> Result {
     let mut sessions = pages(usize::MAX, async |page_token| {
-        let request = ListSessionsRequest { page_size: PAGE_SIZE, page_token };
+        let request = ListSessionsRequest { page_size: PAGE_SIZE, page_token, include_shared: true };
         let page = client.sessions().list_sessions(request).await?.into_inner();
         Ok((page.sessions, page.next_page_token))
     })
     .await?;
     sessions.sort_by_key(|session| std::cmp::Reverse(text::instant(session.update_time)));
-    let headings = ["SESSION", "AGENT", "TURN", "SANDBOX", "UNFINISHED", "UPDATED"];
+    let headings = ["SESSION", "AGENT", "TURN", "SANDBOX", "UNFINISHED", "UPDATED", "TITLE"];
     output.list(&sessions, "there are no sessions; `cairn run PROMPT` starts one", headings, |session| {
         [
             text::id(&session.name).to_owned(),
@@ -112,8 +131,20 @@ async fn list(client: &Client, output: Output) -> Result {
             text::variant(session.sandbox_state().as_str_name(), "SANDBOX_STATE_"),
             session.unfinished_runs.to_string(),
             text::ago(session.update_time),
+            format!("{}{}", style(sharing(session)).cyan(), text::one_line(&session.title)),
         ]
     })
+}
+
+/// Whose the session is or who else has it, to stand before its title. Empty if it is not shared.
+fn sharing(session: &Session) -> String {
+    let guests: Vec<_> = session.shares.iter().map(|share| share.guest.as_str()).collect();
+    match (session.shared_with_caller, session.read_only) {
+        (true, true) => format!("({}'s, read-only) ", session.owner),
+        (true, false) => format!("({}'s) ", session.owner),
+        _ if guests.is_empty() => String::new(),
+        _ => format!("(shared with {}) ", guests.join(", ")),
+    }
 }
 
 pub async fn log(client: &Client, output: Output, session: &str, limit: usize) -> Result {
@@ -157,6 +188,8 @@ fn run_row(run: &Run, session: &Session) -> [String; 6] {
         None => style(run::outcome(run)),
     };
     let checkpoint = run.checkpoint.as_ref();
+    let is_owners = run.author.is_empty() || run.author == session.owner;
+    let author = if is_owners { String::new() } else { format!("{}: ", run.author) };
     [
         checkpoint.map_or(if run.salvage.is_some() { "salvage" } else { "-" }.to_owned(), |checkpoint| {
             turn(checkpoint, session)
@@ -165,7 +198,7 @@ fn run_row(run: &Run, session: &Session) -> [String; 6] {
         outcome.to_string(),
         checkpoint.map_or("-".to_owned(), |checkpoint| text::count(checkpoint.changed_files, "file")),
         text::ago(run.create_time),
-        text::cut(&text::one_line(&run.prompt), 200).into_owned(),
+        text::cut(&format!("{}{}", style(author).cyan(), text::one_line(&run.prompt)), 200).into_owned(),
     ]
 }
 

@@ -1,13 +1,16 @@
-//! `cairn check` and `cairn gc`.
+//! `cairn check`, `gc` and `expire`.
+
+use std::time::Duration;
 
 use cairn_client::v1::check_store_response::Item;
-use cairn_client::v1::{CheckStoreRequest, CheckSummary, CollectGarbageRequest, Damage};
+use cairn_client::v1::{CheckStoreRequest, CheckSummary, CollectGarbageRequest, Damage, ExpireSessionsRequest};
 use cairn_client::{Client, required};
 use cairn_shared::Reason;
 
 use super::text::{self, count};
 use crate::error::{Error, Result};
 use crate::output::Output;
+use crate::when;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -23,6 +26,18 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Remove every owner's idle sessions now; with retention.sessions the server does so by itself
+    Expire {
+        /// How long a session must have been idle, such as 90d [default: retention.sessions]
+        #[arg(long, value_name = "DURATION", value_parser = when::duration)]
+        idle: Option<Duration>,
+        /// List them, and remove none
+        #[arg(long)]
+        dry_run: bool,
+        /// Confirm it, since it cannot be undone
+        #[arg(long, short, conflicts_with = "dry_run")]
+        yes: bool,
+    },
 }
 
 impl Command {
@@ -30,6 +45,14 @@ impl Command {
         match self {
             Self::Check { read_data } => check(client, output, CheckStoreRequest { read_data }).await,
             Self::Gc { dry_run } => collect(client, output, CollectGarbageRequest { dry_run }).await,
+            Self::Expire { dry_run: false, yes: false, .. } => Err(Error::Misuse(
+                "removing sessions cannot be undone; add --dry-run to list them, or --yes to confirm".to_owned(),
+            )),
+            Self::Expire { idle, dry_run, .. } => {
+                let too_long = |_| Error::Misuse("--idle can be at most 100 years".to_owned());
+                let idle_for = idle.map(TryInto::try_into).transpose().map_err(too_long)?;
+                expire(client, output, ExpireSessionsRequest { idle_for, dry_run }).await
+            }
         }
     }
 }
@@ -96,4 +119,33 @@ async fn collect(client: &Client, output: Output, request: CollectGarbageRequest
             .note(format_args!("left {} alone; see `cairn check`", count(report.damaged_lineages, "damaged lineage")));
     }
     Ok(())
+}
+
+async fn expire(client: &Client, output: Output, request: ExpireSessionsRequest) -> Result {
+    let (mut replies, mut sessions) = (client.store().expire_sessions(request).await?.into_inner(), Vec::new());
+    let ended = loop {
+        match replies.message().await {
+            Ok(Some(reply)) => sessions.extend(reply.session),
+            ended => break ended,
+        }
+    };
+    // Those that were removed are listed even if the call then failed.
+    output.list(
+        &sessions,
+        "no session has been idle for that long",
+        ["OWNER", "SESSION", "UPDATED", "TITLE"],
+        |session| {
+            [
+                session.owner.clone(),
+                text::id(&session.name).to_owned(),
+                text::ago(session.update_time),
+                text::one_line(&session.title),
+            ]
+        },
+    )?;
+    if !sessions.is_empty() {
+        let verb = if request.dry_run { "would remove" } else { "removed" };
+        output.note(format_args!("{verb} {}", count(sessions.len().try_into().unwrap_or(i64::MAX), "session")));
+    }
+    Ok(ended.map(drop)?)
 }

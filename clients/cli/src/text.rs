@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use anstream::adapter::StripBytes;
+use cairn_client::v1::Usage;
 use prost_types::Timestamp;
 
 /// Removes control sequences from text that arrives in pieces. Newlines and tabs stay.
@@ -89,6 +90,21 @@ pub fn variant(name: &str, prefix: &str) -> String {
 /// "1 file", "2 files".
 pub fn count(number: i64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn dollars(amount: f64) -> String {
+    if amount < 0.1 { format!("${amount:.4}") } else { format!("${amount:.2}") }
+}
+
+/// The cost, with `~` before it if a part is estimated, and `?` after it if a model had no price.
+pub fn cost(usage: &Usage) -> Option<String> {
+    let mark = |count: i64, mark| if count > 0 { mark } else { "" };
+    Some(format!(
+        "{}{}{}",
+        mark(usage.estimated_requests, "~"),
+        dollars(usage.cost_usd?),
+        mark(usage.unpriced_requests, "?")
+    ))
 }
 
 pub fn size(bytes: i64) -> String {

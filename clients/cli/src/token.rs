@@ -3,7 +3,9 @@
 use cairn_client::v1::{self, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Token};
 use cairn_client::{PAGE_SIZE, pages, required};
 
-use super::text;
+use prost_types::Timestamp;
+
+use super::{run, text, when};
 use crate::connect::Connector;
 use crate::error::{Error, Result};
 use crate::output::Output;
@@ -18,11 +20,14 @@ pub enum Command {
         /// A note of what it is for
         #[arg(long, value_name = "TEXT")]
         description: Option<String>,
+        /// When it stops working, such as 90d or 2027-06-30 [default: never]
+        #[arg(long, value_name = "TIME", value_parser = when::future)]
+        expires: Option<Timestamp>,
     },
     /// List tokens, without their secrets
     #[command(alias = "ls")]
     List,
-    /// Revoke a token on every replica
+    /// Revoke a token on every replica, and end its streams and visits
     Revoke {
         /// Its id, from `cairn token list`
         token: String,
@@ -35,17 +40,22 @@ pub enum Role {
     ReadOnly,
     /// Also makes and changes them
     User,
-    /// Also manages tokens and the store, and acts for any owner
+    /// Also runs the deployment, and acts for any owner
     Admin,
 }
 
 impl Command {
     pub async fn run(self, connector: &Connector, output: Output) -> Result {
         match self {
-            Self::Create { role, description } => {
+            Self::Create { role, description, expires } => {
                 let no_owner = || Error::Misuse("say whose token it is with --owner NAME".to_owned());
                 let owner = connector.options.owner.clone().ok_or_else(no_owner)?;
-                let mut token = Token { owner, description: description.unwrap_or_default(), ..Token::default() };
+                let mut token = Token {
+                    owner,
+                    description: description.unwrap_or_default(),
+                    expire_time: expires,
+                    ..Token::default()
+                };
                 token.set_role(match role {
                     Role::ReadOnly => v1::Role::ReadOnly,
                     Role::User => v1::Role::User,
@@ -64,8 +74,12 @@ impl Command {
 }
 
 async fn create(connector: &Connector, output: Output, token: Token) -> Result {
+    let client = connector.open().await?;
+    if token.expire_time.is_some() {
+        run::require_turn_options(&client).await?;
+    }
     let request = CreateTokenRequest { token: Some(token) };
-    let reply = connector.open().await?.tokens().create_token(request).await?.into_inner();
+    let reply = client.tokens().create_token(request).await?.into_inner();
     if output.json {
         return output.message(&reply);
     }
@@ -90,11 +104,20 @@ async fn list(connector: &Connector, output: Output) -> Result {
             text::id(&token.name).to_owned(),
             token.owner.clone(),
             role(token),
-            if token.revoke_time.is_some() { "revoked" } else { "active" }.to_owned(),
+            state(token),
             text::ago(token.create_time),
             text::one_line(&token.description),
         ]
     })
+}
+
+fn state(token: &Token) -> String {
+    match text::instant(token.expire_time) {
+        _ if token.revoke_time.is_some() => "revoked".to_owned(),
+        Some(time) if time <= jiff::Timestamp::now() => "expired".to_owned(),
+        Some(_) => format!("active until {}", text::time(token.expire_time)),
+        None => "active".to_owned(),
+    }
 }
 
 fn role(token: &Token) -> String {

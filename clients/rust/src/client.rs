@@ -1,7 +1,9 @@
 //! The stubs of every service, over one connection.
 
 use crate::v1::agent_service_client::AgentServiceClient;
+use crate::v1::audit_service_client::AuditServiceClient;
 use crate::v1::checkpoint_service_client::CheckpointServiceClient;
+use crate::v1::configuration_service_client::ConfigurationServiceClient;
 use crate::v1::environment_service_client::EnvironmentServiceClient;
 use crate::v1::publish_service_client::PublishServiceClient;
 use crate::v1::request_service_client::RequestServiceClient;
@@ -10,7 +12,9 @@ use crate::v1::schedule_service_client::ScheduleServiceClient;
 use crate::v1::session_service_client::SessionServiceClient;
 use crate::v1::store_service_client::StoreServiceClient;
 use crate::v1::token_service_client::TokenServiceClient;
+use crate::v1::usage_service_client::UsageServiceClient;
 use crate::v1::visit_service_client::VisitServiceClient;
+use crate::v1::webhook_service_client::WebhookServiceClient;
 use crate::{Error, Result, Transport};
 
 /// The most items that the server puts in a page.
@@ -18,51 +22,75 @@ pub const PAGE_SIZE: i32 = 1000;
 
 /// Clones share one connection. If it is lost, the next call opens another.
 #[derive(Clone)]
-pub struct Client(pub(crate) Transport);
+pub struct Client {
+    pub(crate) transport: Transport,
+    pub(crate) names_owner: bool,
+}
 
 impl Client {
+    /// Whether its calls say whose sessions they are for.
+    pub fn names_owner(&self) -> bool {
+        self.names_owner
+    }
+
     pub fn agents(&self) -> AgentServiceClient<Transport> {
-        AgentServiceClient::new(self.0.clone())
+        AgentServiceClient::new(self.transport.clone())
     }
 
     pub fn environments(&self) -> EnvironmentServiceClient<Transport> {
-        EnvironmentServiceClient::new(self.0.clone())
+        EnvironmentServiceClient::new(self.transport.clone())
     }
 
     pub fn sessions(&self) -> SessionServiceClient<Transport> {
-        SessionServiceClient::new(self.0.clone())
+        SessionServiceClient::new(self.transport.clone())
     }
 
     pub fn runs(&self) -> RunServiceClient<Transport> {
-        RunServiceClient::new(self.0.clone())
+        RunServiceClient::new(self.transport.clone())
     }
 
     pub fn requests(&self) -> RequestServiceClient<Transport> {
-        RequestServiceClient::new(self.0.clone())
+        RequestServiceClient::new(self.transport.clone())
     }
 
     pub fn visits(&self) -> VisitServiceClient<Transport> {
-        VisitServiceClient::new(self.0.clone())
+        VisitServiceClient::new(self.transport.clone())
     }
 
     pub fn publishing(&self) -> PublishServiceClient<Transport> {
-        PublishServiceClient::new(self.0.clone())
+        PublishServiceClient::new(self.transport.clone())
     }
 
     pub fn checkpoints(&self) -> CheckpointServiceClient<Transport> {
-        CheckpointServiceClient::new(self.0.clone())
+        CheckpointServiceClient::new(self.transport.clone())
     }
 
     pub fn schedules(&self) -> ScheduleServiceClient<Transport> {
-        ScheduleServiceClient::new(self.0.clone())
+        ScheduleServiceClient::new(self.transport.clone())
     }
 
     pub fn store(&self) -> StoreServiceClient<Transport> {
-        StoreServiceClient::new(self.0.clone())
+        StoreServiceClient::new(self.transport.clone())
+    }
+
+    pub fn usage(&self) -> UsageServiceClient<Transport> {
+        UsageServiceClient::new(self.transport.clone())
+    }
+
+    pub fn audit(&self) -> AuditServiceClient<Transport> {
+        AuditServiceClient::new(self.transport.clone())
+    }
+
+    pub fn webhooks(&self) -> WebhookServiceClient<Transport> {
+        WebhookServiceClient::new(self.transport.clone())
+    }
+
+    pub fn configuration(&self) -> ConfigurationServiceClient<Transport> {
+        ConfigurationServiceClient::new(self.transport.clone())
     }
 
     pub fn tokens(&self) -> TokenServiceClient<Transport> {
-        TokenServiceClient::new(self.0.clone())
+        TokenServiceClient::new(self.transport.clone())
     }
 }
 

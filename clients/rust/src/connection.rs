@@ -56,12 +56,16 @@ impl Connection {
         endpoint.connect().await.map(Self).map_err(unreachable)
     }
 
-    /// With an administrator's token, `owner` chooses whose sessions the client works on.
+    /// `owner` chooses whose sessions the client works on: any owner's with an administrator's token, and otherwise those
+    /// that the owner has shared.
     pub fn with_token(self, token: &str, owner: Option<&str>) -> Result<Client> {
         let mut authorization = header("token", &format!("Bearer {}", token.trim()))?;
         authorization.set_sensitive(true);
         let owner = owner.map(|owner| header("owner", owner)).transpose()?;
-        Ok(Client(InterceptedService::new(self.0, Credentials { authorization, owner })))
+        Ok(Client {
+            names_owner: owner.is_some(),
+            transport: InterceptedService::new(self.0, Credentials { authorization, owner }),
+        })
     }
 }
 

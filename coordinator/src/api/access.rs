@@ -1,4 +1,6 @@
-//! Authentication and authorization. Every call is checked here, and an unlisted service needs an administrator.
+//! Authentication, and the role that each RPC needs. An unlisted service needs an administrator.
+//!
+//! `caller.rs` then decides whose resources a call reaches.
 
 use cairn_shared::{Failure, Reason};
 use http::HeaderMap;
@@ -11,13 +13,19 @@ use crate::model::{Name, Role};
 const ADMIN_OWNER: &str = "admin";
 const OWNER_HEADER: &str = "cairn-owner";
 
-/// Whose resources a request sees.
+/// Who sent a request.
 #[derive(Clone)]
-pub(super) struct Owner(pub Name);
-
-/// The owner of a request's token. It differs from the `Owner` when an administrator acts for somebody else.
-#[derive(Clone)]
-pub(super) struct Author(pub Name);
+pub(super) struct Identity {
+    /// The owner of the token.
+    pub author: Name,
+    /// `None` for the server's own admin token.
+    pub token: Option<Name>,
+    pub is_admin: bool,
+    /// The owner in the `cairn-owner` header, if there is one.
+    pub named_owner: Option<Name>,
+    /// The RPC, such as `GetSession`.
+    pub method: String,
+}
 
 pub(super) struct Access {
     db: Database,
@@ -31,7 +39,8 @@ pub(super) fn digest(secret: &str) -> Vec<u8> {
 /// The lowest role that may call the RPC at `path`, or `None` if it needs no token (health and reflection).
 pub(super) fn role_needed(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
-    let only_reads = ["Get", "List", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
+    let only_reads =
+        ["Get", "List", "Search", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
     match service {
         "grpc.health.v1.Health"
         | "grpc.reflection.v1.ServerReflection"
@@ -44,8 +53,17 @@ pub(super) fn role_needed(path: &str) -> Option<Role> {
         | "cairn.v1.VisitService"
         | "cairn.v1.PublishService"
         | "cairn.v1.CheckpointService"
-        | "cairn.v1.ScheduleService" => Some(if only_reads { Role::ReadOnly } else { Role::User }),
+        | "cairn.v1.ScheduleService"
+        | "cairn.v1.UsageService"
+        | "cairn.v1.WebhookService" => Some(if only_reads { Role::ReadOnly } else { Role::User }),
         _ => Some(Role::Admin),
+    }
+}
+
+impl Identity {
+    /// Whose quotas the call counts against.
+    pub fn quota_name(&self) -> &Name {
+        self.named_owner.as_ref().filter(|_| self.is_admin).unwrap_or(&self.author)
     }
 }
 
@@ -54,25 +72,34 @@ impl Access {
         Self { db, admin_digest: digest(admin_token) }
     }
 
-    /// Checks that the request's token has the `needed` role, and returns who it acts for, and who sent it.
-    pub async fn admit(&self, headers: &HeaderMap, needed: Role) -> Result<(Owner, Author), Failure> {
-        let (owner, role) = self.authenticate(headers).await?;
+    /// Checks that the token of a request for `path` has the `needed` role.
+    pub async fn admit(&self, path: &str, headers: &HeaderMap, needed: Role) -> Result<Identity, Failure> {
+        let (author, token, role) = self.authenticate(headers).await?;
         if role < Some(needed) {
             let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
             return Err(Reason::PermissionDenied.because(format!("this needs {needed} token; ask an administrator")));
         }
-        let other =
+        let named =
             headers.get(OWNER_HEADER).map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes())));
-        match other.transpose()? {
-            Some(other) if other != owner && role != Some(Role::Admin) => {
-                Err(Reason::PermissionDenied.because("only an admin token can act for another owner"))
-            }
-            other => Ok((Owner(other.unwrap_or_else(|| owner.clone())), Author(owner))),
+        let (named_owner, is_admin) = (named.transpose()?, role == Some(Role::Admin));
+        if let Some(other) = named_owner.as_ref().filter(|named| **named != author && !is_admin)
+            && !self.db.is_guest_of(&author, other).await?
+        {
+            return Err(Reason::PermissionDenied.because(format!(
+                "only an admin token can act for another owner, and {other} shares no session with you"
+            )));
         }
+        Ok(Identity {
+            author,
+            token,
+            is_admin,
+            named_owner,
+            method: path.rsplit('/').next().unwrap_or_default().to_owned(),
+        })
     }
 
-    /// The owner and role of the bearer token. The role is `None` if this release does not know it.
-    async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Option<Role>), Failure> {
+    /// The owner, the name and the role of the bearer token. The role is `None` if this release does not know it.
+    async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Option<Name>, Option<Role>), Failure> {
         let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         let bearer =
             header.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
@@ -82,11 +109,13 @@ impl Access {
         // Digests are compared, so the time taken says nothing about the secret.
         let digest = digest(secret.trim());
         if *digest == *self.admin_digest {
-            return Ok((Name::trusted(ADMIN_OWNER.to_owned()), Some(Role::Admin)));
+            return Ok((Name::trusted(ADMIN_OWNER.to_owned()), None, Some(Role::Admin)));
         }
-        let unknown =
-            || Reason::Unauthenticated.because("the token is unknown or revoked; ask an administrator for a new one");
+        let unknown = || {
+            Reason::Unauthenticated
+                .because("the token is unknown, revoked or expired; ask an administrator for a new one")
+        };
         let token = self.db.valid_token(&digest).await?.ok_or_else(unknown)?;
-        Ok((token.owner, token.role))
+        Ok((token.owner, Some(token.name), token.role))
     }
 }

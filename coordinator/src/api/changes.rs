@@ -4,11 +4,11 @@ use cairn_shared::proto::v1::diff_session_response::Item;
 use cairn_shared::proto::v1::{DiffFormat, DiffSessionHeader, DiffSessionRequest, DiffSessionResponse};
 use cairn_shared::{Failure, Reason};
 
-use super::checkpoints::side;
-use super::{Api, Reply, ReplyStream, messages};
+use super::checkpoints::{open_checkpoint, side};
+use super::{Api, Caller, Reply, ReplyStream, messages};
 use crate::files::changes::{Changes, Format, Messages};
 use crate::files::diff::Side;
-use crate::model::{Checkpoint, Name, TurnNumber};
+use crate::model::{Checkpoint, TurnNumber};
 use crate::storage::Reader;
 use crate::support::reply::ReplyWriter;
 
@@ -20,7 +20,7 @@ const MESSAGES: Messages<DiffSessionResponse> = Messages {
 impl Api {
     pub(super) async fn changes(
         &self,
-        owner: Name,
+        mut caller: Caller,
         request: DiffSessionRequest,
     ) -> Reply<ReplyStream<DiffSessionResponse>> {
         let format = match request.format() {
@@ -29,11 +29,11 @@ impl Api {
             DiffFormat::Contents => Format::Contents { with_older: true },
             DiffFormat::NewerContents => Format::Contents { with_older: false },
         };
-        let (newer, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let (newer, reader) = open_checkpoint(&mut caller, &request.checkpoint).await?;
         let start = self.open_start(&newer).await?;
         let since = match request.since.as_str() {
             "" => None,
-            name => Some(self.open_checkpoint(&owner, name).await.map(|(since, reader)| side(since, reader))?),
+            name => Some(open_checkpoint(&mut caller, name).await.map(|(since, reader)| side(since, reader))?),
         };
         let mut header = DiffSessionHeader {
             checkpoint: Some((&newer.summary).into()),
@@ -42,7 +42,7 @@ impl Api {
         };
         let start = start
             .map_or_else(|| Side { reader: reader.clone(), workspace: None }, |(start, reader)| side(start, reader));
-        self.stream(owner, async move |mut replies| {
+        self.stream(caller, async move |mut replies| {
             replies.take_slot().await?;
             let mut changes = Changes::find(start, since, side(newer, reader), format).await?;
             header.nested_repositories = std::mem::take(&mut changes.nested_repositories);

@@ -6,12 +6,13 @@ use cairn_shared::{Failure, Reason};
 use tonic::Request;
 
 use super::paging::Page;
-use super::{Api, Reply, ReplyStream, messages, open, reply};
+use super::{Api, Caller, Need, Reply, ReplyStream, messages, reply};
+use crate::db::Action;
 use crate::files::archive::Export;
 use crate::files::content::FileBytes;
 use crate::files::diff::{Diff, Side};
 use crate::files::lookup;
-use crate::model::{Checkpoint, CheckpointRef, Name};
+use crate::model::{Checkpoint, CheckpointRef};
 use crate::storage::{Change, Reader};
 use crate::support::reply::ReplyWriter;
 
@@ -23,15 +24,17 @@ impl CheckpointService for Api {
     type ExportCheckpointStream = ReplyStream<ExportCheckpointResponse>;
 
     async fn get_checkpoint(&self, request: Request<GetCheckpointRequest>) -> Reply<GetCheckpointResponse> {
-        let (owner, request) = open(request)?;
-        let checkpoint = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.name)?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let (owner, reference) = caller.checkpoint(&request.name, Need::Read).await?;
+        let checkpoint = caller.db.checkpoint(&owner, &reference).await?;
         reply(GetCheckpointResponse { checkpoint: Some((&checkpoint.summary).into()) })
     }
 
     async fn list_checkpoints(&self, request: Request<ListCheckpointsRequest>) -> Reply<ListCheckpointsResponse> {
-        let (owner, request) = open(request)?;
-        let (db, page) = (&self.coordinator.db, Page::new(request.page_size, &request.page_token)?);
-        let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let (owner, name) = caller.session(&request.parent, Need::Read).await?;
+        let (db, page) = (&caller.db, Page::new(request.page_size, &request.page_token)?);
+        let session = db.session(&owner, &name).await?;
         let found = db.checkpoints(session.id, page.before_number()?, page.limit()).await?;
         let (checkpoints, next_page_token) =
             page.fill(found.iter().map(|it| (it.turn().unwrap_or_default().to_string(), (&it.summary).into())));
@@ -39,9 +42,9 @@ impl CheckpointService for Api {
     }
 
     async fn list_files(&self, request: Request<ListFilesRequest>) -> Reply<ListFilesResponse> {
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         let (page, path) = (Page::new(request.page_size, &request.page_token)?, lookup::parse_path(&request.path)?);
-        let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let (checkpoint, reader) = open_checkpoint(&mut caller, &request.checkpoint).await?;
         let found =
             lookup::list(&reader, &checkpoint.manifest.roots.workspace, &path, &page.after, page.limit()).await?;
         let (files, next_page_token) =
@@ -50,17 +53,17 @@ impl CheckpointService for Api {
     }
 
     async fn read_file(&self, request: Request<ReadFileRequest>) -> Reply<Self::ReadFileStream> {
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         let (Ok(offset), Ok(length)) = (request.offset.try_into(), request.length.unwrap_or(i64::MAX).try_into())
         else {
             return Err(Reason::InvalidArgument.because("offset and length cannot be negative").into());
         };
         let path = lookup::parse_path(&request.path)?;
-        let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let (checkpoint, reader) = open_checkpoint(&mut caller, &request.checkpoint).await?;
         let content = lookup::find_file(&reader, &checkpoint.manifest.roots.workspace, &path).await?;
         let size = content.map_or(0, |content| content.length());
         let message = move |data| ReadFileResponse { data, size_bytes: size.cast_signed() };
-        self.stream(owner, async move |mut replies| {
+        self.stream(caller, async move |mut replies| {
             replies.take_slot().await?;
             let (mut output, mut file) =
                 (ReplyWriter::new(replies, message), FileBytes::new(&reader, content, offset, length));
@@ -75,12 +78,12 @@ impl CheckpointService for Api {
     async fn diff_checkpoints(&self, request: Request<DiffCheckpointsRequest>) -> Reply<Self::DiffCheckpointsStream> {
         use diff_checkpoints_response::Item;
 
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         let path = lookup::parse_path(&request.path)?;
-        let (newer, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let (newer, reader) = open_checkpoint(&mut caller, &request.checkpoint).await?;
         let older = match request.base.as_str() {
             "" => self.parent_side(&newer, &reader).await?,
-            base => self.open_checkpoint(&owner, base).await.map(|(base, reader)| side(base, reader))?,
+            base => open_checkpoint(&mut caller, base).await.map(|(base, reader)| side(base, reader))?,
         };
         let mut diff = Diff::new(older, side(newer, reader), path).await?;
         (diff.summary_only, diff.include_git) = (request.summary_only, request.include_git);
@@ -88,7 +91,7 @@ impl CheckpointService for Api {
         let announce = |change: &Change, is_ignored| DiffCheckpointsResponse {
             item: Some(Item::Change(messages::file_change(change, is_ignored))),
         };
-        self.stream(owner, async move |mut replies| {
+        self.stream(caller, async move |mut replies| {
             replies.take_slot().await?;
             let mut output = ReplyWriter::new(replies, message);
             diff.write(&mut output, announce).await?;
@@ -97,8 +100,8 @@ impl CheckpointService for Api {
     }
 
     async fn diff_session(&self, request: Request<DiffSessionRequest>) -> Reply<Self::DiffSessionStream> {
-        let (owner, request) = open(request)?;
-        self.changes(owner, request).await
+        let (caller, request) = self.open(request)?;
+        self.changes(caller, request).await
     }
 
     async fn export_checkpoint(
@@ -106,9 +109,9 @@ impl CheckpointService for Api {
         request: Request<ExportCheckpointRequest>,
     ) -> Reply<Self::ExportCheckpointStream> {
         use export_checkpoint_response::Part;
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         let path = lookup::parse_path(&request.path)?;
-        let (checkpoint, reader) = self.open_checkpoint(&owner, &request.checkpoint).await?;
+        let (checkpoint, reader) = open_checkpoint(&mut caller, &request.checkpoint).await?;
         let export = match request.with_conversation {
             false => Export::of_path(reader, &checkpoint.manifest, path).await,
             true if path.is_empty() => Export::with_conversation(reader, &checkpoint.manifest).await,
@@ -116,13 +119,18 @@ impl CheckpointService for Api {
                 Err(Reason::InvalidArgument.because("a conversation goes with the whole workspace; leave out the path"))
             }
         }?;
+        let detail = if request.with_conversation { "with its conversation" } else { "" };
+        caller
+            .db
+            .audit(Action::CheckpointExport, Some(&checkpoint.owner), &checkpoint.summary.name.to_string(), detail)
+            .await?;
         let header = ExportHeader {
             checkpoint: Some((&checkpoint.summary).into()),
             size_bytes: export.size_bytes().cast_signed(),
             resume_command: export.resume_command(),
         };
         let message = |part| ExportCheckpointResponse { part: Some(part) };
-        self.stream(owner, async move |mut replies| {
+        self.stream(caller, async move |mut replies| {
             replies.take_slot().await?;
             let mut output = ReplyWriter::new(replies, move |data| message(Part::Data(data)));
             output.send(message(Part::Header(header))).await?;
@@ -132,11 +140,12 @@ impl CheckpointService for Api {
     }
 }
 
-impl Api {
-    pub(super) async fn open_checkpoint(&self, owner: &Name, name: &str) -> Result<(Checkpoint, Reader), Failure> {
-        Ok(self.coordinator.storage.open_checkpoint(owner, &CheckpointRef::parse(name)?).await?)
-    }
+pub(super) async fn open_checkpoint(caller: &mut Caller, name: &str) -> Result<(Checkpoint, Reader), Failure> {
+    let (owner, reference) = caller.checkpoint(name, Need::Read).await?;
+    Ok(caller.storage.open_checkpoint(&owner, &reference).await?)
+}
 
+impl Api {
     /// The older side of a diff that names no base: the checkpoint before `child`. `reader` is the child's.
     async fn parent_side(&self, child: &Checkpoint, reader: &Reader) -> Result<Side, Failure> {
         let Some(turn) = child.parent_turn else {

@@ -37,7 +37,7 @@ impl Dispatcher {
                 // So that a client with no stubs can read `ErrorInfo`.
                 .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
         };
-        let (coordinator, quotas) = (coordinator.for_clients(), Arc::new(Quotas::new(&coordinator.config.limits)));
+        let (coordinator, quotas) = (coordinator.for_clients(), Arc::new(Quotas::new(&coordinator.config().limits)));
         // Token lookups get a database connection of their own, so that a flood of bad tokens starves nothing else.
         let access = Access::new(coordinator.db.with_one_connection(), admin_token);
         // Health and reflection need no token, so their requests are capped below the size that counts against a quota.
@@ -68,19 +68,18 @@ impl Dispatcher {
         response.map(|body| Body::new(ResponseBody::new(body, call)))
     }
 
-    /// Authenticates a call, charges it to its quotas, and attaches its owner to the request for the handler.
+    /// Authenticates a call, charges it to its quotas, and attaches its sender to the request for the handler.
     async fn admit(&self, connection: &Arc<Connection>, request: &mut Request<Incoming>) -> Result<Call, Failure> {
         let role = role_needed(request.uri().path());
         let guard = connection.begin_call(role.is_some())?;
         let (mut caller, mut share) = (String::new(), None);
         if let Some(role) = role {
             let _lookup = self.quotas.token_lookups.try_take(&connection.peer.to_string(), 1)?;
-            let (owner, author) = self.access.admit(request.headers(), role).await?;
-            connection.assign_to(&owner.0)?;
-            caller = owner.0.to_string();
+            let identity = self.access.admit(request.uri().path(), request.headers(), role).await?;
+            connection.assign_to(identity.quota_name())?;
+            caller = identity.quota_name().to_string();
             share = Some(self.quotas.calls.try_take(&caller, 1)?);
-            request.extensions_mut().insert(owner);
-            request.extensions_mut().insert(author);
+            request.extensions_mut().insert(identity);
         }
         Ok(Call { caller, quotas: self.quotas.clone(), _slots: (guard, share), request_bytes: Mutex::default() })
     }

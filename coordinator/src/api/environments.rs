@@ -7,7 +7,7 @@ use cairn_shared::{Failure, Reason};
 use tonic::Request;
 
 use super::paging::Page;
-use super::{Api, Reply, ReplyStream, author, open, reply};
+use super::{Api, Caller, Reply, ReplyStream, reply};
 use crate::db::Database;
 use crate::engine::environment::{self, BuildLog, environment_of};
 use crate::model::repository::{RepositoryRequest, Revision};
@@ -22,16 +22,18 @@ impl EnvironmentService for Api {
     type ReadBuildLogStream = ReplyStream<ReadBuildLogResponse>;
 
     async fn get_environment(&self, request: Request<GetEnvironmentRequest>) -> Reply<GetEnvironmentResponse> {
-        let name = Name::parse(COLLECTION, &request.get_ref().name)?;
-        reply(GetEnvironmentResponse { environment: Some(self.environment(&name, MAX_BUILDS).await?) })
+        let (caller, request) = self.open(request)?;
+        let name = Name::parse(COLLECTION, &request.name)?;
+        reply(GetEnvironmentResponse { environment: Some(describe(&caller, &name, MAX_BUILDS).await?) })
     }
 
     async fn list_environments(&self, request: Request<ListEnvironmentsRequest>) -> Reply<ListEnvironmentsResponse> {
-        let page = Page::new(request.get_ref().page_size, &request.get_ref().page_token)?;
-        let mut found = Vec::new();
-        for (name, agent) in &self.coordinator.config.agents {
+        let (caller, request) = self.open(request)?;
+        let (page, config, mut found) =
+            (Page::new(request.page_size, &request.page_token)?, caller.config(), Vec::new());
+        for (name, agent) in config.agents.iter().filter(|(_, agent)| caller.may_see(agent)) {
             if agent.environment.is_some() && name.as_str().as_bytes() > &*page.after && found.len() < page.limit() {
-                found.push((name.as_str(), self.environment(name, 1).await?));
+                found.push((name.as_str(), describe(&caller, name, 1).await?));
             }
         }
         let (environments, next_page_token) = page.fill(found);
@@ -39,18 +41,20 @@ impl EnvironmentService for Api {
     }
 
     async fn build_environment(&self, request: Request<BuildEnvironmentRequest>) -> Reply<BuildEnvironmentResponse> {
-        let (author, BuildEnvironmentRequest { name, repository, restart }) = (author(&request)?, request.into_inner());
+        let (caller, BuildEnvironmentRequest { name, repository, restart }) = self.open(request)?;
         let asked = repository.map(|Repository { url, branch, commit }| RepositoryRequest { url, branch, commit });
         let name = Name::parse(COLLECTION, &name)?;
-        let build = environment::build(&self.coordinator, &name, asked.as_ref(), restart, &author).await;
+        caller.agent(&name)?;
+        let build = environment::build(&caller, &name, asked.as_ref(), restart, caller.author()).await;
         reply(BuildEnvironmentResponse { build: Some(message(&build.map_err(Failure::from)?)) })
     }
 
     async fn read_build_log(&self, request: Request<ReadBuildLogRequest>) -> Reply<Self::ReadBuildLogStream> {
-        let (owner, ReadBuildLogRequest { name, number, follow }) = open(request)?;
-        let (name, db) = (Name::parse(COLLECTION, &name)?, self.coordinator.db.clone());
+        let (caller, ReadBuildLogRequest { name, number, follow }) = self.open(request)?;
+        let (name, db) = (Name::parse(COLLECTION, &name)?, caller.db.clone());
+        caller.agent(&name)?;
         let mut log = BuildLog::new(&db, &find_build(&db, &name, number).await?);
-        self.stream(owner, |replies| async move {
+        self.stream(caller, |replies| async move {
             while let Some(text) = log.next(follow).await? {
                 if !text.is_empty() {
                     replies.send(ReadBuildLogResponse { item: Some(Item::Text(text)) }).await?;
@@ -62,23 +66,21 @@ impl EnvironmentService for Api {
     }
 }
 
-impl Api {
-    async fn environment(&self, name: &Name, max_builds: usize) -> Result<Environment, Failure> {
-        let agent = self.coordinator.config.agent(name)?;
-        let (max_age, builds) = (environment_of(name, agent)?.max_age, self.coordinator.db.builds(name).await?);
-        let own = agent.access.repository.choose(None, None)?.unwrap_or_default();
-        let is_own = |build: &&model::Build| build.source.scope.is_empty() && build.source.revision.url == own.url;
-        let current = builds.iter().filter(is_own).find(|build| build.is_usable());
-        // Without its provider the image is not known, and a new session would fail on that first.
-        let plan = self.coordinator.sandboxes.plan(name, agent).await.ok();
-        let recipe = plan.map(|plan| environment::source_for(&plan, None)).transpose()?.map(|source| source.recipe);
-        Ok(Environment {
-            name: name.within(COLLECTION),
-            current: current.map(message),
-            outdated: current.is_some_and(|it| it.age > max_age.0 || recipe.is_some_and(|now| now != it.source.recipe)),
-            builds: builds.iter().take(max_builds).map(message).collect(),
-        })
-    }
+async fn describe(caller: &Caller, name: &Name, max_builds: usize) -> Result<Environment, Failure> {
+    let agent = &caller.agent(name)?;
+    let (max_age, builds) = (environment_of(name, agent)?.max_age, caller.db.builds(name).await?);
+    let own = agent.access.repository.choose(None, None)?.unwrap_or_default();
+    let is_own = |build: &&model::Build| build.source.scope.is_empty() && build.source.revision.url == own.url;
+    let current = builds.iter().filter(is_own).find(|build| build.is_usable());
+    // Without its provider the image is not known, and a new session would fail on that first.
+    let plan = caller.sandboxes.plan(name, agent).await.ok();
+    let recipe = plan.map(|plan| environment::source_for(&plan, None)).transpose()?.map(|source| source.recipe);
+    Ok(Environment {
+        name: name.within(COLLECTION),
+        current: current.map(message),
+        outdated: current.is_some_and(|it| it.age > max_age.0 || recipe.is_some_and(|now| now != it.source.recipe)),
+        builds: builds.iter().take(max_builds).map(message).collect(),
+    })
 }
 
 async fn find_build(db: &Database, agent: &Name, number: i64) -> Result<model::Build, Failure> {

@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio_util::io::StreamReader;
 use tonic::Streaming;
 
-use super::{Api, messages};
+use super::{Api, Caller, messages};
 use crate::db::{NewCheckpoint, NewSession};
 use crate::engine::submission::DEFAULT_AGENT;
 use crate::files::archive;
@@ -30,14 +30,15 @@ const SLOT_TIMEOUT: Duration = Duration::from_secs(300);
 impl Api {
     pub(super) async fn import(
         &self,
-        owner: &Name,
+        caller: &Caller,
         mut parts: Streaming<ImportSessionRequest>,
     ) -> Result<ImportSessionResponse, Failure> {
         let Some(Part::Header(header)) = next_part(&mut parts).await? else { return Err(out_of_order()) };
-        let (config, db) = (&self.coordinator.config, &self.coordinator.db);
+        let (config, db) = (caller.config(), &caller.db);
         let session = Name::parse_optional("sessions", &header.session)?.unwrap_or_else(Name::random);
         let agent_name = Name::parse("agents", if header.agent.is_empty() { DEFAULT_AGENT } else { &header.agent })?;
-        let agent = config.agent(&agent_name)?;
+        let owner = &caller.owner(&session.within("sessions")).await?;
+        let agent = config.agent_for(&agent_name, owner)?;
         exclusion::check_size(&header.exclude)?;
         let checkout =
             header.repository.map(|Repository { url, branch, commit }| RepositoryRequest { url, branch, commit });
@@ -55,7 +56,7 @@ impl Api {
 
         let patterns = [&agent.exclude[..], &header.exclude].concat();
         let exclusions = ARCHIVES.run(move |_| Exclusions::for_workspace(&patterns)).await??;
-        let mut upload = self.coordinator.storage.upload_to_new_lineage().await?;
+        let mut upload = caller.storage.upload_to_new_lineage().await?;
         let Imported { roots, conversation, repository, files, skipped_paths } = archive::import(
             StreamReader::new(pieces),
             exclusions,

@@ -1,9 +1,9 @@
 //! Converts the server's own types to API messages. The messages of runs, checkpoints and schedules are also stored in
 //! the database, so their conversions are in `db/stored/messages.rs`.
 
-use cairn_shared::Failure;
 use cairn_shared::format::{Body, Entry};
 use cairn_shared::proto::v1;
+use cairn_shared::{Failure, Reason};
 use tonic::Status;
 
 use crate::db::signed;
@@ -11,6 +11,7 @@ use crate::files::changes::ChangedFile;
 use crate::model::{Agent, Name, ProviderSettings, Role, Session, SessionSandbox, Token};
 use crate::storage::{Change, CheckSummary, CollectionReport, Damage};
 use crate::support::error::{ErrorKind, LayerError};
+use crate::support::time::Millis;
 
 /// This is where a layer's error gets the reason that clients see.
 impl<K: ErrorKind> From<LayerError<K>> for Status {
@@ -35,6 +36,8 @@ pub fn agent(name: &Name, agent: &Agent) -> v1::Agent {
         allow_hosts: agent.access.public_hosts.entries().map(str::to_owned).collect(),
         repository_url: agent.access.repository.own.as_ref().map(|(url, _)| url.clone()).unwrap_or_default(),
         exclude: agent.exclude.clone(),
+        owners: agent.owners.iter().map(Name::to_string).collect(),
+        model_server: agent.access.model_server.clone().unwrap_or_default(),
     }
 }
 
@@ -56,7 +59,17 @@ pub fn session(session: &Session, unfinished_runs: u64) -> v1::Session {
         repository: head.repository,
         create_time: Some(session.created_at.into()),
         update_time: Some(session.updated_at.into()),
+        title: session.title.clone(),
+        owner: session.owner.to_string(),
+        ..v1::Session::default()
     }
+}
+
+/// Reads a time that a request may leave out.
+pub fn time(field: &str, given: Option<prost_types::Timestamp>) -> Result<Option<Millis>, Failure> {
+    let invalid = |_| Reason::InvalidArgument.because(format!("{field} must be a time between the years 1 and 9999"));
+    let parse = |time: prost_types::Timestamp| jiff::Timestamp::new(time.seconds, time.nanos).map_err(invalid);
+    Ok(given.map(parse).transpose()?.map(jiff::Timestamp::as_millisecond))
 }
 
 pub fn file(path: Vec<u8>, entry: &Entry) -> v1::File {
@@ -111,6 +124,7 @@ impl From<Token> for v1::Token {
             description: token.description,
             create_time: Some(token.created_at.into()),
             revoke_time: token.revoked_at.map(Into::into),
+            expire_time: token.expires_at.map(Into::into),
         }
     }
 }

@@ -2,9 +2,12 @@
 
 mod access;
 mod agents;
+mod audit;
 mod bodies;
+mod caller;
 mod changes;
 mod checkpoints;
+mod configuration;
 mod connections;
 mod dispatcher;
 mod environments;
@@ -16,17 +19,22 @@ mod quotas;
 mod requests;
 mod runs;
 mod schedules;
+mod search;
 mod sessions;
 mod store;
 mod tokens;
+mod usage;
 mod visits;
+mod webhooks;
 
 use std::pin::Pin;
 use std::sync::Arc;
 
 use cairn_shared::limits::MIB;
 use cairn_shared::proto::v1::agent_service_server::AgentServiceServer;
+use cairn_shared::proto::v1::audit_service_server::AuditServiceServer;
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
+use cairn_shared::proto::v1::configuration_service_server::ConfigurationServiceServer;
 use cairn_shared::proto::v1::environment_service_server::EnvironmentServiceServer;
 use cairn_shared::proto::v1::publish_service_server::PublishServiceServer;
 use cairn_shared::proto::v1::request_service_server::RequestServiceServer;
@@ -35,7 +43,9 @@ use cairn_shared::proto::v1::schedule_service_server::ScheduleServiceServer;
 use cairn_shared::proto::v1::session_service_server::SessionServiceServer;
 use cairn_shared::proto::v1::store_service_server::StoreServiceServer;
 use cairn_shared::proto::v1::token_service_server::TokenServiceServer;
+use cairn_shared::proto::v1::usage_service_server::UsageServiceServer;
 use cairn_shared::proto::v1::visit_service_server::VisitServiceServer;
+use cairn_shared::proto::v1::webhook_service_server::WebhookServiceServer;
 use cairn_shared::{Failure, Reason};
 pub use connections::{Connection, Connections};
 pub use dispatcher::Dispatcher;
@@ -45,8 +55,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
+use self::caller::{Caller, Need};
 use crate::engine::Coordinator;
-use crate::model::Name;
+use crate::support::quota::Share;
 use crate::support::reply::ReplySender;
 
 /// The largest request that is decoded. It is well above the limits on prompts and attachments, so that a request that
@@ -73,25 +84,12 @@ fn routes(api: Api) -> Routes {
         .add_service(PublishServiceServer::new(api.clone()))
         .add_service(CheckpointServiceServer::new(api.clone()))
         .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(UsageServiceServer::new(api.clone()))
+        .add_service(WebhookServiceServer::new(api.clone()))
+        .add_service(AuditServiceServer::new(api.clone()))
+        .add_service(ConfigurationServiceServer::new(api.clone()))
         .add_service(TokenServiceServer::new(api.clone()))
         .add_service(StoreServiceServer::new(api))
-}
-
-/// The owner that a request acts for, and its message.
-fn open<T>(request: Request<T>) -> Result<(Name, T), Failure> {
-    let owner = request
-        .extensions()
-        .get::<access::Owner>()
-        .ok_or_else(|| Failure::internal("the request reached its handler without an owner"))?
-        .0
-        .clone();
-    Ok((owner, request.into_inner()))
-}
-
-/// Who sent a request, for the events that record it.
-fn author<T>(request: &Request<T>) -> Result<Name, Failure> {
-    let author = request.extensions().get::<access::Author>().map(|author| author.0.clone());
-    author.ok_or_else(|| Failure::internal("the request reached its handler without an author"))
 }
 
 fn reply<T>(message: T) -> Reply<T> {
@@ -99,8 +97,22 @@ fn reply<T>(message: T) -> Reply<T> {
 }
 
 impl Api {
-    /// Runs `produce` in a task and streams what it sends. The task ends if the client leaves or the replica stops.
-    fn stream<T, F>(&self, owner: Name, produce: impl FnOnce(ReplySender<T>) -> F) -> Reply<ReplyStream<T>>
+    /// Who a request is from, and its message.
+    fn open<T>(&self, request: Request<T>) -> Result<(Caller, T), Failure> {
+        let (_, mut extensions, message) = request.into_parts();
+        let identity =
+            extensions.remove().ok_or_else(|| Failure::internal("a request reached its handler unauthenticated"))?;
+        Ok((Caller::new(&self.coordinator, identity), message))
+    }
+
+    fn take_visit_slot(&self, caller: &Caller) -> Result<Share, Failure> {
+        self.quotas.visits.resize(caller.config().limits.visits);
+        self.quotas.visits.try_take(caller.quota_name().as_str(), 1)
+    }
+
+    /// Runs `produce` in a task and streams what it sends. The task ends if the client leaves or loses its right to
+    /// the call, or if the replica stops.
+    fn stream<T, F>(&self, caller: Caller, produce: impl FnOnce(ReplySender<T>) -> F) -> Reply<ReplyStream<T>>
     where
         T: prost::Message + 'static,
         F: Future<Output = Result<(), Failure>> + Send + 'static,
@@ -109,7 +121,7 @@ impl Api {
         let replies = ReplySender {
             sender: sender.clone(),
             size_of: T::encoded_len,
-            caller: owner.to_string(),
+            caller: caller.quota_name().to_string(),
             unread_bytes: self.quotas.unread_bytes.clone(),
             downloads: self.quotas.downloads.clone(),
             slot: None,
@@ -118,6 +130,7 @@ impl Api {
         tokio::spawn(async move {
             let ended = tokio::select! {
                 ended = work => ended,
+                failure = caller.until_withdrawn() => Err(failure),
                 () = sender.closed() => Ok(()),
                 () = stopping.cancelled() => {
                     Err(Reason::ServerUnreachable.because("the server is stopping; reconnect"))

@@ -1,5 +1,7 @@
 //! Pages of a listing. A token is the key of the last item, so pages stay right while items come and go.
 
+use std::str::FromStr;
+
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use cairn_shared::limits::MIB;
@@ -7,6 +9,7 @@ use cairn_shared::{Failure, Reason};
 use prost::Message;
 
 use crate::model::Number;
+use crate::support::time::Millis;
 
 /// The bytes of rows that a listing asks the database for. [`Page::fill`] ends a page once it reaches half of this, so
 /// a read that this limit cut short still fills a page, and is not mistaken for the end of the listing.
@@ -43,6 +46,15 @@ impl Page {
         let number =
             if self.after.is_empty() { i64::MAX } else { self.after_name()?.parse().map_err(|_| bad_token())? };
         Ok(N::new(number))
+    }
+
+    /// The time and the rest of the key to continue below, in a listing that is sorted by those, newest first.
+    pub fn before_time<T: FromStr + Default>(&self) -> Result<(Millis, T), Failure> {
+        if self.after.is_empty() {
+            return Ok((Millis::MAX, T::default()));
+        }
+        let parts = self.after_name()?.split_once(' ');
+        parts.and_then(|(time, rest)| time.parse().ok().zip(rest.parse().ok())).ok_or_else(bad_token)
     }
 
     /// Takes one page from `(key, item)` pairs. Also returns the next page's token, which is empty if the items ran

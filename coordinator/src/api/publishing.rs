@@ -5,7 +5,7 @@ use cairn_shared::proto::v1::publish_service_server::PublishService;
 use cairn_shared::proto::v1::*;
 use tonic::Request;
 
-use super::{Api, Reply, author, open, reply};
+use super::{Api, Caller, Need, Reply, reply};
 use crate::engine::publish::{self, Merged, Pushed, Review, Target};
 use crate::gateway::forge::{self, ItemKind};
 use crate::model::{CheckpointRef, Name};
@@ -13,27 +13,18 @@ use crate::model::{CheckpointRef, Name};
 #[tonic::async_trait]
 impl PublishService for Api {
     async fn publish(&self, request: Request<PublishRequest>) -> Reply<PublishResponse> {
-        let (sender, (owner, request)) = (author(&request)?, open(request)?);
-        let (coordinator, author) = (&*self.coordinator, person(sender, request.author)?);
+        let (mut caller, request) = self.open(request)?;
+        let (owner, reference) = caller.checkpoint(&request.checkpoint, Need::Write).await?;
+        let author = person(&caller, request.author)?;
         publish::check_text("message", &request.message)?;
         publish::check_text("title", &request.title)?;
-        let target =
-            Target::find(coordinator, &owner, &CheckpointRef::parse(&request.checkpoint)?, &request.branch).await?;
-        let slot = self.quotas.visits.try_take(owner.as_str(), 1)?;
-        let Pushed { commit, previous_commit, is_rewritten, base } =
-            publish::push(coordinator, &target, &author, &request.message).await?;
+        let target = Target::find(&caller, &owner, &reference, &request.branch).await?;
+        let slot = self.take_visit_slot(&caller)?;
+        let pushed = caller.unless_withdrawn(publish::push(&caller, &target, &author, &request.message)).await?;
         drop(slot);
-        let pull_request = match base.filter(|_| request.pull_request) {
-            Some(base) => {
-                publish::open_pull_request(coordinator, &target, &base, &request.title).await.map_err(|failure| {
-                    failure.reason.because(format!(
-                        "{} is pushed, but its pull request failed: {}",
-                        target.branch, failure.message
-                    ))
-                })?
-            }
-            None => None,
-        };
+        let pull_request =
+            publish::finish(&caller, &target, &pushed, request.pull_request.then_some(&request.title)).await?;
+        let Pushed { commit, previous_commit, is_rewritten, .. } = pushed;
         reply(PublishResponse {
             checkpoint: Some((&target.checkpoint.summary).into()),
             url: target.revision.url,
@@ -46,22 +37,21 @@ impl PublishService for Api {
     }
 
     async fn merge_branch(&self, request: Request<MergeBranchRequest>) -> Reply<MergeBranchResponse> {
-        let (sender, (owner, request)) = (author(&request)?, open(request)?);
-        let target = self.head_target(&owner, &request.session, &request.branch).await?;
-        let _slot = self.quotas.visits.try_take(owner.as_str(), 1)?;
+        let (mut caller, request) = self.open(request)?;
+        let target = head_target(&mut caller, &request.session, &request.branch).await?;
+        let (_slot, author) = (self.take_visit_slot(&caller)?, person(&caller, request.author)?);
         let Merged { checkpoint, conflicts } =
-            publish::merge(&self.coordinator, &target, &person(sender, request.author)?).await?;
+            caller.unless_withdrawn(publish::merge(&caller, &target, &author)).await?;
         reply(MergeBranchResponse { checkpoint: checkpoint.as_ref().map(Into::into), branch: target.branch, conflicts })
     }
 
     async fn address_review(&self, request: Request<AddressReviewRequest>) -> Reply<AddressReviewResponse> {
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         publish::check_text("note", &request.note)?;
         let name = Name::parse_optional("runs", &request.run_id)?.unwrap_or_else(Name::random);
-        let target = self.head_target(&owner, &request.session, &request.branch).await?;
+        let target = head_target(&mut caller, &request.session, &request.branch).await?;
         let Review { pull_request, items, prompt, run, checks_error } =
-            publish::address_review(&self.coordinator, &target, &request.note, (!request.dry_run).then_some(name))
-                .await?;
+            publish::address_review(&caller, &target, &request.note, (!request.dry_run).then_some(name)).await?;
         let count = |kind| items.iter().filter(|item| **item == kind).count().try_into().unwrap_or(i32::MAX);
         reply(AddressReviewResponse {
             pull_request: Some(pull_request.into()),
@@ -74,15 +64,14 @@ impl PublishService for Api {
     }
 }
 
-impl Api {
-    async fn head_target(&self, owner: &Name, session: &str, branch: &str) -> Result<Target, Failure> {
-        Target::find(&self.coordinator, owner, &CheckpointRef::Head(Name::parse("sessions", session)?), branch).await
-    }
+async fn head_target(caller: &mut Caller, session: &str, branch: &str) -> Result<Target, Failure> {
+    let (owner, session) = caller.session(session, Need::Write).await?;
+    Target::find(caller, &owner, &CheckpointRef::Head(session), branch).await
 }
 
-fn person(owner: Name, given: Option<Person>) -> Result<publish::Person, Failure> {
+fn person(caller: &Caller, given: Option<Person>) -> Result<publish::Person, Failure> {
     let Person { name, email } = given.unwrap_or_default();
-    publish::Person::new(owner, &name, &email)
+    publish::Person::new(caller.author().clone(), &name, &email)
 }
 
 impl From<forge::PullRequest> for PullRequest {

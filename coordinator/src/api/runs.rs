@@ -8,10 +8,10 @@ use prost::Message;
 use tonic::Request;
 
 use super::paging::{PAGE_BYTES, Page};
-use super::{Api, Reply, ReplyStream, author, open, reply};
-use crate::db::{Database, EVENTS_PER_READ, Signal, retry_while_down};
+use super::{Api, Caller, Need, Reply, ReplyStream, reply};
+use crate::db::{Database, EVENTS_PER_READ, Signal, Subject, retry_while_down};
 use crate::engine::{input, submission};
-use crate::model::{CheckpointRef, EventNumber, Excerpt, Name, Run, RunStatus, Work};
+use crate::model::{self, CheckpointRef, EventNumber, Excerpt, Name, Run, RunStatus, Work};
 use crate::storage::require_room;
 use crate::support::reply::{ReplySender, SMALL_MESSAGE_BYTES};
 
@@ -21,59 +21,70 @@ impl RunService for Api {
     type WatchRunStream = ReplyStream<WatchRunResponse>;
 
     async fn stream_run(&self, request: Request<StreamRunRequest>) -> Reply<Self::StreamRunStream> {
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         let after = cursor(request.after_sequence)?;
-        let run =
-            submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default().try_into()?).await?;
-        let db = self.coordinator.db.clone();
-        self.stream(owner, |replies| async move {
+        let run = submit(&mut caller, request.submission).await?;
+        let db = caller.db.clone();
+        self.stream(caller, |replies| async move {
             replies.send(StreamRunResponse { item: Some(Item::Run((&run).into())) }).await?;
             stream_events(&db, &run, after, replies, |event| StreamRunResponse { item: Some(Item::Event(event)) }).await
         })
     }
 
     async fn create_run(&self, request: Request<CreateRunRequest>) -> Reply<CreateRunResponse> {
-        let (owner, request) = open(request)?;
-        let run =
-            submission::submit(&self.coordinator, &owner, request.submission.unwrap_or_default().try_into()?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let run = submit(&mut caller, request.submission).await?;
         reply(CreateRunResponse { run: Some((&run).into()) })
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Reply<Self::WatchRunStream> {
-        let (owner, request) = open(request)?;
-        let (after, db) = (cursor(request.after_sequence)?, self.coordinator.db.clone());
-        let run = db.run(&owner, &Name::parse("runs", &request.name)?).await?;
-        self.stream(owner, |replies| async move {
+        let (mut caller, request) = self.open(request)?;
+        let (after, db) = (cursor(request.after_sequence)?, caller.db.clone());
+        let (_, run) = find(&mut caller, &request.name, Need::Read).await?;
+        self.stream(caller, |replies| async move {
             stream_events(&db, &run, after, replies, |event| WatchRunResponse { event: Some(event) }).await
         })
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Reply<GetRunResponse> {
-        let (owner, request) = open(request)?;
-        let mut run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let (_, mut run) = find(&mut caller, &request.name, Need::Read).await?;
         if run.prompt.is_truncated {
-            run.prompt = Excerpt { text: self.coordinator.db.prompt(&run).await?, is_truncated: false };
+            run.prompt = Excerpt { text: caller.db.prompt(&run).await?, is_truncated: false };
         }
-        self.coordinator.db.mark_expired(std::slice::from_mut(&mut run)).await?;
-        self.coordinator.db.mark_waiting(std::slice::from_mut(&mut run)).await?;
+        caller.db.mark_expired(std::slice::from_mut(&mut run)).await?;
+        caller.db.mark_waiting(std::slice::from_mut(&mut run)).await?;
+        caller.db.refresh_usage([&mut run]).await?;
         reply(GetRunResponse { run: Some((&run).into()) })
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Reply<ListRunsResponse> {
-        let (owner, request) = open(request)?;
-        let (db, page) = (&self.coordinator.db, Page::new(request.page_size, &request.page_token)?);
-        let session = db.session(&owner, &Name::parse("sessions", &request.parent)?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let (owner, name) = caller.session(&request.parent, Need::Read).await?;
+        let (db, page) = (&caller.db, Page::new(request.page_size, &request.page_token)?);
+        let session = db.session(&owner, &name).await?;
         let mut runs = db.runs(session.id, page.before_number()?, page.limit(), PAGE_BYTES).await?;
         db.mark_expired(&mut runs).await?;
         db.mark_waiting(&mut runs).await?;
+        db.refresh_usage(&mut runs).await?;
         let (runs, next_page_token) = page.fill(runs.iter().map(|run| (run.position.to_string(), run.into())));
         reply(ListRunsResponse { runs, next_page_token })
     }
 
+    async fn search_runs(&self, request: Request<SearchRunsRequest>) -> Reply<SearchRunsResponse> {
+        let (caller, request) = self.open(request)?;
+        reply(super::search::search(&caller, request).await?)
+    }
+
+    async fn cancel_runs(&self, request: Request<CancelRunsRequest>) -> Reply<CancelRunsResponse> {
+        let (caller, request) = self.open(request)?;
+        reply(self.cancel_matching(&caller, request).await?)
+    }
+
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Reply<CancelRunResponse> {
-        let (owner, request) = open(request)?;
-        let db = &self.coordinator.db;
-        let (run, was_cancelled_now) = db.cancel(&db.run(&owner, &Name::parse("runs", &request.name)?).await?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let (_, run) = find(&mut caller, &request.name, Need::Write).await?;
+        let (run, was_cancelled_now) = caller.db.cancel(&run).await?;
         if was_cancelled_now {
             self.count_cancel(&run);
         }
@@ -81,16 +92,16 @@ impl RunService for Api {
     }
 
     async fn steer_run(&self, request: Request<SteerRunRequest>) -> Reply<SteerRunResponse> {
-        let (author, (owner, request)) = (author(&request)?, open(request)?);
-        let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let ((_, run), author) = (find(&mut caller, &request.name, Need::Write).await?, caller.author().clone());
         let id = Name::parse_optional("steers", &request.steer_id)?.unwrap_or_else(Name::random);
-        reply(SteerRunResponse { delivered: input::steer(&self.coordinator, &run, &id, author, request.text).await? })
+        reply(SteerRunResponse { delivered: input::steer(&caller, &run, &id, author, request.text).await? })
     }
 
     async fn interrupt_run(&self, request: Request<InterruptRunRequest>) -> Reply<InterruptRunResponse> {
-        let (author, (owner, request)) = (author(&request)?, open(request)?);
-        let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
-        let (run, was_cancelled_now) = input::interrupt(&self.coordinator, &run, author).await?;
+        let (mut caller, request) = self.open(request)?;
+        let ((_, run), author) = (find(&mut caller, &request.name, Need::Write).await?, caller.author().clone());
+        let (run, was_cancelled_now) = input::interrupt(&caller, &run, author).await?;
         if was_cancelled_now {
             self.count_cancel(&run);
         }
@@ -98,27 +109,42 @@ impl RunService for Api {
     }
 
     async fn recover_run(&self, request: Request<RecoverRunRequest>) -> Reply<RecoverRunResponse> {
-        let (owner, request) = open(request)?;
-        let run = self.coordinator.db.run(&owner, &Name::parse("runs", &request.name)?).await?;
-        let agent = self.coordinator.config.agent(&run.agent).ok();
+        let (mut caller, request) = self.open(request)?;
+        let (owner, run) = find(&mut caller, &request.name, Need::Write).await?;
+        let agent = caller.config().agents.get(&run.agent).cloned();
+        let agent = agent.as_deref();
         let salvage = CheckpointRef::Salvage(run.name.clone());
         // A turn on a layer can outgrow its sizes. If the salvage cannot be opened, recovering it says why.
-        if let Ok((salvage, reader)) = self.coordinator.storage.open_checkpoint(&owner, &salvage).await {
+        if let Ok((salvage, reader)) = caller.storage.open_checkpoint(&owner, &salvage).await {
             require_room(&reader, &salvage.manifest, None, agent.and_then(|agent| agent.provider.capacity())).await?;
         }
         // If the agent has left the configuration, nothing says how many checkpoints to keep, so all are.
         let keep_checkpoints = agent.map_or(u32::MAX, |agent| agent.keep_checkpoints);
-        let recovered = self.coordinator.db.recover(&run, keep_checkpoints).await?;
+        let recovered = caller.db.recover(&run, keep_checkpoints).await?;
         reply(RecoverRunResponse { checkpoint: Some((&recovered).into()) })
     }
 }
 
 impl Api {
-    fn count_cancel(&self, run: &Run) {
+    pub(super) fn count_cancel(&self, run: &Run) {
         tracing::info!(run = %run.name, "cancelled");
         let phases = run.state.work().into_iter().flat_map(Work::phase_times);
         self.coordinator.metrics.count_run(RunStatus::Cancelled.name(), phases);
     }
+}
+
+async fn submit(caller: &mut Caller, message: Option<Submission>) -> Result<Run, Failure> {
+    let asked = model::Submission::try_from(message.unwrap_or_default())?;
+    let owner = caller.submit_to(asked.session.as_ref()).await?;
+    submission::submit(caller, &owner, asked).await
+}
+
+/// A run, and its owner.
+async fn find(caller: &mut Caller, name: &str, need: Need) -> Result<(Name, Run), Failure> {
+    let name = Name::parse("runs", name)?;
+    let owner = caller.reach(Subject::Run(&name), need).await?;
+    let run = caller.db.run(&owner, &name).await?;
+    Ok((owner, run))
 }
 
 fn cursor(after_sequence: i64) -> Result<EventNumber, Failure> {

@@ -4,66 +4,75 @@ use std::time::Duration;
 
 use cairn_shared::Reason;
 use cairn_shared::proto::v1::session_service_server::SessionService;
-use cairn_shared::proto::v1::*;
+use cairn_shared::proto::v1::{self, *};
 use tokio::time::{Instant, sleep};
 use tonic::{Request, Streaming};
 
 use super::paging::Page;
-use super::{Api, Reply, messages, open, reply};
-use crate::db::Database;
+use super::{Api, Caller, Need, Reply, messages, reply};
+use crate::db::{Database, DbError};
 use crate::engine::layers::{self, LayerNeed};
-use crate::model::{CheckpointRef, Name, Session, SessionId};
+use crate::model::{self, Name, Session, SessionId};
 use crate::storage::{Fork, without_conversation};
 
 const DESTRUCTION_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_TITLE_CHARS: usize = 200;
 
 #[tonic::async_trait]
 impl SessionService for Api {
     async fn get_session(&self, request: Request<GetSessionRequest>) -> Reply<GetSessionResponse> {
-        let (owner, request) = open(request)?;
-        let session = self.coordinator.db.session(&owner, &Name::parse("sessions", &request.name)?).await?;
-        let unfinished = self.coordinator.db.count_unfinished(std::slice::from_ref(&session)).await?;
-        reply(GetSessionResponse { session: Some(messages::session(&session, unfinished.into_values().sum())) })
+        let (mut caller, request) = self.open(request)?;
+        let (owner, name) = caller.session(&request.name, Need::Read).await?;
+        reply(GetSessionResponse {
+            session: describe(&caller, &[caller.db.session(&owner, &name).await?]).await?.pop(),
+        })
     }
 
     async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Reply<ListSessionsResponse> {
-        let (owner, request) = open(request)?;
-        let page = Page::new(request.page_size, &request.page_token)?;
-        let found = self.coordinator.db.sessions(&owner, page.after_name()?, page.limit()).await?;
-        let unfinished = self.coordinator.db.count_unfinished(&found).await?;
-        let show = |session: &Session| messages::session(session, unfinished.get(&session.id).copied().unwrap_or(0));
-        let (sessions, next_page_token) = page.fill(found.iter().map(|it| (it.name.as_str(), show(it))));
+        let (caller, request) = self.open(request)?;
+        let (page, scope) = (
+            Page::new(request.page_size, &request.page_token)?,
+            caller.scope("sessions", request.include_shared).await?,
+        );
+        let after = page.after_name()?;
+        let found = caller.db.sessions(&scope, after.split_once(' ').unwrap_or((after, "")), page.limit()).await?;
+        let key = |Session { name, owner, .. }: &Session| {
+            if scope.owner.as_ref() == Some(owner) { name.to_string() } else { format!("{name} {owner}") }
+        };
+        let (sessions, next_page_token) = page.fill(found.iter().map(key).zip(describe(&caller, &found).await?));
         reply(ListSessionsResponse { sessions, next_page_token })
     }
 
     async fn stop_session(&self, request: Request<StopSessionRequest>) -> Reply<StopSessionResponse> {
-        let (owner, request) = open(request)?;
-        let session = self.coordinator.db.stop_session(&owner, &Name::parse("sessions", &request.name)?).await?;
-        await_destruction(&self.coordinator.db, session.id).await;
-        reply(StopSessionResponse { session: Some(messages::session(&session, 0)) })
+        let (mut caller, request) = self.open(request)?;
+        let (owner, name) = caller.session(&request.name, Need::Write).await?;
+        let session = caller.db.stop_session(&owner, &name).await?;
+        await_destruction(&caller.db, session.id).await;
+        reply(StopSessionResponse { session: describe(&caller, &[session]).await?.pop() })
     }
 
     async fn delete_session(&self, request: Request<DeleteSessionRequest>) -> Reply<DeleteSessionResponse> {
-        let (owner, request) = open(request)?;
-        let db = self.coordinator.db.clone();
-        let id = db.remove_session(&owner, &Name::parse("sessions", &request.name)?).await?;
+        let (mut caller, request) = self.open(request)?;
+        let (owner, name) = caller.session(&request.name, Need::Own).await?;
+        let (id, db) = (caller.db.remove_session(&owner, &name).await?, caller.db.clone());
         // A task, so that it goes on if the client leaves. If it fails, a background loop finishes it.
         let _ = tokio::spawn(async move { db.purge_session(id).await }).await;
-        await_destruction(&self.coordinator.db, id).await;
+        await_destruction(&caller.db, id).await;
         reply(DeleteSessionResponse {})
     }
 
     async fn import_session(&self, request: Request<Streaming<ImportSessionRequest>>) -> Reply<ImportSessionResponse> {
-        let (owner, parts) = open(request)?;
-        reply(self.import(&owner, parts).await?)
+        let (caller, parts) = self.open(request)?;
+        reply(caller.unless_withdrawn(self.import(&caller, parts)).await?)
     }
 
     async fn fork_session(&self, request: Request<ForkSessionRequest>) -> Reply<ForkSessionResponse> {
-        let (owner, request) = open(request)?;
+        let (mut caller, request) = self.open(request)?;
         let name = Name::parse_optional("sessions", &request.session)?.unwrap_or_else(Name::random);
-        let source = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.checkpoint)?).await?;
+        let (owner, reference) = caller.checkpoint(&request.checkpoint, Need::Write).await?;
+        let source = caller.db.checkpoint(&owner, &reference).await?;
         let agent = Name::parse_optional("agents", &request.agent)?.unwrap_or_else(|| source.agent.clone());
-        let settings = self.coordinator.config.agent(&agent)?;
+        let settings = caller.config().agent_for(&agent, caller.db.payer(&owner))?.clone();
         let harness = settings.harness.kind;
         let manifest = match source.harness() {
             _ if request.files_only => without_conversation(source.manifest.clone()),
@@ -73,22 +82,76 @@ impl SessionService for Api {
             }
             _ => source.manifest.clone(),
         };
-        self.coordinator.db.require_new_session(&owner, &name).await?;
-        let reader = self.coordinator.storage.read_checkpoint(&source).await?;
+        caller.db.require_new_session(&owner, &name).await?;
+        let reader = caller.storage.read_checkpoint(&source).await?;
         let edited_paths = if request.files_only { Vec::new() } else { source.summary.edited_paths.clone() };
         let fork = Fork { source: &source, manifest, edited_paths, session: &name, agent: &agent };
-        let session = self.coordinator.storage.fork(&reader, fork).await?;
-        layers::fill_soon(&self.coordinator, &agent, settings, &source, LayerNeed::IfNoneIsNear).await;
-        reply(ForkSessionResponse { session: Some(messages::session(&session, 0)) })
+        let session = caller.storage.fork(&reader, fork).await?;
+        layers::fill_soon(&self.coordinator, &agent, &settings, &source, LayerNeed::IfNoneIsNear).await;
+        reply(ForkSessionResponse { session: describe(&caller, &[session]).await?.pop() })
     }
 
     async fn rewind_session(&self, request: Request<RewindSessionRequest>) -> Reply<RewindSessionResponse> {
-        let (owner, request) = open(request)?;
-        let target = self.coordinator.db.checkpoint(&owner, &CheckpointRef::parse(&request.checkpoint)?).await?;
-        reply(RewindSessionResponse {
-            session: Some(messages::session(&self.coordinator.db.rewind(&target).await?, 0)),
+        let (mut caller, request) = self.open(request)?;
+        let (owner, reference) = caller.checkpoint(&request.checkpoint, Need::Write).await?;
+        let session = caller.db.rewind(&caller.db.checkpoint(&owner, &reference).await?).await?;
+        reply(RewindSessionResponse { session: describe(&caller, &[session]).await?.pop() })
+    }
+
+    async fn set_session_title(&self, request: Request<SetSessionTitleRequest>) -> Reply<SetSessionTitleResponse> {
+        let (mut caller, request) = self.open(request)?;
+        let ((owner, name), title) = (caller.session(&request.name, Need::Write).await?, request.title.trim());
+        if !(1..=MAX_TITLE_CHARS).contains(&title.chars().count()) || title.contains(char::is_control) {
+            return Err(Reason::InvalidArgument.because("a title is one line of 1 to 200 characters").into());
+        }
+        let session = caller.db.set_title(&owner, &name, title).await?;
+        reply(SetSessionTitleResponse { session: describe(&caller, &[session]).await?.pop() })
+    }
+
+    async fn share_session(&self, request: Request<ShareSessionRequest>) -> Reply<ShareSessionResponse> {
+        let (mut caller, request) = self.open(request)?;
+        let ((owner, name), share) =
+            (caller.session(&request.name, Need::Own).await?, request.share.unwrap_or_default());
+        let guest = Name::parse("owners", &share.guest)?;
+        if guest == owner {
+            return Err(Reason::InvalidArgument
+                .because(format!("session {name} is {owner}'s own; name another owner"))
+                .into());
+        }
+        caller.db.share(&owner, &name, &model::Share { guest, can_write: share.write }).await?;
+        reply(ShareSessionResponse {
+            session: describe(&caller, &[caller.db.session(&owner, &name).await?]).await?.pop(),
         })
     }
+
+    async fn unshare_session(&self, request: Request<UnshareSessionRequest>) -> Reply<UnshareSessionResponse> {
+        let (mut caller, request) = self.open(request)?;
+        let guest = Name::parse("owners", &request.guest)?;
+        let need = if guest == *caller.author() { Need::Read } else { Need::Own };
+        let (owner, name) = caller.session(&request.name, need).await?;
+        caller.db.unshare(&owner, &name, &guest).await?;
+        reply(UnshareSessionResponse {})
+    }
+}
+
+/// The sessions' messages, with their unfinished runs and their shares.
+async fn describe(caller: &Caller, sessions: &[Session]) -> Result<Vec<v1::Session>, DbError> {
+    let ids: Vec<_> = sessions.iter().map(|session| session.id).collect();
+    let (unfinished, mut shares) = (caller.db.count_unfinished(sessions).await?, caller.db.shares_of(&ids).await?);
+    let describe = |session: &Session| {
+        let shares = shares.remove(&session.id).unwrap_or_default();
+        let own = shares.iter().find(|share| share.guest == *caller.author() && session.owner != *caller.quota_name());
+        v1::Session {
+            shared_with_caller: own.is_some(),
+            read_only: own.is_some_and(|share| !share.can_write),
+            shares: shares
+                .iter()
+                .map(|share| Share { guest: share.guest.to_string(), write: share.can_write })
+                .collect(),
+            ..messages::session(session, unfinished.get(&session.id).copied().unwrap_or(0))
+        }
+    };
+    Ok(sessions.iter().map(describe).collect())
 }
 
 /// Waits briefly for the reconciler to destroy a session's sandbox, so that it is usually gone when the call returns.

@@ -7,7 +7,8 @@ use cairn_shared::proto::v1::*;
 use tonic::Request;
 
 use super::paging::Page;
-use super::{Api, Reply, access, reply};
+use super::{Api, Reply, access, messages, reply};
+use crate::db::Capability;
 use crate::model::{Name, Role};
 use crate::support::secret::new_token;
 
@@ -16,7 +17,8 @@ const MAX_DESCRIPTION_BYTES: usize = 256;
 #[tonic::async_trait]
 impl TokenService for Api {
     async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<CreateTokenResponse> {
-        let v1::Token { owner, role, description, .. } = request.into_inner().token.unwrap_or_default();
+        let (caller, request) = self.open(request)?;
+        let v1::Token { owner, role, description, expire_time, .. } = request.token.unwrap_or_default();
         let owner = Name::parse("owners", &owner)?;
         let role = match v1::Role::try_from(role) {
             Ok(v1::Role::ReadOnly) => Role::ReadOnly,
@@ -27,8 +29,17 @@ impl TokenService for Api {
         if description.len() > MAX_DESCRIPTION_BYTES || description.contains(char::is_control) {
             return Err(Reason::InvalidArgument.because("a description is one line of at most 256 bytes").into());
         }
+        let expires_at = messages::time("expire_time", expire_time)?;
+        if let Some(time) = expires_at {
+            if time <= caller.db.now().await? {
+                return Err(Reason::InvalidArgument
+                    .because("the token would already have expired; give a later time")
+                    .into());
+            }
+            caller.db.require_of_all_replicas(Capability::Teams, "a token that expires").await?;
+        }
         let secret = new_token();
-        let token = self.coordinator.db.create_token(&access::digest(&secret), &owner, role, &description).await?;
+        let token = caller.db.create_token(&access::digest(&secret), (&owner, role), &description, expires_at).await?;
         reply(CreateTokenResponse { token: Some(token.into()), secret })
     }
 
@@ -40,7 +51,8 @@ impl TokenService for Api {
     }
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<RevokeTokenResponse> {
-        let token = self.coordinator.db.revoke_token(&Name::parse("tokens", &request.get_ref().name)?).await?;
+        let (caller, request) = self.open(request)?;
+        let token = caller.db.revoke_token(&Name::parse("tokens", &request.name)?).await?;
         reply(RevokeTokenResponse { token: Some(token.into()) })
     }
 }

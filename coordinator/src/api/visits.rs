@@ -7,26 +7,26 @@ use futures::StreamExt;
 use tokio::sync::mpsc;
 use tonic::{Request, Status, Streaming};
 
-use super::{Api, Reply, ReplyStream, author, open};
+use super::{Api, Need, Reply, ReplyStream};
 use crate::engine::visit::{Ended, FromVisitor, Keep, ToVisitor, Visit};
-use crate::model::CheckpointRef;
 
 #[tonic::async_trait]
 impl VisitService for Api {
     type VisitStream = ReplyStream<VisitResponse>;
 
     async fn visit(&self, request: Request<Streaming<VisitRequest>>) -> Reply<Self::VisitStream> {
-        let (author, (owner, mut requests)) = (author(&request)?, open(request)?);
+        let (mut caller, mut requests) = self.open(request)?;
         let Some(visit_request::Item::Start(start)) = requests.message().await?.and_then(|first| first.item) else {
             return Err(Reason::InvalidArgument.because("a visit's first message must be `start`").into());
         };
         let VisitStart { checkpoint, command, terminal, keep, skip_start_script: skips_start_script } = start;
-        let checkpoint = CheckpointRef::parse(&checkpoint)?;
+        // Even without `keep`, a command has the agent's services and hosts.
+        let ((owner, checkpoint), author) =
+            (caller.checkpoint(&checkpoint, Need::Write).await?, caller.author().clone());
         let keep = if keep { Keep::Always } else { Keep::Never };
-        let visit =
-            Visit { owner: owner.clone(), author, checkpoint, command, terminal, keep, skips_start_script, push: None };
-        let (slot, coordinator) = (self.quotas.visits.try_take(owner.as_str(), 1)?, self.coordinator.clone());
-        self.stream(owner, async move |replies| {
+        let visit = Visit { owner, author, checkpoint, command, terminal, keep, skips_start_script, push: None };
+        let (slot, coordinator) = (self.take_visit_slot(&caller)?, caller.coordinator.clone());
+        self.stream(caller, async move |replies| {
             let (outputs, mut produced) = mpsc::channel(2);
             let forward = async {
                 while let Some(output) = produced.recv().await {

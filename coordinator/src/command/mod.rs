@@ -39,7 +39,13 @@ enum Command {
     Client(cairn_cli::Command),
 
     /// Check the configuration, Docker, the image, the database, the store and the keys
-    Doctor(ConfigFile),
+    Doctor {
+        #[command(flatten)]
+        file: ConfigFile,
+        /// Also send each agent's model one tiny request, which costs a little
+        #[arg(long)]
+        models: bool,
+    },
     /// Build the sandbox image
     #[command(subcommand)]
     Image(image::Command),
@@ -107,7 +113,7 @@ impl Command {
             Self::Serve(file) => Ok(serve::run(Config::load(file.path().as_deref())?).await?),
             Self::Client(command) => command.run(connector, output).await,
 
-            Self::Doctor(file) => doctor::run(file.path().as_deref(), output).await,
+            Self::Doctor { file, models } => doctor::run(file.path().as_deref(), models, output).await,
             Self::Image(command) => command.run(output),
             Self::Completions { shell } => print_completions(shell, output),
         }

@@ -11,7 +11,7 @@ use cairn_shared::{Failure, Reason};
 use toml::de::{DeTable, DeValue};
 use url::Url;
 
-use super::{AgentFile, Config, InvalidSetting, check, default_data_dir, read_extensions};
+use super::{AgentFile, Config, InvalidSetting, ModelApi, check, default_data_dir, is_http_url, read_extensions};
 use crate::model::Name;
 use crate::support::units::Size;
 
@@ -26,7 +26,8 @@ impl Config {
             let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
             invalid(format!("line {line}: this is not UTF-8; save the file as UTF-8"))
         })?;
-        Self::parse(&text, absolute.parent().unwrap_or(Path::new("/"))).map_err(|failure| invalid(failure.message))
+        let parsed = Self::parse(&text, absolute.parent().unwrap_or(Path::new("/")));
+        Ok(Self { file: Some(absolute), ..parsed.map_err(|failure| invalid(failure.message))? })
     }
 
     /// Parses and checks a configuration. Relative paths in `text` are resolved against `folder`.
@@ -71,6 +72,13 @@ impl Config {
             self.store.url =
                 url.ok_or_else(|| InvalidSetting::new("store.url", "must be s3://bucket/prefix or a folder"))?.into();
         }
+        self.secrets = self.secrets.as_ref().map(|path| resolve(folder, path));
+        for api in [ModelApi::Anthropic, ModelApi::OpenAi] {
+            self.models.entry(api.name().to_owned()).or_default();
+        }
+        for (name, server) in &mut self.models {
+            server.api = server.api.or(ModelApi::ALL.into_iter().find(|api| api.name() == name));
+        }
         for (name, agent) in &mut self.agent_files {
             agent.harness = agent.harness.or(name.parse().ok());
             agent.extensions = agent.extensions.as_ref().map(|path| resolve(folder, path));
@@ -99,14 +107,19 @@ impl Config {
         check(self.docker.isolated_subnet.split_once('/').is_some_and(is_subnet), "docker.isolated_subnet", message)?;
         check(!self.gc_interval.0.is_zero(), "gc_interval", "must be more than 0s")?;
         for (key, url) in [
-            ("models.anthropic.base_url", Some(&self.models.anthropic.base_url)),
-            ("models.openai.base_url", Some(&self.models.openai.base_url)),
-            ("store.endpoint", self.store.endpoint.as_ref()),
-            ("agentcore.endpoint", self.agentcore.endpoint.as_ref()),
+            ("store.endpoint", self.store.endpoint.as_deref()),
+            ("agentcore.endpoint", self.agentcore.endpoint.as_deref()),
         ] {
-            let is_http = |url: &String| Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-            check(url.is_none_or(is_http), key, "must be an http:// or https:// URL")?;
+            check(url.is_none_or(is_http_url), key, "must be an http:// or https:// URL")?;
         }
+        for (name, server) in &self.models {
+            server.validate(name).map_err(|invalid| invalid.within("models", name))?;
+        }
+        self.prices.validate()?;
+        self.spending.validate()?;
+        self.webhooks.private_hosts()?;
+        self.retention.validate()?;
+        check(self.limits.running_per_owner != Some(0), "limits.running_per_owner", "must be at least 1")?;
         for (name, service) in &self.services {
             service.validate(name).map_err(|invalid| invalid.within("services", name))?;
         }
@@ -125,6 +138,13 @@ impl Config {
         for name in agent.all_services() {
             let message = format!("names {name:?}; add a [services.{name}] table with its url");
             check(self.services.contains_key(&name), "services", &message)?;
+        }
+        if let Some(name) = agent.chosen_model_server() {
+            let missing =
+                || InvalidSetting::new("model_server", format!("names {name:?}; add a [models.{name}] table"));
+            let (api, harness) = (self.models.get(name).ok_or_else(missing)?.api(), agent.harness_kind());
+            let message = format!("must speak an API of {harness}'s, and [models.{name}] speaks {}", api.name());
+            check(api.harness() == harness, "model_server", &message)?;
         }
         let extensions = agent.extensions.as_deref().map(read_extensions).transpose();
         extensions
@@ -225,7 +245,14 @@ mod tests {
             ("lease = 15", "line 1: invalid type: integer `15`, expected a duration with a unit"),
             ("[agents.shell]\nmemory = 'lots'", "line 2: invalid value: string \"lots\", expected a size"),
             ("\n[agents.a]\nwarm = '1s'", "line 2: agents.a.harness must be claude, codex or shell"),
-            ("[agents.codex]\nmax_steps = 3", "line 2: agents.codex.max_steps cannot be honoured by the codex"),
+            ("[agents.shell]\nmax_steps = 3", "line 2: agents.shell.max_steps cannot be honoured by the shell"),
+            ("[agents.codex]\nmodel_server = 'anthropic'", "line 2: agents.codex.model_server must speak an API of"),
+            ("\n[models.local]\napi = 'openai'", "line 2: models.local.api_key_env must name the variable"),
+            ("[models.openai]\nheaders.Authorization = 'x'", "line 2: models.openai.headers has Authorization"),
+            ("[models.bedrock]", "line 1: models.bedrock.region must be"),
+            ("[prices.'gpt-5.5']\ninput = 1\noutput = -1", "line 3: prices.gpt-5.5.output must be"),
+            ("[spending]\nper_owner = { usd = nan, period = 'day' }", "line 2: spending.per_owner must have a usd"),
+            ("[spending]\nper_owner = { usd = 5, period = 'year' }", "line 2: unknown variant `year`"),
             ("[agents.shell]\nnetwork = 'host'", "line 2: agents.shell.network must be"),
             ("[agents.shell]\nnetwork = 'container:db'", "line 2: agents.shell.network must be"),
             ("database = 'mysql://x'", "line 1: database must be a postgres:// URL"),

@@ -4,7 +4,12 @@ mod agent;
 mod extensions;
 mod folders;
 mod load;
+mod models;
+mod prices;
+mod reload;
 mod service;
+mod team;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,8 +20,12 @@ use cairn_shared::attachment::AttachmentLimits;
 use cairn_shared::{Failure, Reason};
 pub use extensions::read_extensions;
 pub use folders::{cache_dir, default_data_dir};
+pub use models::{ModelApi, ModelAuth, ModelServer};
+pub use prices::{LongContext, Price, Prices};
 use serde::{Deserialize, Serialize};
 pub use service::Service;
+pub use team::{Retention, Spending, Webhooks};
+pub use tls::Tls;
 
 use crate::model::{Agent, Name};
 use crate::support::units::{Size, Span};
@@ -41,7 +50,13 @@ pub struct Config {
     pub gc_delay: Span,
     pub gc_interval: Span,
     pub store: StoreConfig,
-    pub models: Models,
+    /// A file of `NAME=value` lines, or a folder with a file for each name. They win over the environment.
+    pub secrets: Option<PathBuf>,
+    pub models: BTreeMap<String, ModelServer>,
+    pub prices: Prices,
+    pub spending: Spending,
+    pub webhooks: Webhooks,
+    pub retention: Retention,
     pub services: BTreeMap<String, Service>,
     pub docker: DockerConfig,
     pub agentcore: AgentCoreConfig,
@@ -53,14 +68,9 @@ pub struct Config {
     /// Those tables, parsed.
     #[serde(skip)]
     pub agents: BTreeMap<Name, Arc<Agent>>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
-    pub client_ca: Option<PathBuf>,
+    /// The file that it was read from.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,30 +84,6 @@ pub struct StoreConfig {
     pub path_style: Option<bool>,
     pub cache_size: Size,
     /// How long a failing request to the store is retried.
-    pub retry_for: Span,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Models {
-    pub anthropic: Anthropic,
-    pub openai: OpenAi,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Anthropic {
-    pub base_url: String,
-    pub api_key_env: String,
-    pub oauth_token_env: String,
-    pub retry_for: Span,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct OpenAi {
-    pub base_url: String,
-    pub api_key_env: String,
     pub retry_for: Span,
 }
 
@@ -131,6 +117,8 @@ pub struct Limits {
     pub checkpoint_entries: u64,
     pub queued_per_session: u32,
     pub queued: u32,
+    /// Turns of one owner that run at once in the deployment, not counting those that wait for an answer.
+    pub running_per_owner: Option<u32>,
     /// Connections to one replica's API.
     pub connections: usize,
     /// Calls that one replica has in progress, streams included.
@@ -158,7 +146,12 @@ impl Default for Config {
             gc_delay: Span::seconds(24 * 3600),
             gc_interval: Span::seconds(300),
             store: StoreConfig::default(),
-            models: Models::default(),
+            secrets: None,
+            models: BTreeMap::new(),
+            prices: Prices::default(),
+            spending: Spending::default(),
+            webhooks: Webhooks::default(),
+            retention: Retention::default(),
             services: BTreeMap::new(),
             docker: DockerConfig::default(),
             agentcore: AgentCoreConfig::default(),
@@ -166,6 +159,7 @@ impl Default for Config {
             default_agents: true,
             agent_files: BTreeMap::new(),
             agents: BTreeMap::new(),
+            file: None,
         }
     }
 }
@@ -179,27 +173,6 @@ impl Default for StoreConfig {
             path_style: None,
             cache_size: Size::mib(2048),
             retry_for: Span::seconds(300),
-        }
-    }
-}
-
-impl Default for Anthropic {
-    fn default() -> Self {
-        Self {
-            base_url: "https://api.anthropic.com".to_owned(),
-            api_key_env: "ANTHROPIC_API_KEY".to_owned(),
-            oauth_token_env: "CLAUDE_CODE_OAUTH_TOKEN".to_owned(),
-            retry_for: Span::seconds(180),
-        }
-    }
-}
-
-impl Default for OpenAi {
-    fn default() -> Self {
-        Self {
-            base_url: "https://api.openai.com/v1".to_owned(),
-            api_key_env: "OPENAI_API_KEY".to_owned(),
-            retry_for: Span::seconds(180),
         }
     }
 }
@@ -226,6 +199,7 @@ impl Default for Limits {
             checkpoint_entries: 2_000_000,
             queued_per_session: 100,
             queued: 10_000,
+            running_per_owner: None,
             connections: 10_000,
             calls: 20_000,
             warm_memory: None,
@@ -244,9 +218,19 @@ impl Limits {
 impl Config {
     pub fn agent(&self, name: &Name) -> Result<&Arc<Agent>, Failure> {
         self.agents.get(name).ok_or_else(|| {
-            let known = self.agents.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
-            Reason::AgentNotFound
-                .because(format!("there is no agent \"{name}\"; use one of {known}, or add it to the configuration"))
+            let open = self.agents.iter().filter(|(_, agent)| agent.owners.is_empty()).map(|(name, _)| name.as_str());
+            let known = open.collect::<Vec<_>>().join(", ");
+            let advice = if known.is_empty() { String::new() } else { format!("use one of {known}, or ") };
+            Reason::AgentNotFound.because(format!("there is no agent \"{name}\"; {advice}add it to the configuration"))
+        })
+    }
+
+    /// An agent that `owner` may use.
+    pub fn agent_for(&self, name: &Name, owner: &Name) -> Result<&Arc<Agent>, Failure> {
+        Some(self.agent(name)?).filter(|agent| agent.is_open_to(owner)).ok_or_else(|| {
+            Reason::PermissionDenied.because(format!(
+                "agent {name} is kept for other owners; ask an administrator to add {owner} to its owners"
+            ))
         })
     }
 }
@@ -273,6 +257,10 @@ impl InvalidSetting {
 
 fn check(holds: bool, dotted_key: &str, otherwise: &str) -> Result<(), InvalidSetting> {
     if holds { Ok(()) } else { Err(InvalidSetting::new(dotted_key, otherwise)) }
+}
+
+fn is_http_url(text: &str) -> bool {
+    url::Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
 }
 
 fn is_variable_name(name: &str) -> bool {

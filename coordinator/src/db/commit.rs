@@ -19,9 +19,11 @@ use cairn_shared::Reason;
 use cairn_shared::format::{Digest, Kind};
 use cairn_shared::turn::StopReason;
 
-use super::{Database, Lease, NewCheckpoint, NewSalvage, Signal, Tx, one, sql, stored};
+use super::{Action, Database, Lease, NewCheckpoint, NewSalvage, Signal, Tx, one, sql, stored};
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{Checkpoint, CheckpointName, DamageCount, Run, RunFailure, RunState, TurnNumber, Work};
+use crate::model::{
+    Amounts, Build, Checkpoint, CheckpointName, DamageCount, Run, RunFailure, RunState, TurnNumber, Work,
+};
 
 /// All that one commit publishes.
 pub struct Completion<'a> {
@@ -127,6 +129,9 @@ impl Database {
         let (work, head) = (run.state.work().cloned(), tx.head_of(&run).await?);
         run.state = RunState::Cancelled { work, head, ended_at: SystemTime::now() };
         tx.abandon(&mut run).await?;
+        let owner = one(tx.run(sql!("SELECT owner FROM runs WHERE id = $1", run.id)).await?)?.name("owner")?;
+        let subject = format!("sessions/{}/runs/{}", run.session, run.name);
+        tx.audit(Action::RunCancel, Some(&owner).filter(|owner| **owner != Build::owner()), &subject, "").await?;
         tx.commit().await?;
         Ok((run, true))
     }
@@ -140,6 +145,11 @@ impl Tx {
 
     /// Stores a failed or cancelled run. If it had begun, this also ends its lease and retires its sandbox.
     async fn abandon(&mut self, run: &mut Run) -> Result<(), DbError> {
+        if let (used @ Amounts { requests: 1.., .. }, Some(work)) =
+            (self.run_usage(run.id).await?, run.state.work_mut())
+        {
+            work.usage = Some(used.into());
+        }
         self.finish(run).await?;
         // A failed run's agent stays the session's agent, since the next prompt is likely to be another try. That of a
         // cancelled run, or of one with the wrong harness for the conversation, does not.
@@ -160,7 +170,9 @@ impl Tx {
     async fn finish(&mut self, run: &mut Run) -> Result<(), DbError> {
         let mut events = super::events::ending(run, Vec::new());
         let update = "UPDATE runs SET state = $2, summary = $3, last_event = last_event + $4 WHERE id = $1
-                      RETURNING last_event, EXISTS (SELECT 1 FROM requests WHERE run_id = $1 AND NOT is_settled) AS has_requests";
+                      RETURNING last_event, EXISTS (SELECT 1 FROM requests WHERE run_id = $1 AND NOT is_settled) AS has_requests,
+                          EXISTS (SELECT 1 FROM webhooks) AS has_webhooks,
+                          EXISTS (SELECT 1 FROM firing_publications WHERE run_id = $1) AS is_published";
         let values = sql!(update, run.id, run.state.status().name(), stored::encode_run(run), events.len());
         let finished = one(self.run(values).await?)?;
         run.last_event = finished.get("last_event")?;
@@ -169,6 +181,12 @@ impl Tx {
             run.last_event.0 += resolutions.len() as i64;
             self.run(sql!("UPDATE runs SET last_event = $2 WHERE id = $1", run.id, run.last_event)).await?;
             events = super::events::ending(run, resolutions);
+        }
+        if finished.get("has_webhooks")? {
+            self.announce_end(run).await?;
+        }
+        if finished.get("is_published")? {
+            self.signal(Signal::Publications);
         }
         self.insert_events(run.id, run.last_event, &events).await
     }

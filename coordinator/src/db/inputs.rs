@@ -15,6 +15,8 @@ use crate::db::{DbError, DbErrorKind};
 use crate::model::{Delivery, Input, InputNumber, Run, RunId};
 use crate::support::error::ErrorKind;
 
+/// The name of a run's one interrupt, whether a person or a limit sends it.
+pub const INTERRUPT: &str = "interrupt";
 const MAX_STEERS: u64 = 1000;
 /// How many inputs are read at once. Each may have 256 KiB.
 const PAGE: usize = 16;
@@ -26,7 +28,7 @@ pub(super) fn has_pending_input(run_id: &str) -> String {
 
 impl Database {
     /// Stores a steer or an interrupt, unless the run has ended or already has an input of this name.
-    pub async fn send_input(&self, run: &Run, name: &str, input: &Input) -> Result<(), DbError> {
+    pub async fn send_input<State>(&self, run: &Run<State>, name: &str, input: &Input) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
         tx.lock_session_by_id(run.session_id).await?;
         if let Some(earlier) =
@@ -47,7 +49,7 @@ impl Database {
             }
         }
         tx.insert_input(run.id, name, input).await?;
-        if let Input::Interrupt { .. } = input {
+        if let Input::Interrupt { .. } | Input::Limit(_) = input {
             tx.withdraw_requests(run.id).await?;
         }
         tx.commit().await
@@ -59,6 +61,11 @@ impl Database {
                           SELECT 1 FROM inputs WHERE run_id = $1 AND name = $2 AND outcome IS NOT NULL))";
         let Some(row) = self.read(sql!(select, run.id, name)).await?.pop() else { return Ok(Delivery::TooLate) };
         Ok(row.get::<Option<String>>("outcome")?.map_or(Delivery::Pending, |outcome| stored::delivery(&outcome)))
+    }
+
+    pub async fn interrupt_of(&self, run_id: RunId) -> Result<Option<Input>, DbError> {
+        let select = "SELECT body FROM inputs WHERE run_id = $1 AND name = $2";
+        self.read(sql!(select, run_id, INTERRUPT)).await?.first().map(stored::input).transpose()
     }
 
     /// The first few inputs that have not been settled, in order.

@@ -14,12 +14,15 @@
 
 use std::time::Duration;
 
+use super::fairness::Contender;
 use super::inputs::has_pending_input;
 use super::runs::COLUMNS;
 use super::{Crashes, Database, HeldRequest, Progress, Row, Signal, StoredSandbox, Tx, one, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::repository::Revision;
-use crate::model::{Agent, DamageCount, Epoch, Name, Run, RunId, RunState, Session, SessionId, Submission, Work};
+use crate::model::{
+    Agent, Build, DamageCount, Epoch, Name, Run, RunId, RunState, Session, SessionId, Submission, Work,
+};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
@@ -48,6 +51,16 @@ pub struct Applicant {
     pub trusts_heartbeats: bool,
     /// Whether the database was out of reach lately, which lets leases run out with no replica having crashed.
     pub saw_outage: bool,
+    pub running_per_owner: Option<u32>,
+}
+
+/// Which of an owner's due sessions a replica may take.
+#[derive(Clone, Copy)]
+enum Wanted {
+    /// Any, unless the owner would then have more than `limit` turns running.
+    Any { limit: Option<u64> },
+    /// Only one whose turn already counts as running, as for a takeover.
+    Running,
 }
 
 /// A session's lease, with all that its next run needs.
@@ -55,6 +68,8 @@ pub struct LeasedRun {
     pub lease: Lease,
     pub session: Session,
     pub owner: Name,
+    /// Who is charged for it.
+    pub payer: Name,
     pub run: Run<Work>,
     /// The settings that the run was submitted with, which may no longer be in the configuration.
     pub agent: Agent,
@@ -80,8 +95,31 @@ pub struct LeasedRun {
 }
 
 impl Database {
-    /// Acquires the lease of the session that has been due longest.
+    /// Acquires the lease of a due session. `fairness` decides whose.
     pub async fn acquire_lease(&self, applicant: &Applicant) -> Result<Option<LeasedRun>, DbError> {
+        for Contender { owner, running } in self.contenders().await? {
+            // Turns wait for builds, so those have no limit.
+            let limit = applicant.running_per_owner.filter(|_| owner != Build::owner()).map(u64::from);
+            let wanted =
+                if limit.is_some_and(|limit| running >= limit) { Wanted::Running } else { Wanted::Any { limit } };
+            if let Some(leased) = self.acquire_lease_of(&owner, wanted, applicant).await? {
+                return Ok(Some(leased));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Acquires the lease of the owner's session that has been due longest.
+    async fn acquire_lease_of(
+        &self,
+        owner: &Name,
+        wanted: Wanted,
+        applicant: &Applicant,
+    ) -> Result<Option<LeasedRun>, DbError> {
+        let candidates = match wanted {
+            Wanted::Any { .. } => "owner = $8",
+            Wanted::Running => "id IN (SELECT session_id FROM runs WHERE owner = $8 AND state = 'running')",
+        };
         // The CASE says when a due session is left to a replica that can make better use of its sandbox:
         // 1. A live replica reaches the sandbox and this one does not. A turn in progress would fail here, so it is
         //    always left. A warm sandbox is left for a moment.
@@ -89,7 +127,7 @@ impl Database {
         // 3. This replica reaches it, but another used it last and is still connected. It is left for a moment.
         let acquire = "
             UPDATE sessions SET epoch = epoch + 1, due_at = {now} + $1 WHERE id = (
-                SELECT id FROM sessions s WHERE due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
+                SELECT id FROM sessions s WHERE {candidates} AND due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
                     SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place <> $4 AND CASE
                         WHEN b.place <> $3 AND b.place IN (SELECT place FROM replicas WHERE expires_at > {now})
                             THEN b.state = 'active' OR s.due_at > {now} - $5
@@ -99,17 +137,18 @@ impl Database {
                 ORDER BY due_at LIMIT 1 {skip_locked})
             RETURNING id, owner, name, epoch, damage_seen,
                 (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
-        let Applicant { here, everywhere, trusts_heartbeats, saw_outage } = applicant;
+        let Applicant { here, everywhere, trusts_heartbeats, saw_outage, .. } = applicant;
         let mut tx = self.begin().await?;
         let values = sql!(
-            acquire,
+            acquire.replace("{candidates}", candidates),
             self.lease,
             self.replica,
             &**here,
             &**everywhere,
             WAIT_FOR_PLACE,
             WAIT_FOR_PIPE,
-            *trusts_heartbeats
+            *trusts_heartbeats,
+            owner
         );
         let Some(acquired) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
 
@@ -128,6 +167,13 @@ impl Database {
                 )));
             }
         };
+        tx.record_served(owner).await?;
+        if let Wanted::Any { limit: Some(limit) } = wanted
+            && tx.count_running(owner).await? > limit
+        {
+            // Another replica has just started one of the owner's turns.
+            return Ok(None);
+        }
         if leased.run.state.is_prompted {
             tx.signal(Signal::Fenced(leased.lease.session_id));
         }
@@ -223,7 +269,8 @@ impl Tx {
         let run = stored::run(&begun)?;
         let run =
             run.with_state(run.state.work().cloned().ok_or_else(|| DbError::internal("a running run has no start"))?);
-        let submitted = one(self.run(sql!("SELECT agent, body FROM submissions WHERE run_id = $1", run.id)).await?)?;
+        let submitted =
+            one(self.run(sql!("SELECT agent, body, payer FROM submissions WHERE run_id = $1", run.id)).await?)?;
         let lease = Lease { session_id, epoch: acquired.get("epoch")?, run_id: run.id };
         let is_resumed = run.state.is_prompted || run.state.attempts > 1;
         let quiet_epoch = begun.get::<Option<i64>>("quiet_epoch")?;
@@ -234,6 +281,9 @@ impl Tx {
             sandbox: self.take_sandbox_of(session_id, run.state.is_prompted).await?,
             session: self.session(session_id).await?,
             owner: acquired.name("owner")?,
+            payer: submitted
+                .get::<Option<String>>("payer")?
+                .map_or_else(|| acquired.name("owner"), |it| Ok(Name::trusted(it)))?,
             has_input: begun.get("has_input")?,
             was_waiting: quiet_epoch.is_some(),
             requests: if run.state.is_prompted { self.held_requests(run.id).await? } else { Vec::new() },

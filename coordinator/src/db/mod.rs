@@ -5,14 +5,21 @@
 //! rest. An operation that fails as `Unavailable` may or may not have happened, so every one that a turn needs is
 //! written to be safe to repeat.
 
+mod audit;
+mod backfill;
 mod builds;
 mod cached_total;
 mod checkpoints;
 mod collection;
 mod commit;
+mod deliveries;
 mod error;
 mod events;
+mod expiry;
 pub mod failpoint;
+mod fairness;
+mod firing_publications;
+mod grants;
 mod inputs;
 mod layers;
 mod leases;
@@ -22,6 +29,7 @@ mod open;
 mod pins;
 mod publications;
 mod queue;
+mod reloads;
 mod removal;
 mod replicas;
 mod requests;
@@ -29,24 +37,33 @@ mod runs;
 mod salvages;
 mod sandboxes;
 mod schedules;
+mod search;
 mod sessions;
+mod shares;
 mod signal;
 mod sql;
 mod starts;
 mod stored;
 mod takeovers;
 mod tokens;
+mod usage;
+mod usage_reports;
 mod waiting;
+mod webhooks;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use audit::{Action, AuditFilter};
 pub use builds::Linked;
 pub use checkpoints::NewCheckpoint;
 pub use collection::{Sweep, Swept};
 pub use commit::{Commit, Completion};
+pub use deliveries::AttemptOutcome;
 pub use error::{DbError, DbErrorKind};
 pub use events::{Change, EVENTS_PER_READ, Progress};
+pub use firing_publications::DuePublication;
+pub use inputs::INTERRUPT;
 pub use leases::{Applicant, Lease, LeasedRun};
 pub use objects::{Location, Pack};
 pub use pins::{Pin, PinScope};
@@ -57,7 +74,9 @@ pub use runs::NewRun;
 pub use salvages::NewSalvage;
 pub use sandboxes::{NewSandbox, StoredSandbox};
 pub use schedules::{Due, LockedSchedule};
+pub use search::{FoundRun, SearchKey};
 pub use sessions::NewSession;
+pub use shares::{Scope, SharedSession, Subject};
 pub use signal::{Signal, Subscription};
 pub use sql::signed;
 use sql::{Connection, Query, Row, sql, with_timeout};
@@ -65,8 +84,10 @@ use sqlx::{PgPool, Postgres, Sqlite, SqlitePool, Transaction};
 pub use takeovers::Crashes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
+pub use usage::{Charged, Priced};
+pub use usage_reports::UsageQuery;
 
-use crate::model::{Number, ReplicaId};
+use crate::model::{Actor, Name, Number, ReplicaId};
 use crate::support::backoff::Backoff;
 
 /// How long a turn waits for a database that is down before it leaves the session to another replica.
@@ -82,6 +103,8 @@ pub struct Database {
     lease: Duration,
     /// How many connections this handle and its clones may use at once. `None` if only the pool limits them.
     connection_limit: Option<Arc<Semaphore>>,
+    /// Whose call this handle serves, for the audit log. `None` if the server acts by itself.
+    actor: Option<Arc<Actor>>,
     local: Arc<LocalState>,
 }
 
@@ -90,6 +113,7 @@ pub struct Database {
 struct LocalState {
     subscribers: signal::Subscribers,
     waiting_leases: waiting::WaitingLeases,
+    grants: grants::WatchedGrants,
     /// The deployment's number of queued runs, and the size of its committed packs.
     queued: cached_total::CachedTotal,
     held_bytes: cached_total::CachedTotal,
@@ -119,6 +143,25 @@ enum Transactions {
 }
 
 impl Database {
+    /// A handle whose changes are recorded as this actor's.
+    pub fn acting_as(&self, actor: Actor) -> Self {
+        Self { actor: Some(actor.into()), ..self.clone() }
+    }
+
+    /// Who is behind this handle's work on something of `owner`'s.
+    pub fn author<'a>(&'a self, owner: &'a Name) -> &'a Name {
+        self.actor.as_ref().map_or(owner, |actor| &actor.author)
+    }
+
+    /// Whose rights to agents and whose caps apply to that work: a guest's own, or else the owner's.
+    pub fn payer<'a>(&'a self, owner: &'a Name) -> &'a Name {
+        self.guest().unwrap_or(owner)
+    }
+
+    fn guest(&self) -> Option<&Name> {
+        self.actor.as_ref().filter(|actor| actor.is_guest).map(|actor| &actor.author)
+    }
+
     pub async fn now(&self) -> Result<crate::support::time::Millis, DbError> {
         one(self.read(sql!("SELECT {now} AS now")).await?)?.get("now")
     }

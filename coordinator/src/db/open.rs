@@ -26,8 +26,14 @@ impl Database {
             Some(url) => postgres(url, config.lease.0).await?,
             None => sqlite(&config.data_dir).await?,
         };
-        let db =
-            Self { pools, replica: new_id(), lease: config.lease.0, connection_limit: None, local: Arc::default() };
+        let db = Self {
+            pools,
+            replica: new_id(),
+            lease: config.lease.0,
+            connection_limit: None,
+            actor: None,
+            local: Arc::default(),
+        };
         db.require_usable_schema().await?;
         Ok(db)
     }

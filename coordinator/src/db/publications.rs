@@ -6,9 +6,11 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use super::{Database, Query, each, sql};
+use serde_json::json;
+
+use super::{Action, Database, Query, each, sql};
 use crate::db::DbError;
-use crate::model::{Name, SessionId, TurnNumber};
+use crate::model::{Checkpoint, Name, SessionId, TurnNumber, WebhookEvent};
 
 /// How many of a branch's publications are read. An older one counts as somebody else's.
 const REMEMBERED: u64 = 200;
@@ -41,11 +43,41 @@ impl Database {
         self.read(sql!(select, session)).await?.first().map(|row| row.get("branch")).transpose()
     }
 
-    pub async fn record_publication(&self, session: SessionId, branch: &str, new: &Publication) -> Result<(), DbError> {
+    pub async fn record_publication(&self, of: &Checkpoint, branch: &str, new: &Publication) -> Result<(), DbError> {
         let upsert = "INSERT INTO publications (session_id, branch, commit_id, foreign_commit, turn, created_at)
                       VALUES ($1, $2, $3, $4, $5, {now}) ON CONFLICT (session_id, branch, commit_id)
                       DO UPDATE SET foreign_commit = excluded.foreign_commit, turn = excluded.turn, created_at = {now}";
-        self.write(sql!(upsert, session, branch, &*new.commit, &*new.foreign_commit, new.turn)).await.map(drop)
+        let mut tx = self.begin().await?;
+        tx.run(sql!(upsert, of.session_id, branch, &*new.commit, &*new.foreign_commit, new.turn)).await?;
+        let detail = format!("{} to {branch}", new.commit);
+        tx.audit(Action::PublishPush, Some(&of.owner), &of.summary.name.to_string(), &detail).await?;
+        tx.commit().await
+    }
+
+    /// Records that the host has taken a push, and tells the webhooks.
+    pub async fn finish_publishing(
+        &self,
+        of: &Checkpoint,
+        (branch, commit): (&str, &str),
+        pull_request_url: Option<&str>,
+    ) -> Result<(), DbError> {
+        let (name, mut tx) = (&of.summary.name, self.begin().await?);
+        let detail =
+            format!("{commit} is on {branch}{}", pull_request_url.map(|url| format!(", in {url}")).unwrap_or_default());
+        tx.audit(Action::PublishFinish, Some(&of.owner), &name.to_string(), &detail.replace(char::is_control, " "))
+            .await?;
+        let data = json!({
+            "owner": of.owner.as_str(),
+            "author": self.author(&of.owner).as_str(),
+            "session": name.session.within("sessions"),
+            "checkpoint": name.to_string(),
+            "repository": of.manifest.repository.as_ref().map(|revision| &revision.url),
+            "branch": branch,
+            "commit": commit,
+            "pull_request_url": pull_request_url,
+        });
+        tx.queue_deliveries(WebhookEvent::SessionPublished, [Some(&of.owner), self.guest()], data).await?;
+        tx.commit().await
     }
 
     /// Whether `turn` is `earlier`, or was made from it.

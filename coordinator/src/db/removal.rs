@@ -5,7 +5,7 @@
 
 use cairn_shared::limits::MIB;
 
-use super::{Database, Signal, Tx, each, sql};
+use super::{Action, Database, Signal, Tx, each, sql};
 use crate::db::{DbError, failpoint};
 use crate::model::{Name, RunId, SessionId};
 
@@ -24,7 +24,9 @@ impl Database {
     pub async fn remove_session(&self, owner: &Name, name: &Name) -> Result<SessionId, DbError> {
         let mut tx = self.begin().await?;
         let id = tx.lock_session(owner, name).await?;
+        tx.announce_removed_runs(id).await?;
         tx.hide_session(id).await?;
+        tx.audit(Action::SessionRemove, Some(owner), &name.within("sessions"), "").await?;
         tx.commit().await.map(|()| id)
     }
 
@@ -63,9 +65,11 @@ impl Database {
             }
         }
         if !runs.is_empty() {
-            let mut delete = sql!("DELETE FROM runs WHERE id IN ");
-            delete.push_list(&each(&runs, |run| run.get::<RunId>("id"))?);
-            self.write(delete).await?;
+            let ids = each(&runs, |run| run.get::<RunId>("id"))?;
+            for mut delete in [sql!("DELETE FROM run_usage WHERE run_id IN "), sql!("DELETE FROM runs WHERE id IN ")] {
+                delete.push_list(&ids);
+                self.write(delete).await?;
+            }
         }
         Ok(runs.len() as u64 == BATCH_RUNS)
     }
@@ -92,6 +96,9 @@ impl Tx {
         self.run(sql!("UPDATE salvages SET expired = TRUE WHERE session_id = $1 AND NOT expired", id)).await?;
         self.retire_sandbox_of(id).await?;
         self.signal(Signal::Fenced(id));
+        if !self.run(sql!("DELETE FROM shares WHERE session_id = $1 RETURNING guest", id)).await?.is_empty() {
+            self.signal(Signal::Grants);
+        }
         Ok(())
     }
 }

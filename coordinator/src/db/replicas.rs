@@ -1,13 +1,13 @@
 //! The deployment, and the replicas that serve it.
 
-use super::{Database, one, sql};
+use super::{Database, Signal, one, sql};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::Name;
 use crate::support::error::ErrorKind;
 
 /// For this many lease periods after its heartbeat expires, a replica is assumed to be possibly alive. After an outage
 /// of the database, every heartbeat has expired.
-const SILENT_LEASES: u32 = 3;
+pub(super) const SILENT_LEASES: u32 = 3;
 
 /// Something that an older release would get wrong. It stays off until every replica has announced it.
 #[derive(Clone, Copy, Debug)]
@@ -21,18 +21,21 @@ pub enum Capability {
     Salvages,
     /// Builds environments, and finds a session's objects in its base.
     Bases,
+    /// Meters, obeys `model_server`, Codex's limits, a token's expiry and a schedule's options, labels runs and reloads.
+    Teams,
 }
 
 impl Capability {
-    const ALL: [Self; 4] = [Self::CronSpellings, Self::Inputs, Self::Salvages, Self::Bases];
+    const ALL: [Self; 5] = [Self::CronSpellings, Self::Inputs, Self::Salvages, Self::Bases, Self::Teams];
 
     /// Its name in the database, which never changes.
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::CronSpellings => "cron-spellings",
             Self::Inputs => "inputs",
             Self::Salvages => "salvages",
             Self::Bases => "bases",
+            Self::Teams => "teams",
         }
     }
 }
@@ -52,11 +55,16 @@ impl Database {
     }
 
     /// Records that this replica is alive for another lease period, which place it reaches, and its capabilities.
+    /// It also serves as the poll for reloads.
     pub async fn heartbeat(&self, place: &str) -> Result<(), DbError> {
         let upsert = "INSERT INTO replicas (id, place, expires_at, capabilities) VALUES ($1, $2, {now} + $3, $4)
-                      ON CONFLICT (id) DO UPDATE SET place = excluded.place, expires_at = excluded.expires_at";
+                      ON CONFLICT (id) DO UPDATE SET place = excluded.place, expires_at = excluded.expires_at
+                      RETURNING reloads_asked > reloads_done AS must_reload";
         let capabilities = Capability::ALL.map(Capability::name).join(" ");
-        self.write(sql!(upsert, self.replica, place, self.lease, capabilities)).await.map(drop)
+        if one(self.write(sql!(upsert, self.replica, place, self.lease, capabilities)).await?)?.get("must_reload")? {
+            self.local.subscribers.wake(Signal::Reload);
+        }
+        Ok(())
     }
 
     /// Fails while a replica that lacks the capability may be alive. `feature` is what the error message calls it.

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use cairn_shared::request::Answer;
 
-use super::{Database, Lease, Row, Tx, each, sql, stored};
+use super::{Action, Database, Lease, Row, Scope, Tx, each, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{Input, Name, Request, Resolution, RunId, SessionId};
 use crate::support::error::ErrorKind;
@@ -19,7 +19,7 @@ use crate::support::time;
 const SELECT_REQUESTS: &str = "
     SELECT q.name, q.run_id, q.session_id, q.harness_number, q.body, q.resolution, q.answer_id, q.created_at,
         q.expires_at <= {now} AS is_overdue
-    FROM requests q JOIN sessions s ON s.id = q.session_id WHERE s.owner = $1";
+    FROM requests q JOIN sessions s ON s.id = q.session_id";
 
 /// A request as the lease holder needs to know it.
 #[derive(Clone, Debug)]
@@ -34,14 +34,15 @@ pub struct HeldRequest {
 
 impl Database {
     pub async fn request(&self, owner: &Name, name: &Name) -> Result<Request, DbError> {
-        let rows = self.read(sql!(format!("{SELECT_REQUESTS} AND q.name = $2"), owner, name)).await?;
+        let rows =
+            self.read(sql!(format!("{SELECT_REQUESTS} WHERE s.owner = $1 AND q.name = $2"), owner, name)).await?;
         stored::request(rows.first().ok_or_else(|| not_found(name))?)
     }
 
     /// A page of open requests, oldest first, each with the key to continue after. `after` is such a key, or empty.
     pub async fn open_requests(
         &self,
-        owner: &Name,
+        scope: &Scope,
         session_id: Option<SessionId>,
         after: &str,
         limit: usize,
@@ -52,12 +53,17 @@ impl Database {
         let select = format!(
             "SELECT * FROM (
                 SELECT page.*, SUM(LENGTH(body)) OVER (ORDER BY created_at, harness_number, name) - LENGTH(body) AS earlier
-                FROM ({SELECT_REQUESTS} AND q.resolution IS NULL AND q.session_id = COALESCE($2, q.session_id)
+                FROM ({SELECT_REQUESTS} WHERE q.resolution IS NULL AND q.session_id = COALESCE($2, q.session_id)
+                      AND (s.owner = $1 OR ($9 IN ('', s.owner) AND EXISTS (
+                          SELECT 1 FROM shares WHERE session_id = s.id AND guest = $8 AND can_write)))
                       AND (q.created_at, q.harness_number, q.name) > ($3, $4, $5)
                       ORDER BY q.created_at, q.harness_number, q.name LIMIT $6) AS page
              ) AS sized WHERE earlier < $7 ORDER BY created_at, harness_number, name"
         );
-        let query = sql!(select, owner, session_id, created_at, number, parts.next().unwrap_or_default(), limit, bytes);
+        let (owner, guest, host, name) =
+            (scope.owner.as_ref(), scope.guest.as_ref(), scope.host.as_ref(), parts.next());
+        let query =
+            sql!(select, owner, session_id, created_at, number, name.unwrap_or_default(), limit, bytes, guest, host);
         each(&self.read(query).await?, |row| {
             let (created_at, number) = (row.get::<i64>("created_at")?, row.get::<i64>("harness_number")?);
             Ok((format!("{created_at} {number} {}", row.name("name")?), stored::request(row)?))
@@ -74,8 +80,9 @@ impl Database {
         answer_id: &Name,
     ) -> Result<Resolution, DbError> {
         let (name, mut tx) = (&request.name, self.begin().await?);
-        tx.lock_session(owner, &request.session).await?;
-        let rows = tx.run(sql!(format!("{SELECT_REQUESTS} AND q.name = $2"), owner, name)).await?;
+        let session_id = tx.lock_session(owner, &request.session).await?;
+        tx.require_guests_share(session_id, &request.session).await?;
+        let rows = tx.run(sql!(format!("{SELECT_REQUESTS} WHERE s.owner = $1 AND q.name = $2"), owner, name)).await?;
         let row = rows.first().ok_or_else(|| not_found(name))?;
         let ours = Resolution::Answered { answer, author };
         let (winner, is_ours) = match stored::resolution(row)? {
@@ -84,6 +91,16 @@ impl Database {
                 // The holder may be late to expire it, as during a takeover.
                 let winner = if row.get("is_overdue")? { Resolution::Expired } else { ours.clone() };
                 tx.resolve(row.get("run_id")?, name, &winner, answer_id.as_str()).await?;
+                if winner == ours {
+                    let (subject, run) = (format!("sessions/{}/requests/{name}", request.session), &request.run);
+                    tx.audit(
+                        Action::RequestAnswer,
+                        Some(owner),
+                        &subject,
+                        &format!("{}, in run {run}", ours.describe()),
+                    )
+                    .await?;
+                }
                 (winner.clone(), winner == ours)
             }
         };
@@ -105,9 +122,8 @@ impl Tx {
         let insert = "INSERT INTO requests (name, run_id, session_id, harness_number, body, created_at, expires_at)
                       VALUES ($1, $2, $3, $4, $5, {now}, {now} + $6)";
         let (number, body) = (new.harness_number.unwrap_or(0), stored::encode_request(&new.request));
-        self.run(sql!(insert, &new.request.name, lease.run_id, lease.session_id, number, body, new.expires_in))
-            .await
-            .map(drop)
+        self.run(sql!(insert, &new.request.name, lease.run_id, lease.session_id, number, body, new.expires_in)).await?;
+        self.announce_request(lease.run_id, &new.request).await
     }
 
     /// Does nothing if the request has a resolution. The session's row must be locked.

@@ -9,7 +9,7 @@ use super::{Database, Query, Signal, Tx, each, new_id, one, sql, stored};
 use crate::config::Limits;
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{
-    Agent, EventNumber, Excerpt, Name, QueuePosition, Run, RunState, SessionId, Submission, TurnNumber,
+    Agent, Build, EventNumber, Excerpt, Name, QueuePosition, Run, RunState, SessionId, Submission, TurnNumber,
 };
 use crate::support::error::ErrorKind;
 
@@ -131,12 +131,14 @@ impl Tx {
     /// Adds a run to its session's queue. `None` if the run's id is taken, and then the transaction must not commit.
     pub(super) async fn submit(&mut self, new: &NewRun, limits: &Limits) -> Result<Option<Run>, DbError> {
         let entry = self.enter_queue(new).await?;
+        self.require_guests_share(entry.session_id, &new.session).await?;
         let run = Run {
             id: new_id(),
             name: new.name.clone(),
             session_id: entry.session_id,
             session: new.session.clone(),
             agent: new.agent_name.clone(),
+            author: Some(self.db.author(&new.owner).clone()).filter(|_| new.owner != Build::owner()),
             position: entry.position,
             prompt: Excerpt::of(new.submission.prompt.clone(), PROMPT_PREVIEW_BYTES),
             metadata: new.submission.metadata.clone(),
@@ -154,10 +156,10 @@ impl Tx {
         self.require_queue_space(&entry, limits).await?;
 
         let body = stored::encode_submission(&new.submission);
-        let insert =
-            "INSERT INTO submissions (run_id, digest, agent, body, previous_agent) VALUES ($1, $2, $3, $4, $5)";
-        self.run(sql!(insert, run.id, stored::submission_digest(&body), &*new.agent.json, body, entry.previous_agent))
-            .await?;
+        let insert = "INSERT INTO submissions (run_id, digest, agent, body, previous_agent, payer) VALUES ($1, $2, $3, $4, $5, $6)";
+        let (digest, payer) = (stored::submission_digest(&body), self.db.payer(&new.owner));
+        self.run(sql!(insert, run.id, digest, &*new.agent.json, body, entry.previous_agent, payer)).await?;
+        self.label_run(&run).await?;
         self.signal(Signal::Queue);
         Ok(Some(run))
     }

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::checkpoints::checkpoint;
-use super::{Database, NewCheckpoint, Tx, one, sql, stored};
+use super::{Action, Database, NewCheckpoint, Tx, one, sql, stored};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{
     Checkpoint, CheckpointName, CheckpointSummary, DamageCount, Place, Run, RunId, RunState, Salvage, TurnNumber, Work,
@@ -63,6 +63,8 @@ impl Database {
         let summary = CheckpointSummary { name, created_at: SystemTime::now(), ..salvage.summary };
         tx.insert_turn(run.session_id, salvage.parent_turn, &salvage.manifest, &summary).await?;
         tx.run(sql!("UPDATE salvages SET recovered_turn = $2 WHERE run_id = $1", run.id, turn)).await?;
+        let detail = format!("from run {}", run.name);
+        tx.audit(Action::RunRecover, Some(&salvage.owner), &summary.name.to_string(), &detail).await?;
         tx.retire_sandbox_of(run.session_id).await?;
         tx.commit().await.map(|()| summary)
     }

@@ -9,18 +9,19 @@ use std::time::{Duration, SystemTime};
 use cairn_shared::Failure;
 
 use super::stored::schedule;
-use super::{Database, NewRun, Signal, Tx, each, new_id, sql, stored};
+use super::{Action, Database, NewRun, Signal, Tx, each, new_id, sql, stored};
 use crate::config::Limits;
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{
-    Firing, FiringNumber, FiringOutcome, Name, Run, RunFailure, RunStatus, Schedule, ScheduleDefinition, ScheduleId,
+    Firing, FiringNumber, FiringOutcome, FiringPublication, Name, Run, RunFailure, RunStatus, Schedule,
+    ScheduleDefinition, ScheduleId,
 };
 use crate::support::error::ErrorKind;
 use crate::support::time;
 use crate::support::time::Millis;
 
 const FIRINGS_KEPT: i64 = 1000;
-const COLUMNS: &str = "id, owner, name, next_at, body, {now} AS now";
+pub(super) const COLUMNS: &str = "id, owner, name, next_at, body, {now} AS now";
 
 /// The schedule that is due next. It leaves out the definition, so that an unreadable one does not fail the query.
 pub struct Due {
@@ -56,6 +57,7 @@ impl Database {
         let rows = tx.run(sql!(insert, id, owner, name, next_at, stored::encode_schedule(&new))).await?;
         let exists = || DbErrorKind::ScheduleExists.because(format!("schedule {name} already exists; edit it instead"));
         let created = schedule(rows.first().ok_or_else(exists)?)?;
+        tx.audit(Action::ScheduleCreate, Some(owner), &name.within("schedules"), "").await?;
         tx.signal(Signal::Schedules);
         tx.commit().await?;
         Ok(created)
@@ -87,7 +89,10 @@ impl Database {
 
     pub async fn delete_schedule(&self, owner: &Name, name: &Name) -> Result<(), DbError> {
         let delete = "DELETE FROM schedules WHERE owner = $1 AND name = $2 RETURNING id";
-        self.write(sql!(delete, owner, name)).await?.first().map(drop).ok_or_else(|| not_found(name))
+        let mut tx = self.begin().await?;
+        tx.run(sql!(delete, owner, name)).await?.first().ok_or_else(|| not_found(name))?;
+        tx.audit(Action::ScheduleRemove, Some(owner), &name.within("schedules"), "").await?;
+        tx.commit().await
     }
 
     /// The schedule with the earliest next time, leaving out those in `skipped`.
@@ -115,7 +120,8 @@ impl Database {
         before: FiringNumber,
         limit: usize,
     ) -> Result<Vec<(FiringNumber, Firing)>, DbError> {
-        let select = "SELECT number, body, (SELECT state FROM runs WHERE id = run_id) AS state FROM firings
+        let select = "SELECT number, body, (SELECT state FROM runs WHERE id = f.run_id) AS state, p.run_id AS published_run, outcome
+                      FROM firings f LEFT JOIN firing_publications p USING (schedule_id, number)
                       WHERE schedule_id = $1 AND number < $2 ORDER BY number DESC LIMIT $3";
         each(&self.read(sql!(select, schedule_id, before, limit)).await?, |row| {
             let status = row.get::<Option<String>>("state")?.as_deref().and_then(stored::run_status);
@@ -125,8 +131,18 @@ impl Database {
 }
 
 impl LockedSchedule {
+    /// Stores `self.schedule` after a person's edit of these fields.
+    pub async fn save_edit(mut self, fields: &[&str]) -> Result<Schedule, DbError> {
+        self.audit(Action::ScheduleUpdate, &fields.join(", ")).await?;
+        self.save().await
+    }
+
+    async fn audit(&mut self, action: Action, detail: &str) -> Result<(), DbError> {
+        self.tx.audit(action, Some(&self.schedule.owner), &self.schedule.name.within("schedules"), detail).await
+    }
+
     /// Stores `self.schedule` as it now is.
-    pub async fn save(mut self) -> Result<Schedule, DbError> {
+    async fn save(mut self) -> Result<Schedule, DbError> {
         let Schedule { id, next_at, .. } = self.schedule;
         let update = "UPDATE schedules SET next_at = $2, body = $3 WHERE id = $1";
         self.tx.run(sql!(update, id, next_at, stored::encode_schedule(&self.schedule))).await?;
@@ -155,12 +171,19 @@ impl LockedSchedule {
                 (FiringOutcome::Skipped(Failure::from(error).into()), None)
             }
         };
-        let firing = Firing { due_at: time::at(due_at), was_triggered, outcome };
+        let mut firing = Firing { due_at: time::at(due_at), was_triggered, outcome, publication: None };
         let count = "UPDATE schedules SET last_firing = last_firing + 1, last_run_id = COALESCE($2, last_run_id)
                      WHERE id = $1 RETURNING last_firing";
         let number: i64 = super::one(self.tx.run(sql!(count, id, run_id)).await?)?.get("last_firing")?;
         let insert = "INSERT INTO firings (schedule_id, number, run_id, body) VALUES ($1, $2, $3, $4)";
         self.tx.run(sql!(insert, id, number, run_id, stored::encode_firing(&firing))).await?;
+        if let (Some(run_id), Some(publishing)) = (run_id, &self.schedule.definition.publish) {
+            self.tx.publish_when_ended((id, FiringNumber(number)), run_id, publishing).await?;
+            firing.publication = Some(FiringPublication::default());
+        }
+        if was_triggered {
+            self.audit(Action::ScheduleTrigger, "").await?;
+        }
         self.tx
             .run(sql!("DELETE FROM firings WHERE schedule_id = $1 AND number <= $2", id, number - FIRINGS_KEPT))
             .await?;

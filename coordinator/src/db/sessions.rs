@@ -3,17 +3,20 @@
 use std::collections::HashMap;
 
 use super::checkpoints::checkpoint;
-use super::{Database, NewCheckpoint, Row, Tx, each, new_id, one, sql};
+use super::{Action, Database, NewCheckpoint, Row, Scope, Tx, each, new_id, one, sql};
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{Checkpoint, CheckpointSummary, DamageCount, Name, Session, SessionId, SessionSandbox, TurnNumber};
+use crate::model::{
+    Checkpoint, CheckpointSummary, DamageCount, Name, Session, SessionId, SessionSandbox, Share, TurnNumber,
+};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
-const SELECT_SESSIONS: &str = "
+pub(super) const SELECT_SESSIONS: &str = "
     SELECT s.id, s.owner, s.name, s.agent, s.lineage_id, s.generation, s.created_at, s.updated_at,
         c.session_id, c.turn, c.parent_turn, c.expired, c.digest, c.manifest, c.summary,
         (SELECT state FROM sandboxes WHERE session_id = s.id) AS sandbox,
-        (SELECT id FROM sandboxes WHERE session_id = s.id AND state = 'warm') AS warm_sandbox
+        (SELECT id FROM sandboxes WHERE session_id = s.id AND state = 'warm') AS warm_sandbox,
+        COALESCE((SELECT title FROM session_titles WHERE session_id = s.id), '') AS title
     FROM sessions s LEFT JOIN checkpoints c ON c.session_id = s.id AND c.turn = s.head";
 
 /// A session that starts with a checkpoint: an import or a fork. Its name is the manifest's.
@@ -36,9 +39,30 @@ impl Database {
         self.read(sql!(select, owner, name)).await?.first().map(session).transpose()
     }
 
-    pub async fn sessions(&self, owner: &Name, after: &str, limit: usize) -> Result<Vec<Session>, DbError> {
-        let select = format!("{SELECT_SESSIONS} WHERE s.owner = $1 AND s.name > $2 ORDER BY s.name LIMIT $3");
-        each(&self.read(sql!(select, owner, after, limit)).await?, session)
+    /// A page of sessions by name, with the scope owner's before shared ones of the same name. `after` is a name, and
+    /// its owner if it is a shared one.
+    pub async fn sessions(&self, scope: &Scope, after: (&str, &str), limit: usize) -> Result<Vec<Session>, DbError> {
+        let select = format!(
+            "{SELECT_SESSIONS} WHERE s.id IN (
+                 SELECT id FROM (SELECT id FROM sessions WHERE owner = $1 AND name > $4 ORDER BY name LIMIT $6) AS own
+                 UNION ALL SELECT id FROM (
+                     SELECT id FROM shares JOIN sessions ON id = session_id
+                     WHERE guest = $2 AND $3 IN ('', owner) AND (name, owner) > ($4, $5) ORDER BY name, owner LIMIT $6
+                 ) AS shared)
+             ORDER BY s.name, s.owner <> $1, s.owner LIMIT $6"
+        );
+        let Scope { owner, guest, host } = scope;
+        let query = sql!(select, owner.as_ref(), guest.as_ref(), host.as_ref(), after.0, after.1, limit);
+        each(&self.read(query).await?, session)
+    }
+
+    pub async fn set_title(&self, owner: &Name, name: &Name, title: &str) -> Result<Session, DbError> {
+        let mut tx = self.begin().await?;
+        let id = tx.lock_session(owner, name).await?;
+        let upsert = "INSERT INTO session_titles (session_id, title) VALUES ($1, $2)
+                      ON CONFLICT (session_id) DO UPDATE SET title = excluded.title";
+        tx.run(sql!(upsert, id, title)).await?;
+        tx.commit_returning_session(id).await
     }
 
     /// How many runs of each session are queued or running. A session with none is left out.
@@ -79,6 +103,10 @@ impl Database {
             None if new.is_checkout => tx.keep_start(id).await?,
             None => {}
         }
+        // A fork shares stored data with its source, so a guest's fork stays with the source's owner.
+        if let Some(guest) = self.guest().cloned() {
+            tx.insert_share(id, (new.owner, &name), &Share { guest, can_write: true }).await?;
+        }
         tx.commit_returning_session(id).await
     }
 
@@ -99,6 +127,8 @@ impl Database {
         tx.require_idle(id, name).await?;
         tx.checkpoint_at(id, turn).await?.ok_or_else(|| not_found(name))?.require_kept()?;
         tx.run(sql!("UPDATE sessions SET head = $2, updated_at = {now} WHERE id = $1", id, turn)).await?;
+        tx.audit(Action::SessionRewind, Some(&target.owner), &name.within("sessions"), &format!("to turn {turn}"))
+            .await?;
         tx.retire_sandbox_of(id).await?;
         tx.commit_returning_session(id).await
     }
@@ -119,6 +149,7 @@ impl Database {
         let turn = tx.advance_head(base.session_id, keep_checkpoints, None).await?;
         let kept = tx.insert_checkpoint(base.session_id, turn, Some(base), new).await?;
         tx.retire_sandbox_of(base.session_id).await?;
+        tx.audit(Action::VisitKeep, Some(&base.owner), &kept.name.to_string(), "").await?;
         tx.commit().await.map(|()| Some(kept))
     }
 
@@ -196,7 +227,7 @@ impl Tx {
     }
 }
 
-fn not_found(name: &Name) -> DbError {
+pub(super) fn not_found(name: &Name) -> DbError {
     DbErrorKind::SessionNotFound.because(format!("there is no session {name}"))
 }
 
@@ -204,7 +235,7 @@ fn exists(name: &Name) -> DbError {
     DbErrorKind::SessionExists.because(format!("session {name} already exists; choose another name, or remove it"))
 }
 
-fn session(row: &Row) -> Result<Session, DbError> {
+pub(super) fn session(row: &Row) -> Result<Session, DbError> {
     let sandbox = match (row.get("warm_sandbox")?, row.get::<Option<String>>("sandbox")?) {
         (Some(id), _) => SessionSandbox::Warm { id },
         (None, Some(_)) => SessionSandbox::Active,
@@ -212,7 +243,9 @@ fn session(row: &Row) -> Result<Session, DbError> {
     };
     Ok(Session {
         id: row.get("id")?,
+        owner: row.name("owner")?,
         name: row.name("name")?,
+        title: row.get("title")?,
         agent: row.name("agent")?,
         lineage: row.get("lineage_id")?,
         head: row.get::<Option<TurnNumber>>("turn")?.map(|_| checkpoint(row)).transpose()?,

@@ -35,6 +35,14 @@ pub enum Signal {
     Retired,
     /// A schedule changed.
     Schedules,
+    /// A token was revoked, or a share was taken back.
+    Grants,
+    /// A webhook has a delivery due.
+    Deliveries,
+    /// A run that is to be published has ended.
+    Publications,
+    /// The replicas have been asked to reload.
+    Reload,
 }
 
 /// This replica's subscribers, grouped by signal, so that a signal wakes only those who want it.

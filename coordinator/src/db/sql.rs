@@ -50,6 +50,12 @@ pub(super) enum Row {
 }
 
 impl Query {
+    /// Adds a value, and returns the `$n` that stands for it.
+    pub fn bind(&mut self, value: impl Into<Value>) -> String {
+        self.values.push(value.into());
+        format!("${}", self.values.len())
+    }
+
     /// Appends `($n, $n+1, …)`.
     pub fn push_tuple(&mut self, values: impl IntoIterator<Item = Value>) {
         let text = self.text.to_mut();
@@ -168,6 +174,11 @@ impl Row {
         self.get(column).map(Name::trusted)
     }
 
+    /// A name that is stored as '' where there is none.
+    pub fn optional_name(&self, column: &str) -> Result<Option<Name>, DbError> {
+        Ok(Some(self.get::<String>(column)?).filter(|name| !name.is_empty()).map(Name::trusted))
+    }
+
     pub fn digest(&self, column: &str) -> Result<Digest, DbError> {
         Digest::try_from(&*self.get::<Vec<u8>>(column)?).map_err(DbError::internal)
     }
@@ -227,6 +238,7 @@ values! {
     String => |value| Self::Text(value);
     &str => |value| Self::Text(value.to_owned());
     &Name => |value| value.as_str().into();
+    Option<&Name> => |value| value.map_or("", Name::as_str).into();
     Vec<u8> => |value| Self::Bytes(value);
     &[u8] => |value| Self::Bytes(value.to_vec());
     Digest => |value| Self::Bytes(value.0.to_vec());

@@ -1,26 +1,43 @@
 //! Bearer tokens. Only a digest of each secret is stored.
 
 use super::stored::role_name;
-use super::{Database, Row, each, one, sql};
+use super::{Action, Database, Row, Signal, each, one, sql};
 use crate::db::{DbError, DbErrorKind};
 use crate::model::{Name, Role, Token};
 use crate::support::error::ErrorKind;
-use crate::support::time;
+use crate::support::time::{self, Millis};
 
-const COLUMNS: &str = "name, owner, role, description, created_at, revoked_at";
+const COLUMNS: &str = "name, owner, role, description, created_at, revoked_at,
+                       (SELECT expires_at FROM token_expiries WHERE token = name) AS expires_at";
+/// A condition for queries of `tokens`.
+pub(super) const IS_VALID: &str =
+    "revoked_at IS NULL AND NOT EXISTS (SELECT 1 FROM token_expiries WHERE token = name AND expires_at <= {now})";
 
 impl Database {
-    pub async fn create_token(&self, digest: &[u8], owner: &Name, role: Role, note: &str) -> Result<Token, DbError> {
+    pub async fn create_token(
+        &self,
+        digest: &[u8],
+        (owner, role): (&Name, Role),
+        description: &str,
+        expires_at: Option<Millis>,
+    ) -> Result<Token, DbError> {
+        let (name, mut tx) = (Name::random(), self.begin().await?);
+        if let Some(time) = expires_at {
+            tx.run(sql!("INSERT INTO token_expiries (token, expires_at) VALUES ($1, $2)", &name, time)).await?;
+        }
         let insert = format!(
             "INSERT INTO tokens (name, digest, owner, role, description, created_at)
              VALUES ($1, $2, $3, $4, $5, {{now}}) RETURNING {COLUMNS}"
         );
-        token(&one(self.write(sql!(insert, &Name::random(), digest, owner, role_name(role), note)).await?)?)
+        let created = token(&one(tx.run(sql!(insert, &name, digest, owner, role_name(role), description)).await?)?)?;
+        let detail = role_name(role).trim_start_matches("ROLE_").to_lowercase().replace('_', "-");
+        tx.audit(Action::TokenCreate, Some(owner), &name.within("tokens"), &detail).await?;
+        tx.commit().await.map(|()| created)
     }
 
-    /// The token with this digest, unless it is revoked.
+    /// The token with this digest, unless it is revoked or has expired.
     pub async fn valid_token(&self, digest: &[u8]) -> Result<Option<Token>, DbError> {
-        let select = format!("SELECT {COLUMNS} FROM tokens WHERE digest = $1 AND revoked_at IS NULL");
+        let select = format!("SELECT {COLUMNS} FROM tokens WHERE digest = $1 AND {IS_VALID}");
         self.read(sql!(select, digest)).await?.first().map(token).transpose()
     }
 
@@ -30,10 +47,16 @@ impl Database {
     }
 
     pub async fn revoke_token(&self, name: &Name) -> Result<Token, DbError> {
-        let update =
-            format!("UPDATE tokens SET revoked_at = COALESCE(revoked_at, {{now}}) WHERE name = $1 RETURNING {COLUMNS}");
+        let mut tx = self.begin().await?;
+        let update = "UPDATE tokens SET revoked_at = {now} WHERE name = $1 AND revoked_at IS NULL RETURNING owner";
+        if let Some(revoked) = tx.run(sql!(update, name)).await?.first() {
+            tx.audit(Action::TokenRevoke, Some(&revoked.name("owner")?), &name.within("tokens"), "").await?;
+            tx.signal(Signal::Grants);
+        }
         let missing = || DbErrorKind::TokenNotFound.because(format!("there is no token {name}"));
-        token(self.write(sql!(update, name)).await?.first().ok_or_else(missing)?)
+        let rows = tx.run(sql!(format!("SELECT {COLUMNS} FROM tokens WHERE name = $1"), name)).await?;
+        let revoked = token(rows.first().ok_or_else(missing)?)?;
+        tx.commit().await.map(|()| revoked)
     }
 }
 
@@ -46,5 +69,6 @@ fn token(row: &Row) -> Result<Token, DbError> {
         description: row.get("description")?,
         created_at: time::at(row.get("created_at")?),
         revoked_at: row.get::<Option<i64>>("revoked_at")?.map(time::at),
+        expires_at: row.get::<Option<i64>>("expires_at")?.map(time::at),
     })
 }

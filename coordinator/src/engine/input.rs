@@ -9,7 +9,7 @@ use cairn_shared::limits::INPUT_BYTES;
 use cairn_shared::{Failure, Reason};
 use tokio::time::{Instant, timeout_at};
 
-use crate::db::{Capability, Signal, failpoint};
+use crate::db::{Capability, INTERRUPT, Signal, failpoint};
 use crate::engine::Coordinator;
 use crate::model::{Delivery, Input, Name, Run, RunState};
 use crate::sandbox::SandboxError;
@@ -33,7 +33,7 @@ pub async fn steer(
     if text.len() > INPUT_BYTES {
         return Err(Reason::PromptTooLarge.because("a steer can have at most 256 KiB; send long text as a prompt"));
     }
-    if coordinator.config.agent(&run.agent).is_ok_and(|agent| agent.harness.kind == HarnessKind::Shell) {
+    if coordinator.config().agent(&run.agent).is_ok_and(|agent| agent.harness.kind == HarnessKind::Shell) {
         return Err(
             Reason::InvalidArgument.because("the shell harness has no model to steer; interrupt the run instead")
         );
@@ -55,7 +55,7 @@ pub async fn interrupt(coordinator: &Coordinator, run: &Run, author: Name) -> Re
         return Ok(cancelled);
     }
     if !run.state.is_finished()
-        && send(coordinator, run, "interrupt", Input::Interrupt { author }).await? == Delivery::Unsupported
+        && send(coordinator, run, INTERRUPT, Input::Interrupt { author }).await? == Delivery::Unsupported
     {
         return Err(SandboxError::image_too_old("be interrupted, though its run can be cancelled").into());
     }

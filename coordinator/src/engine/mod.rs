@@ -8,6 +8,7 @@
 //! the work. [`input`] sends a steer or an interrupt to a turn in progress. [`visit`] runs a person's command on a
 //! checkpoint, with the [`steps`] that it shares with a turn. [`publish`] uses a visit to push one.
 //! [`environment`] builds the bases that new sessions start from, and [`layers`] and [`spares`] make starts quick.
+//! [`webhooks`], [`retention`] and [`reload`] run in the background.
 
 mod coordinator;
 pub mod environment;
@@ -16,6 +17,8 @@ pub mod layers;
 mod options;
 pub mod publish;
 pub mod queue;
+pub mod reload;
+pub mod retention;
 pub mod schedule;
 pub mod schema;
 pub mod spares;
@@ -23,5 +26,6 @@ mod steps;
 pub mod submission;
 mod turn;
 pub mod visit;
+pub mod webhooks;
 
 pub use coordinator::Coordinator;

@@ -19,9 +19,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Runs turns until the replica is stopping, and returns once all of them have ended or been handed over.
 pub async fn work(coordinator: Arc<Coordinator>) {
-    let slots = Arc::new(Semaphore::new(coordinator.config.workers));
+    let slots = Arc::new(Semaphore::new(coordinator.config().workers));
     let (mut due, turns) = (coordinator.db.subscribe(Signal::Queue), TaskTracker::new());
-    let (lease, mut connected_since, mut last_answer) = (coordinator.config.lease.0, Instant::now(), Instant::now());
+    let (lease, mut connected_since, mut last_answer) = (coordinator.config().lease.0, Instant::now(), Instant::now());
     let (mut task, mut last_outage) = (coordinator.metrics.task("queue"), None::<Instant>);
     while let Some(Ok(slot)) = coordinator.stopping.run_until_cancelled(slots.clone().acquire_owned()).await {
         // After a database outage every replica's heartbeat looks stale. So this replica judges others by their
@@ -31,6 +31,7 @@ pub async fn work(coordinator: Arc<Coordinator>) {
             everywhere: coordinator.sandboxes.place(ProviderKind::AgentCore).await,
             trusts_heartbeats: connected_since.elapsed() > lease && last_answer.elapsed() < lease / 2,
             saw_outage: last_outage.is_some_and(|time| time.elapsed() < 2 * lease),
+            running_per_owner: coordinator.config().limits.running_per_owner,
         };
         let leased = coordinator.db.acquire_lease(&applicant).await;
         let is_down = leased.as_ref().is_err_and(|error| error.kind == DbErrorKind::Unavailable);

@@ -56,7 +56,8 @@ impl Demand {
 pub async fn keep(coordinator: &Coordinator) {
     let mut task = coordinator.metrics.task("spares");
     loop {
-        for (name, agent) in coordinator.config.agents.iter().filter(|(_, agent)| agent.spare > 0) {
+        let config = coordinator.config();
+        for (name, agent) in config.agents.iter().filter(|(_, agent)| agent.spare > 0) {
             task.report(replenish(coordinator, name, agent).await.map_err(|error| {
                 error.reason().because(format!(
                     "cannot start a spare sandbox for {name}: {}",
@@ -145,7 +146,7 @@ async fn start_harness(
     let request = &PrepareRequest {
         epoch: LONE_EPOCH.0,
         base: base.map(|base| (&base.manifest.roots).into()),
-        settings: Some(turn_settings(&coordinator.config, agent, repository, is_attended).await?),
+        settings: Some(turn_settings(&coordinator.gateway, agent, repository, is_attended).await?),
         exclude: agent.exclude.clone(),
         harness_only: true,
         ..PrepareRequest::default()

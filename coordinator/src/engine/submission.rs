@@ -25,19 +25,44 @@ pub async fn submit(coordinator: &Coordinator, owner: &Name, mut submission: Sub
     {
         return Ok(run);
     }
-    let new = resolve(coordinator, owner, submission).await?;
+    let new = resolve_to_run_now(coordinator, owner, submission).await?;
     if let Some(id) = &new.warm_sandbox {
         coordinator.sandboxes.resume_early(id);
     }
     failpoint::hit("before_submit").await?;
-    let run = coordinator.db.submit(&new, &coordinator.config.limits).await?;
+    let run = coordinator.db.submit(&new, &coordinator.config().limits).await?;
     failpoint::hit("after_submit").await?;
     Ok(run)
 }
 
+/// Like `resolve`, and fails while a cap on spending would stop the run.
+pub async fn resolve_to_run_now(
+    coordinator: &Coordinator,
+    owner: &Name,
+    submission: Submission,
+) -> Result<NewRun, Failure> {
+    let new = resolve(coordinator, owner, submission).await?;
+    require_under_caps(coordinator, coordinator.db.payer(owner), &new.agent).await?;
+    Ok(new)
+}
+
+/// An agent that uses no model through the gateway is never capped.
+pub async fn require_under_caps(coordinator: &Coordinator, payer: &Name, agent: &Agent) -> Result<(), Failure> {
+    if agent.access.model_server.is_none() {
+        return Ok(());
+    }
+    let standings = coordinator.db.cap_standings(payer, &coordinator.config().spending).await?;
+    match standings.iter().filter(|standing| standing.is_capped()).max_by_key(|standing| standing.resets_at()) {
+        Some(capped) => {
+            Err(Reason::SpendingCapReached.because(format!("{capped}; wait, or ask an administrator to raise it")))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Checks a submission, and fills in its names and its agent's settings.
 pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submission) -> Result<NewRun, Failure> {
-    check_content(&submission, &coordinator.config.limits)?;
+    check_content(&submission, &coordinator.config().limits)?;
     if let Some(schema) = &submission.output_schema {
         coordinator.schemas.check(schema).await?;
     }
@@ -50,7 +75,7 @@ pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submis
         .clone()
         .or(session.as_ref().map(|session| session.agent.clone()))
         .unwrap_or_else(|| Name::trusted(DEFAULT_AGENT.to_owned()));
-    let agent = coordinator.config.agent(&agent_name)?.clone();
+    let agent = coordinator.config().agent_for(&agent_name, coordinator.db.payer(owner))?.clone();
     if let Some(session) = &session {
         require_same_harness(session, &agent)?;
     }
@@ -59,7 +84,7 @@ pub async fn resolve(coordinator: &Coordinator, owner: &Name, submission: Submis
     options::check(&submission, &agent, head)?;
     if agent.needs_current_replicas || submission.options != TurnOptions::default() {
         let feature = "a turn with requests, with options of its own or with a newer setting of its agent";
-        coordinator.db.require_of_all_replicas(Capability::Inputs, feature).await?;
+        coordinator.db.require_of_all_replicas(Capability::Teams, feature).await?;
     }
     if agent.environment.is_some() || agent.harness.start.is_some() {
         coordinator.db.require_of_all_replicas(Capability::Bases, "an agent's `setup` or `start`").await?;

@@ -13,11 +13,13 @@ mod notice;
 mod proxy;
 mod route;
 mod service;
+mod upstreams;
 mod web_fetch;
+mod webhook;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use cairn_shared::Failure;
 use tokio::sync::mpsc;
 
@@ -28,21 +30,21 @@ pub use self::egress::{HostQuestion, Network, SystemNetwork};
 use self::git::AppTokens;
 pub use self::git::{Branches, PushPermit, Remote, RemoteError, RemoteErrorKind, Rights};
 use self::model::Model;
+pub use self::model::{Charge, Ledger, Reading, Server, probe};
 use self::notice::Notices;
 pub use self::notice::{HostRefusal, Notice};
 pub use self::route::Route;
-use self::service::Service;
+use self::upstreams::{CurrentUpstreams, Upstreams};
 use self::web_fetch::WebFetch;
-use crate::config::{self, Config, Models};
+pub use self::webhook::WEBHOOK_TIMEOUT;
+use crate::config::Config;
 use crate::model::repository::{DEFAULT_TOKEN_ENV, Revision};
 use crate::model::{AccessPolicy, Name};
 use crate::support::secret::Secrets;
 
 pub struct Gateway {
-    models: Models,
-    services: BTreeMap<String, config::Service>,
+    upstreams: CurrentUpstreams,
     app_tokens: Arc<AppTokens>,
-    secrets: Secrets,
     clients: Clients,
     network: Arc<dyn Network>,
     memory: Pool,
@@ -50,31 +52,41 @@ pub struct Gateway {
 
 impl Gateway {
     pub fn new(config: &Config) -> Result<Self, Failure> {
-        Self::with(config, Secrets::from_environment(), Arc::new(SystemNetwork))
+        Self::with(config, Secrets::load(config.secrets.as_deref())?, Arc::new(SystemNetwork))
     }
 
     /// Like `new`, with given secrets and network. `network` is used only for hosts that the sandbox chooses.
     pub fn with(config: &Config, secrets: Secrets, network: Arc<dyn Network>) -> Result<Self, Failure> {
-        Ok(Self {
-            models: config.models.clone(),
-            services: config.services.clone(),
-            app_tokens: Arc::default(),
-            secrets,
-            clients: Clients::new()?,
-            network,
-            memory: Pool::new(),
-        })
+        let clients = Clients::new()?;
+        let upstreams = ArcSwap::from_pointee(Upstreams::new(config, secrets, &clients)).into();
+        Ok(Self { upstreams, app_tokens: Arc::default(), clients, network, memory: Pool::new() })
+    }
+
+    /// Uses these model servers, services and secrets from the next request on.
+    pub fn reload(&self, config: &Config, secrets: Secrets) {
+        self.upstreams.store(Upstreams::new(config, secrets, &self.clients).into());
+    }
+
+    pub fn secrets(&self) -> Arc<Secrets> {
+        self.upstreams.load().secrets.clone()
+    }
+
+    /// Fails if the server has no key.
+    pub fn model_server(&self, name: &str) -> Result<Arc<Server>, Failure> {
+        self.upstreams.load().model_server(name)
     }
 
     /// Builds the route that serves one run's connections. It fails if the agent's model or a service has no key.
+    /// Without a `ledger` it serves no model.
     pub fn route(
         &self,
         access: &AccessPolicy,
         repository: Option<&Revision>,
+        ledger: Option<Arc<dyn Ledger>>,
         notices: mpsc::Sender<Notice>,
     ) -> Result<Arc<Route>, Failure> {
         let remote = repository.map(|revision| self.remote(access, revision, Rights::Fetch));
-        self.build_route(access, remote, notices).map(Arc::new)
+        self.build_route(access, remote, ledger, notices).map(Arc::new)
     }
 
     /// A route with nothing on it but the repository, where it lets through the one push that `permit` describes.
@@ -86,7 +98,7 @@ impl Gateway {
         notices: mpsc::Sender<Notice>,
     ) -> Result<Arc<Route>, Failure> {
         let remote = Some(self.remote(access, repository, Rights::Push));
-        Ok(Arc::new(Route { push: Some(permit), ..self.build_route(&AccessPolicy::default(), remote, notices)? }))
+        Ok(Arc::new(Route { push: Some(permit), ..self.build_route(&AccessPolicy::default(), remote, None, notices)? }))
     }
 
     /// Asks the git host for the branch and commit that `wanted` leaves open, and checks those that it names.
@@ -101,7 +113,7 @@ impl Gateway {
 
     /// The agents that would send the token that is meant for GitHub to another host.
     pub fn lenders_of_default_token<'a>(&self, config: &'a Config) -> impl Iterator<Item = &'a Name> {
-        let is_set = self.secrets.get(DEFAULT_TOKEN_ENV).is_some();
+        let is_set = self.secrets().get(DEFAULT_TOKEN_ENV).is_some();
         config
             .agents
             .iter()
@@ -113,15 +125,19 @@ impl Gateway {
         &self,
         access: &AccessPolicy,
         remote: Option<Result<Remote, RemoteError>>,
+        ledger: Option<Arc<dyn Ledger>>,
         notices: mpsc::Sender<Notice>,
     ) -> Result<Route, Failure> {
         let notices = Arc::new(Notices::new(notices));
         let egress = Arc::new(Egress::new(Policy::of(access), self.network.clone(), notices.clone()));
+        let model = access.model_server.as_ref().zip(ledger);
+        access.services.iter().try_for_each(|name| self.upstreams.load().service(name).map(drop))?;
         Ok(Route {
-            model: Model::for_agent(access, &self.models, &self.secrets, &self.clients, notices)?,
+            model: model.map(|(name, ledger)| Model::new(name, self.upstreams.clone(), ledger, notices)).transpose()?,
             remote,
             push: None,
-            services: access.services.iter().map(|name| Service::new(name, self)).collect::<Result<_, _>>()?,
+            services: access.services.clone(),
+            upstreams: self.upstreams.clone(),
             web_fetch: access.web_fetch.then(|| WebFetch::new(egress.clone(), self.clients.tls.clone())),
             egress,
             budget: Budget::new(&self.memory),

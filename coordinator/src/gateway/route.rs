@@ -20,6 +20,7 @@ use super::message::{Rejection, Request, Response};
 use super::model::Model;
 use super::proxy::Tunnel;
 use super::service::Service;
+use super::upstreams::CurrentUpstreams;
 use super::web_fetch::WebFetch;
 use super::{git, message, proxy};
 use crate::gateway::RemoteError;
@@ -35,7 +36,9 @@ pub struct Route {
     pub(super) remote: Option<Result<Remote, RemoteError>>,
     /// Set only for a visit that publishes.
     pub(super) push: Option<Arc<PushPermit>>,
-    pub(super) services: Vec<Service>,
+    /// The names of the services that it may call.
+    pub(super) services: Vec<String>,
+    pub(super) upstreams: CurrentUpstreams,
     pub(super) egress: Arc<Egress>,
     pub(super) web_fetch: Option<WebFetch>,
     pub(super) budget: Budget,
@@ -88,12 +91,13 @@ impl Route {
         let path = request.uri().path();
         if request.uri().authority().is_some() {
             proxy::forward(&self.egress, request).await
-        } else if let Some(model) = self.model.as_ref().filter(|model| model.serves(&request)) {
-            model.forward(request, &self.budget).await
+        } else if let Some((model, endpoint)) = self.model.as_ref().and_then(|it| Some((it, it.endpoint(&request)?))) {
+            model.forward(endpoint, request, &self.budget).await
         } else if let Some(remote) = self.remote.as_ref().filter(|_| path.starts_with(GIT)) {
             git::forward(remote.as_ref().map_err(git::rejection)?, self.push.as_deref(), request, &self.budget).await
-        } else if let Some(service) = self.services.iter().find(|service| service.serves(path)) {
-            service.forward(request).await
+        } else if let Some(name) = self.services.iter().find(|name| Service::serves(name, path)) {
+            let service = self.upstreams.load().service(name);
+            service.map_err(|failure| Rejection::new(StatusCode::BAD_GATEWAY, failure.message))?.forward(request).await
         } else if let Some(web_fetch) = self.web_fetch.as_ref().filter(|_| path == MCP) {
             web_fetch.serve(request, &self.budget).await
         } else {

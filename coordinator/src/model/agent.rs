@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use cairn_shared::harness::HarnessKind;
 
 use super::repository::RepositoryPolicy;
-use crate::model::{Environment, HostList, ProviderSettings};
+use crate::model::{Environment, HostList, Name, ProviderSettings};
 use crate::support::units::Span;
 
 #[derive(Clone, Debug)]
@@ -34,6 +34,8 @@ pub struct Agent {
     pub answer_within: Span,
     /// Patterns of the paths that checkpoints leave out.
     pub exclude: Vec<String>,
+    /// The only owners who may use it. Empty means all.
+    pub owners: Vec<Name>,
     /// Whether it has a setting that replicas of the first release do not know.
     pub needs_current_replicas: bool,
     /// All of the above as JSON. A run stores it, so that any replica uses the settings that it was submitted with.
@@ -87,8 +89,8 @@ pub enum McpServer {
 /// What a sandbox may reach through the gateway.
 #[derive(Clone, Debug, Default)]
 pub struct AccessPolicy {
-    /// The harness whose model API the gateway serves. `None` if it serves none.
-    pub model_of: Option<HarnessKind>,
+    /// The name of the model server that the gateway forwards to. `None` if it serves no model.
+    pub model_server: Option<String>,
     pub public_hosts: HostList,
     pub private_hosts: HostList,
     /// Whether a person is asked about a public host that is not listed.
@@ -97,6 +99,12 @@ pub struct AccessPolicy {
     pub repository: RepositoryPolicy,
     /// The names of the services that it may call.
     pub services: Vec<String>,
+}
+
+impl Agent {
+    pub fn is_open_to(&self, owner: &Name) -> bool {
+        self.owners.is_empty() || self.owners.contains(owner)
+    }
 }
 
 impl HarnessSettings {

@@ -30,6 +30,10 @@ impl HostList {
         Ok(Self { rules: entries.iter().map(|text| Rule::parse(text).ok_or(text)).collect::<Result<_, _>>()? })
     }
 
+    pub fn any() -> Self {
+        Self { rules: vec![Rule { text: "*".to_owned(), hosts: Hosts::Any, port: None }] }
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().map(|rule| rule.text.as_str())
     }

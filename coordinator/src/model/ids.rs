@@ -43,6 +43,8 @@ numbers! {
     LineageId;
     PackId;
     PinId;
+    ChargeId;
+    WebhookId;
     /// New each time that a replica starts.
     ReplicaId;
 }

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use cairn_shared::request::{Answer, Subject};
 use cairn_shared::{Failure, Reason};
 
-use crate::model::Name;
+use crate::model::{Name, ReachedLimit};
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -29,9 +29,19 @@ pub enum Resolution {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Input {
-    Steer { author: Name, text: String },
-    Interrupt { author: Name },
-    Resolve { request: Name, resolution: Resolution },
+    Steer {
+        author: Name,
+        text: String,
+    },
+    Interrupt {
+        author: Name,
+    },
+    /// An interrupt of Cairn's own.
+    Limit(ReachedLimit),
+    Resolve {
+        request: Name,
+        resolution: Resolution,
+    },
 }
 
 /// What has become of an input.

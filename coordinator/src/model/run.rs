@@ -11,6 +11,9 @@ use cairn_shared::turn::{Mode, StopReason, Usage};
 
 use super::repository::RepositoryRequest;
 use crate::model::{CheckpointName, CheckpointSummary, EventNumber, Generation, Name, QueuePosition, RunId, SessionId};
+use crate::support::time::Millis;
+
+const MAX_HEADLINE_CHARS: usize = 72;
 
 /// What a client asks for. A name that is left out is chosen when the run is queued.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,6 +50,8 @@ pub struct Run<State = RunState> {
     pub session_id: SessionId,
     pub session: Name,
     pub agent: Name,
+    /// `None` for a run of the first release.
+    pub author: Option<Name>,
     pub position: QueuePosition,
     /// The start of the prompt. The whole of it is in the submission.
     pub prompt: Excerpt,
@@ -80,6 +85,20 @@ pub enum RunState {
         head: Option<CheckpointName>,
         ended_at: SystemTime,
     },
+}
+
+/// Chooses runs across sessions. A run must match every part that is set.
+#[derive(Clone, Debug, Default)]
+pub struct RunFilter {
+    pub owner: Option<Name>,
+    /// Only the sessions that are shared with this guest.
+    pub guest: Option<Name>,
+    /// Any of these.
+    pub statuses: Vec<RunStatus>,
+    pub agent: Option<Name>,
+    pub metadata: BTreeMap<String, String>,
+    pub since: Option<Millis>,
+    pub until: Option<Millis>,
 }
 
 /// What was saved of a failed run's work.
@@ -167,6 +186,7 @@ impl<State> Run<State> {
             session_id: self.session_id,
             session: self.session.clone(),
             agent: self.agent.clone(),
+            author: self.author.clone(),
             position: self.position,
             prompt: self.prompt.clone(),
             metadata: self.metadata.clone(),
@@ -198,6 +218,14 @@ impl RunState {
             Self::Queued => None,
             Self::Running(work) | Self::Completed { work, .. } | Self::Failed { work, .. } => Some(work),
             Self::Cancelled { work, .. } => work.as_ref(),
+        }
+    }
+
+    pub fn work_mut(&mut self) -> Option<&mut Work> {
+        match self {
+            Self::Queued => None,
+            Self::Running(work) | Self::Completed { work, .. } | Self::Failed { work, .. } => Some(work),
+            Self::Cancelled { work, .. } => work.as_mut(),
         }
     }
 
@@ -250,5 +278,16 @@ impl Excerpt {
     /// The start of `text`, up to `limit` bytes.
     pub fn of(mut text: String, limit: usize) -> Self {
         Self { is_truncated: truncate(&mut text, limit), text }
+    }
+
+    /// The first line of `text` that is not blank, short enough for a title or a commit's subject.
+    pub fn headline(text: &str) -> String {
+        let line = text.lines().find(|line| !line.trim().is_empty()).unwrap_or_default().replace(char::is_control, " ");
+        let line = line.trim();
+        if line.chars().count() <= MAX_HEADLINE_CHARS {
+            return line.to_owned();
+        }
+        let start: String = line.chars().take(MAX_HEADLINE_CHARS - 1).collect();
+        format!("{}…", start.rsplit_once(' ').map_or(&*start, |(words, _)| words))
     }
 }

@@ -30,6 +30,27 @@ pub struct ScheduleDefinition {
     /// Empty means UTC.
     pub time_zone: String,
     pub is_disabled: bool,
+    /// The rest of its submission: all but the names and the prompt.
+    pub options: Submission,
+    pub publish: Option<Publishing>,
+}
+
+/// How a schedule's runs are published.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Publishing {
+    /// Empty means the session's usual branch.
+    pub branch: String,
+    pub pull_request: bool,
+}
+
+/// What became of publishing a firing's run. Each part is empty until it has happened.
+#[derive(Clone, Debug, Default)]
+pub struct FiringPublication {
+    pub is_done: bool,
+    pub branch: String,
+    pub commit: String,
+    pub pull_request_url: String,
+    pub failure: Option<RunFailure>,
 }
 
 /// One time that a schedule came due or was triggered.
@@ -38,6 +59,7 @@ pub struct Firing {
     pub due_at: SystemTime,
     pub was_triggered: bool,
     pub outcome: FiringOutcome,
+    pub publication: Option<FiringPublication>,
 }
 
 #[derive(Clone, Debug)]
@@ -53,12 +75,19 @@ pub enum FiringOutcome {
 impl ScheduleDefinition {
     /// What the schedule of this name submits when it fires.
     pub fn submission(&self, schedule: &Name) -> Submission {
+        let mut metadata = self.options.metadata.clone();
+        metadata.insert("schedule".to_owned(), schedule.within("schedules"));
         Submission {
             session: self.session.clone(),
             agent: self.agent.clone(),
             prompt: self.prompt.clone(),
-            metadata: [("schedule".to_owned(), schedule.within("schedules"))].into(),
-            ..Submission::default()
+            metadata,
+            ..self.options.clone()
         }
+    }
+
+    /// Whether it has a part that the first release would drop.
+    pub fn needs_current_replicas(&self) -> bool {
+        self.publish.is_some() || self.options != Submission::default()
     }
 }

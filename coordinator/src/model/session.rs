@@ -7,7 +7,10 @@ use crate::model::{Checkpoint, Generation, LineageId, Name, SessionId};
 #[derive(Clone, Debug)]
 pub struct Session {
     pub id: SessionId,
+    pub owner: Name,
     pub name: Name,
+    /// Empty until it has had a prompt, or been given a title.
+    pub title: String,
     /// The agent that a submission gets if it names none.
     pub agent: Name,
     pub lineage: LineageId,
@@ -18,6 +21,13 @@ pub struct Session {
     pub sandbox: SessionSandbox,
     pub created_at: SystemTime,
     pub updated_at: SystemTime,
+}
+
+/// Lets another owner, the guest, into a session.
+#[derive(Clone, Debug)]
+pub struct Share {
+    pub guest: Name,
+    pub can_write: bool,
 }
 
 #[derive(Clone, Debug)]

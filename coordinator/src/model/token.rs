@@ -13,6 +13,7 @@ pub struct Token {
     pub description: String,
     pub created_at: SystemTime,
     pub revoked_at: Option<SystemTime>,
+    pub expires_at: Option<SystemTime>,
 }
 
 /// Each role may do all that the ones before it may.

@@ -12,6 +12,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use cairn_shared::handshake;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::supervisor::v1::{Claim, ParkRequest};
@@ -43,7 +44,8 @@ pub struct Sandboxes {
     db: Database,
     docker: Arc<Docker>,
     agentcore: Arc<dyn Provider>,
-    warm_memory: Option<Size>,
+    /// `limits.warm_memory`, which a reload can change.
+    pub warm_memory: ArcSwapOption<Size>,
     connections: Mutex<HashMap<String, Arc<SupervisorConnection>>>,
     spares: spares::Spares,
     layers: layers::Layers,
@@ -80,7 +82,7 @@ impl Sandboxes {
             db,
             docker: Arc::new(Docker::new(&config.docker, deployment)),
             agentcore: Arc::new(AgentCore::new(&config.agentcore)),
-            warm_memory: config.limits.warm_memory,
+            warm_memory: ArcSwapOption::from_pointee(config.limits.warm_memory),
             connections: Mutex::default(),
             spares: spares::Spares::default(),
             layers: layers::Layers::new(&config.docker),
@@ -211,7 +213,7 @@ impl Sandboxes {
             pause(connection).await?;
         }
         let Some(host_memory) = host_memory else { return Ok(()) };
-        let limit = self.warm_memory.map_or(host_memory / 2, |limit| limit.0);
+        let limit = self.warm_memory.load_full().map_or(host_memory / 2, |limit| limit.0);
         Ok(self.db.cap_warm_memory(&connection.provider.place().await?, limit).await?)
     }
 

@@ -71,7 +71,7 @@ pub fn too_large(key: &str, limit: impl Display) -> StorageError {
 }
 
 pub async fn require_within_limits(reader: &Reader, roots: &Roots) -> Result<(), StorageError> {
-    let limits = &reader.storage.limits;
+    let limits = &*reader.storage.limits.load_full();
     if roots.total(|link| link.entries) > limits.checkpoint_entries {
         return Err(too_large("limits.checkpoint_entries", limits.checkpoint_entries));
     }

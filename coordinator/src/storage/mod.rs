@@ -25,6 +25,7 @@ mod walk;
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use bytes::Bytes;
 pub use check::{CheckSummary, Damage};
 pub use collect::CollectionReport;
@@ -54,7 +55,7 @@ pub struct Storage {
     pub db: Database,
     store: Arc<dyn Store>,
     deployment: Arc<str>,
-    limits: Arc<Limits>,
+    limits: Arc<ArcSwap<Limits>>,
     cache: Arc<cache::Cache>,
     footprints: Arc<footprint::Footprints>,
 }
@@ -71,7 +72,7 @@ impl Storage {
             db,
             store,
             deployment: deployment.into(),
-            limits: Arc::new(limits.clone()),
+            limits: ArcSwap::from_pointee(limits.clone()).into(),
             cache: Arc::default(),
             footprints: Arc::default(),
         };
@@ -85,6 +86,10 @@ impl Storage {
     /// The same store, reached through another handle to the same database.
     pub fn through(&self, db: Database) -> Self {
         Self { db, ..self.clone() }
+    }
+
+    pub fn set_limits(&self, limits: &Limits) {
+        self.limits.store(limits.clone().into());
     }
 
     pub fn deployment(&self) -> &str {

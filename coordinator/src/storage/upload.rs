@@ -184,7 +184,7 @@ impl Upload {
     fn count(&mut self, objects: &[Object]) -> Result<(), StorageError> {
         self.received_objects += objects.len() as u64;
         self.received_bytes += objects.iter().map(|object| u64::from(object.length)).sum::<u64>();
-        let limits = &self.reader.storage.limits;
+        let limits = &*self.reader.storage.limits.load_full();
         let node_bytes = most_pieces(limits).saturating_mul(128);
         if self.received_bytes > limits.checkpoint_size.0.saturating_add(node_bytes) {
             return Err(too_large("limits.checkpoint_size", limits.checkpoint_size));

@@ -1,7 +1,7 @@
-//! What the S3 store and the AgentCore provider share: credentials, the HTTP client, and reading the SDK's errors.
+//! What the S3 store, the AgentCore provider and Bedrock share: credentials, the HTTP client, and reading the SDK's errors.
 
 use std::error::Error;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
@@ -11,15 +11,18 @@ use aws_config::stalled_stream_protection::StalledStreamProtectionConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::Credentials;
-use aws_credential_types::provider::SharedCredentialsProvider;
 use aws_credential_types::provider::error::CredentialsError;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_smithy_http_client::tls::Provider;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use cairn_shared::failure::chain;
+use tokio::sync::Mutex;
 
 use crate::support::backoff::Backoff;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Credentials are fetched again this long before they expire.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(300);
 
 /// Whose credentials sign requests.
 #[derive(Clone)]
@@ -61,6 +64,28 @@ impl Account {
         let Self::Ambient = self else { return None };
         let environment = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
         environment.or_else(ProfileFileRegionProvider::new()).region().await
+    }
+}
+
+/// Credentials for requests that are signed by hand. The SDK's cache serves only its own calls, and each fetch may be a
+/// call to STS.
+pub struct CachedCredentials {
+    provider: SharedCredentialsProvider,
+    cached: Mutex<Option<Credentials>>,
+}
+
+impl CachedCredentials {
+    pub fn new(provider: SharedCredentialsProvider) -> Self {
+        Self { provider, cached: Mutex::default() }
+    }
+
+    pub async fn get(&self) -> Result<Credentials, CredentialsError> {
+        let mut cached = self.cached.lock().await;
+        let is_fresh = |cached: &Credentials| cached.expiry().is_none_or(|end| SystemTime::now() + EXPIRY_MARGIN < end);
+        match cached.clone().filter(is_fresh) {
+            Some(credentials) => Ok(credentials),
+            None => Ok(cached.insert(self.provider.provide_credentials().await?).clone()),
+        }
     }
 }
 

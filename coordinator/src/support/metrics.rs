@@ -27,6 +27,9 @@ pub struct Metrics {
     pub scans: Counter,
     pub connections: Gauge,
     pub busy_lineages: Counter,
+    pub model_requests: Counter,
+    pub model_cost: Counter<f64, AtomicU64>,
+    webhook_attempts: Family<Label, Counter>,
     background_failures: Family<Label, Counter>,
     sandboxes: Family<Label, Counter>,
     restores: Family<Label, Counter>,
@@ -62,6 +65,9 @@ impl Default for Metrics {
             scans: add(to, "workspace_scans", "Captures that had to scan the workspace", Counter::default()),
             connections: add(to, "connections", "Open connections to the API", Gauge::default()),
             busy_lineages: add(to, "busy_lineages", "Times that the collector left garbage behind", Counter::default()),
+            model_requests: add(to, "model_requests", "Model requests that this replica metered", Counter::default()),
+            model_cost: add(to, "model_cost_usd", "What those requests cost", Counter::default()),
+            webhook_attempts: add(to, "webhook_attempts", "Posts to webhooks, by outcome", Family::default()),
             background_failures: add(to, "background_failures", "Failures of background tasks", Family::default()),
             sandboxes: add(to, "sandboxes_used", "Turns by sandbox: warm, spare or new", Family::default()),
             restores: add(to, "restores", "Restores by way: onto a layer, onto a spare, or whole", Family::default()),
@@ -85,6 +91,11 @@ impl Metrics {
 
     pub fn count_restore(&self, way: &str) {
         self.restores.get_or_create(&[("way", way.to_owned())]).inc();
+    }
+
+    pub fn count_webhook_attempt(&self, is_delivered: bool) {
+        let outcome = if is_delivered { "delivered" } else { "failed" };
+        self.webhook_attempts.get_or_create(&[("outcome", outcome.to_owned())]).inc();
     }
 
     pub fn count_failure(&self, reason: Reason) {

@@ -1,6 +1,7 @@
 //! Caps on how much of a resource clients may use at once: one for each caller, and one for all together.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,8 +16,7 @@ const STALL_TIME: Duration = Duration::from_secs(10);
 pub struct Quota {
     /// What is counted, in the plural, for messages.
     what: &'static str,
-    per_caller: usize,
-    in_all: usize,
+    in_all: AtomicUsize,
     usage: Mutex<Usage>,
     freed: Notify,
 }
@@ -46,16 +46,26 @@ struct Waiting<'a>(&'a Quota, &'a str);
 impl Quota {
     /// A quota of `in_all`, of which one caller may have half.
     pub fn new(what: &'static str, in_all: usize) -> Arc<Self> {
-        Arc::new(Self { what, per_caller: in_all.div_ceil(2), in_all, usage: Mutex::default(), freed: Notify::new() })
+        Arc::new(Self { what, in_all: in_all.into(), usage: Mutex::default(), freed: Notify::new() })
+    }
+
+    /// Shares that are already taken stay, even if they are now too many.
+    pub fn resize(&self, in_all: usize) {
+        self.in_all.store(in_all, Ordering::Relaxed);
+    }
+
+    fn per_caller(&self) -> usize {
+        self.in_all.load(Ordering::Relaxed).div_ceil(2)
     }
 
     /// Takes `amount` without waiting. Fails with `server_busy` if that would go over either cap.
     pub fn try_take(self: &Arc<Self>, caller: &str, amount: usize) -> Result<Share, Failure> {
-        let in_use = &mut lock(&self.usage).in_use;
-        let (whose, limit) = if in_use.of(caller) + amount > self.per_caller {
-            ("one caller", self.per_caller)
-        } else if in_use.in_all + amount > self.in_all {
-            ("all callers", self.in_all)
+        let (in_use, in_all) = (&mut lock(&self.usage).in_use, self.in_all.load(Ordering::Relaxed));
+        let per_caller = self.per_caller();
+        let (whose, limit) = if in_use.of(caller) + amount > per_caller {
+            ("one caller", per_caller)
+        } else if in_use.in_all + amount > in_all {
+            ("all callers", in_all)
         } else {
             return Ok(Share { quota: self.clone(), caller: in_use.add(caller, amount), amount });
         };
@@ -107,7 +117,7 @@ impl Share {
     /// Whether a waiting caller could take this share if it were given back.
     fn is_wanted(&self) -> bool {
         let Usage { in_use, waiting } = &*lock(&self.quota.usage);
-        let could_use_it = |caller: &Arc<str>| *caller == self.caller || in_use.of(caller) < self.quota.per_caller;
+        let could_use_it = |caller: &Arc<str>| *caller == self.caller || in_use.of(caller) < self.quota.per_caller();
         waiting.by_caller.keys().any(could_use_it)
     }
 }

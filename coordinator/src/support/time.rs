@@ -14,6 +14,11 @@ pub fn duration(span: Millis) -> Duration {
     Duration::from_millis(u64::try_from(span).unwrap_or(0))
 }
 
+/// A time before 1970 gives zero.
+pub fn since_epoch(time: SystemTime) -> Millis {
+    millis(time.duration_since(UNIX_EPOCH).unwrap_or_default())
+}
+
 pub fn at(time: Millis) -> SystemTime {
     UNIX_EPOCH + duration(time)
 }

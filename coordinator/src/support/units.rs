@@ -7,7 +7,7 @@ use serde::de::Visitor;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// The longest span that is accepted, which keeps every sum of a time and a span far from overflow.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+pub const LONGEST_SPAN: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// A length of time, such as `"300s"`, `"5m"` or `"1h 30m"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +73,7 @@ impl Visitor<'_> for SpanVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Span, E> {
-        let span = humantime::parse_duration(text.trim()).ok().filter(|span| *span <= LONGEST);
+        let span = humantime::parse_duration(text.trim()).ok().filter(|span| *span <= LONGEST_SPAN);
         span.map(Span).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
     }
 }

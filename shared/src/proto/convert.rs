@@ -20,15 +20,32 @@ impl From<v1::Attachment> for Attachment {
 }
 
 impl From<Usage> for v1::Usage {
-    fn from(Usage { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_usd }: Usage) -> Self {
-        Self { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_usd }
+    fn from(usage: Usage) -> Self {
+        Self {
+            input_tokens: usage.input_tokens,
+            output_tokens: usage.output_tokens,
+            cache_read_tokens: usage.cache_read_tokens,
+            cache_write_tokens: usage.cache_write_tokens,
+            cost_usd: usage.cost_usd,
+            requests: usage.requests,
+            estimated_requests: usage.estimated_requests,
+            unpriced_requests: usage.unpriced_requests,
+        }
     }
 }
 
 impl From<v1::Usage> for Usage {
     fn from(usage: v1::Usage) -> Self {
-        let v1::Usage { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_usd } = usage;
-        Self { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_usd }
+        Self {
+            input_tokens: usage.input_tokens,
+            output_tokens: usage.output_tokens,
+            cache_read_tokens: usage.cache_read_tokens,
+            cache_write_tokens: usage.cache_write_tokens,
+            cost_usd: usage.cost_usd,
+            requests: usage.requests,
+            estimated_requests: usage.estimated_requests,
+            unpriced_requests: usage.unpriced_requests,
+        }
     }
 }
 
@@ -40,6 +57,7 @@ impl From<StopReason> for i32 {
             StopReason::MaxSteps => v1::StopReason::MaxSteps.into(),
             StopReason::Budget => v1::StopReason::Budget.into(),
             StopReason::Interrupted => v1::StopReason::Interrupted.into(),
+            StopReason::SpendingCap => v1::StopReason::SpendingCap.into(),
             StopReason::Unknown(number) => number,
         }
     }
@@ -52,6 +70,7 @@ impl From<i32> for StopReason {
             Ok(v1::StopReason::MaxSteps) => Self::MaxSteps,
             Ok(v1::StopReason::Budget) => Self::Budget,
             Ok(v1::StopReason::Interrupted) => Self::Interrupted,
+            Ok(v1::StopReason::SpendingCap) => Self::SpendingCap,
             Err(_) => Self::Unknown(number),
         }
     }

@@ -37,7 +37,7 @@ pub fn conversation(request: &Value) -> Conversation {
     conversation
 }
 
-pub fn reply(_request: &Value, action: Action) -> Reply {
+pub fn reply(request: &Value, action: Action) -> Reply {
     let id = fresh_id("resp");
     let mut output = Output::default();
     output.events.push(Event::Other(json!({ "type": "response.created", "response": { "id": id } })));
@@ -48,7 +48,10 @@ pub fn reply(_request: &Value, action: Action) -> Reply {
             _ => output.finish(call(&name, input)),
         }),
         Action::Answer { reasoning, text, ending } => {
-            reasoning.inspect(|reasoning| output.reason(reasoning));
+            // The real API shows its reasoning only to those who ask for a summary.
+            reasoning
+                .filter(|_| request["reasoning"]["summary"].is_string())
+                .inspect(|reasoning| output.reason(reasoning));
             if !text.is_empty() {
                 output.say(&text);
             }
@@ -57,7 +60,7 @@ pub fn reply(_request: &Value, action: Action) -> Reply {
     }
     let Output { items, mut events } = output;
     let whole = json!({
-        "object": "response", "id": id, "status": "completed", "output": items,
+        "object": "response", "id": id, "status": "completed", "output": items, "model": request["model"], "created_at": 0,
         "usage": {
             "input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS, "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS,
         },

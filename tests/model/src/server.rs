@@ -91,6 +91,7 @@ fn perform(
     {
         return Ok(refusal(StatusCode::SERVICE_UNAVAILABLE, "Overloaded"));
     }
+    state.send_modify(|state| state.served += 1);
     let reply = reply(request, action);
     if request["stream"] != true {
         return Ok(whole(StatusCode::OK, &reply.whole));

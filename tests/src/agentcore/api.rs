@@ -83,7 +83,7 @@ impl Platform {
 
     /// Returns the session id.
     fn admit(&self, head: &Parts, body: &[u8]) -> Result<String, Refusal> {
-        let verifier = Verifier { key_id: KEY_ID, secret: SECRET, region: REGION };
+        let verifier = Verifier { key_id: KEY_ID, secret: SECRET, region: REGION, service: "bedrock-agentcore" };
         verifier.verify(head, body, Timestamp::now()).map_err(|fault| self.violation(403, fault))?;
 
         // The stricter of the rules for the request's header and the response's.

@@ -6,13 +6,13 @@ use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
-const SERVICE: &str = "bedrock-agentcore";
 const SKEW_SECONDS: i64 = 300;
 
 pub struct Verifier<'a> {
     pub key_id: &'a str,
     pub secret: &'a str,
     pub region: &'a str,
+    pub service: &'a str,
 }
 
 impl Verifier<'_> {
@@ -35,7 +35,7 @@ impl Verifier<'_> {
         if now.duration_since(signed_at).as_secs().abs() > SKEW_SECONDS {
             return Err("the signature has expired".to_owned());
         }
-        let scope = [time.get(..8).unwrap_or_default(), self.region, SERVICE, "aws4_request"];
+        let scope = [time.get(..8).unwrap_or_default(), self.region, self.service, "aws4_request"];
         if field("Credential")? != format!("{}/{}", self.key_id, scope.join("/")) {
             return Err(format!("the credential should be {}/{}", self.key_id, scope.join("/")));
         }

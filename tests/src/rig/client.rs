@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 
 use cairn_shared::Failure;
 use cairn_shared::proto::v1::agent_service_client::AgentServiceClient;
+use cairn_shared::proto::v1::audit_service_client::AuditServiceClient;
 use cairn_shared::proto::v1::checkpoint_service_client::CheckpointServiceClient;
+use cairn_shared::proto::v1::configuration_service_client::ConfigurationServiceClient;
 use cairn_shared::proto::v1::environment_service_client::EnvironmentServiceClient;
 use cairn_shared::proto::v1::event::Kind;
 use cairn_shared::proto::v1::request_service_client::RequestServiceClient;
@@ -13,7 +15,9 @@ use cairn_shared::proto::v1::schedule_service_client::ScheduleServiceClient;
 use cairn_shared::proto::v1::session_service_client::SessionServiceClient;
 use cairn_shared::proto::v1::store_service_client::StoreServiceClient;
 use cairn_shared::proto::v1::token_service_client::TokenServiceClient;
+use cairn_shared::proto::v1::usage_service_client::UsageServiceClient;
 use cairn_shared::proto::v1::visit_service_client::VisitServiceClient;
+use cairn_shared::proto::v1::webhook_service_client::WebhookServiceClient;
 use cairn_shared::proto::v1::*;
 use tokio::time::timeout;
 use tonic::service::Interceptor;
@@ -25,8 +29,9 @@ use super::WAIT_TIMEOUT;
 
 pub type Transport = InterceptedService<Channel, Bearer>;
 
+/// A token, and the owner to name beside it.
 #[derive(Clone)]
-pub struct Bearer(String);
+pub struct Bearer(String, Option<String>);
 
 #[derive(Clone)]
 pub struct Client {
@@ -39,7 +44,7 @@ pub struct Watch {
     /// As it was when it was submitted.
     pub run: Run,
     pub events: Vec<Event>,
-    stream: Streaming<WatchRunResponse>,
+    pub stream: Streaming<WatchRunResponse>,
 }
 
 /// A finished run, with all of its events.
@@ -68,6 +73,9 @@ pub fn reason<T>(result: Result<T, Status>) -> &'static str {
 impl Interceptor for Bearer {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", format!("Bearer {}", self.0).parse().unwrap());
+        if let Some(owner) = &self.1 {
+            request.metadata_mut().insert("cairn-owner", owner.parse().unwrap());
+        }
         Ok(request)
     }
 }
@@ -84,12 +92,17 @@ impl Client {
     pub fn new(address: SocketAddr, token: &str) -> Self {
         Self {
             channel: Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy(),
-            token: Bearer(token.to_owned()),
+            token: Bearer(token.to_owned(), None),
         }
     }
 
     pub fn with_token(&self, token: &str) -> Self {
-        Self { channel: self.channel.clone(), token: Bearer(token.to_owned()) }
+        Self { channel: self.channel.clone(), token: Bearer(token.to_owned(), None) }
+    }
+
+    /// A client that names this owner in every call.
+    pub fn naming(&self, owner: &str) -> Self {
+        Self { channel: self.channel.clone(), token: Bearer(self.token.0.clone(), Some(owner.to_owned())) }
     }
 
     /// A new user token's secret.
@@ -106,7 +119,8 @@ impl Client {
         agents: AgentServiceClient, sessions: SessionServiceClient, runs: RunServiceClient,
         checkpoints: CheckpointServiceClient, schedules: ScheduleServiceClient, tokens: TokenServiceClient,
         store: StoreServiceClient, requests: RequestServiceClient, visits: VisitServiceClient,
-        environments: EnvironmentServiceClient
+        environments: EnvironmentServiceClient, usage: UsageServiceClient, audit: AuditServiceClient,
+        webhooks: WebhookServiceClient, configuration: ConfigurationServiceClient
     );
 
     pub async fn submit(&self, submission: Submission) -> Result<Run, Status> {

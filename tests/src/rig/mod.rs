@@ -8,6 +8,7 @@ mod interaction;
 mod postgres;
 mod programs;
 mod replica;
+mod team;
 
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ pub use client::{Client, Turn, Watch, reason, submission};
 pub use interaction::{Visit, visit_of};
 pub use postgres::Postgres;
 pub use programs::{binary, build_image, image, tool};
-pub use replica::Replica;
+pub use replica::{Replica, free_port};
 use tempfile::TempDir;
 use toml::{Table, Value};
 
@@ -39,6 +40,7 @@ pub struct Setup {
     every_agent: Table,
     env: Vec<(String, String)>,
     wants_postgres: bool,
+    uses_scripted_model: bool,
     /// Another `cairn` than the one under test.
     program: Option<PathBuf>,
     /// As `prlimit --nofile` takes it.
@@ -63,7 +65,7 @@ impl Default for Setup {
     /// SQLite, a local store, the three default agents, and dummy keys.
     fn default() -> Self {
         let (config, every_agent, env, program, descriptors, armed) = Default::default();
-        Self { config, every_agent, env, wants_postgres: false, program, descriptors, armed }
+        Self { config, every_agent, env, wants_postgres: false, uses_scripted_model: true, program, descriptors, armed }
             .config("listen = '127.0.0.1:0'\n[agents.claude]\n[agents.codex]\n[agents.shell]")
             .envs([("CAIRN_TOKEN", TOKEN), ("ANTHROPIC_API_KEY", ANTHROPIC_KEY), ("OPENAI_API_KEY", OPENAI_KEY)])
     }
@@ -107,6 +109,11 @@ impl Setup {
         self
     }
 
+    /// Lets the environment say where the model servers are.
+    pub fn without_model_urls(self) -> Self {
+        Self { uses_scripted_model: false, ..self }
+    }
+
     pub fn program(self, cairn: PathBuf) -> Self {
         Self { program: Some(cairn), ..self }
     }
@@ -136,9 +143,11 @@ impl Setup {
         let postgres = if self.wants_postgres { Some(Postgres::start().await) } else { None };
         let database = postgres.as_ref().map(|postgres| format!("database = '{}'", postgres.url())).unwrap_or_default();
         let (root, url) = (folder.path().display(), model.url());
-        let mut setup = Self::default()
-            .config(&format!("{database}\ndata_dir = '{root}/data'\nstore.url = 'file://{root}/store'"))
-            .config(&format!("models.anthropic.base_url = '{url}'\nmodels.openai.base_url = '{url}/v1'"));
+        let mut setup =
+            Self::default().config(&format!("{database}\ndata_dir = '{root}/data'\nstore.url = 'file://{root}/store'"));
+        if self.uses_scripted_model {
+            setup = setup.config(&format!("models.anthropic.base_url = '{url}'\nmodels.openai.base_url = '{url}/v1'"));
+        }
         if !self.every_agent.contains_key("image") {
             setup = setup.every_agent(&format!("image = '{}'", image().await));
         }

@@ -22,7 +22,7 @@ pub struct Replica {
 }
 
 /// A port below the range that the kernel hands out by itself, so that it stays free across a restart.
-pub(super) fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| rand::random_range(20_000..32_000)).take(100);
     ports.find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).expect("a free port")
 }
@@ -66,6 +66,11 @@ impl Replica {
         };
         let address = line.strip_prefix("listening on ").expect("the ready line").parse().unwrap();
         Ok(Self { address, config_file, client: Client::new(address, TOKEN), process, folder })
+    }
+
+    /// Writes this setup to its configuration file, which it has yet to reload.
+    pub fn rewrite_config(&self, setup: &Setup) {
+        fs::write(&self.config_file, setup.clone().config(&format!("listen = '{}'", self.address)).render()).unwrap();
     }
 
     pub fn url(&self) -> String {

@@ -19,7 +19,8 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_tungstenite::{WebSocketStream, client_async};
 
 const SESSION_HEADER: &str = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id";
-const VERIFIER: Verifier = Verifier { key_id: "dummykey", secret: "dummysecret", region: "us-east-1" };
+const VERIFIER: Verifier =
+    Verifier { key_id: "dummykey", secret: "dummysecret", region: "us-east-1", service: "bedrock-agentcore" };
 
 #[derive(Clone, Deserialize)]
 struct Signed {

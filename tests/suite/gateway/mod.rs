@@ -3,6 +3,7 @@
 //! Names resolve from a table, and whatever address the guard lets through, the connection goes to a server on loopback.
 
 mod guard;
+mod metering;
 mod model;
 mod repository;
 mod services;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use cairn::config::Config;
-use cairn::gateway::{Gateway, HostRefusal, Network, Notice, Route};
+use cairn::gateway::{Charge, Gateway, HostRefusal, Ledger, Network, Notice, Reading, Route};
 use cairn::model::repository::Revision;
 use cairn::model::{AccessPolicy, Name};
 use cairn::support::Pipe;
@@ -28,7 +29,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 /// Public by its number. Nothing ever dials it.
 const PUBLIC: &str = "93.184.216.34";
@@ -91,13 +92,29 @@ impl Setup {
 
     fn sandbox(&self, revision: Option<&Revision>) -> Result<Sandbox, Failure> {
         let (sender, notices) = mpsc::channel(1000);
-        Ok(Sandbox { route: self.gateway.route(&self.access, revision, sender)?, notices: Mutex::new(notices) })
+        let charges = Arc::<Charges>::default();
+        let route = self.gateway.route(&self.access, revision, Some(charges.clone()), sender)?;
+        Ok(Sandbox { route, notices: Mutex::new(notices), charges })
+    }
+}
+
+/// A ledger that admits every request.
+#[derive(Default)]
+struct Charges(Mutex<Vec<watch::Receiver<Option<Reading>>>>);
+
+#[async_trait]
+impl Ledger for Charges {
+    async fn open(&self, _: &Reading) -> Result<Charge, Failure> {
+        let (charge, reading) = watch::channel(None);
+        self.0.lock().unwrap().push(reading);
+        Ok(charge)
     }
 }
 
 struct Sandbox {
     route: Arc<Route>,
     notices: Mutex<mpsc::Receiver<Notice>>,
+    charges: Arc<Charges>,
 }
 
 impl Sandbox {
@@ -124,6 +141,16 @@ impl Sandbox {
         let _ = writing.write_all(text.as_bytes()).await;
         let line = soon(BufReader::new(reading).lines().next_line()).await.unwrap().unwrap();
         line.split(' ').nth(1).unwrap().parse().unwrap()
+    }
+
+    /// What the attempts since the last call were charged, once each is final.
+    async fn charged(&self) -> Vec<Option<Reading>> {
+        let (open, mut charged) = (std::mem::take(&mut *self.charges.0.lock().unwrap()), Vec::new());
+        for mut reading in open {
+            while soon(reading.changed()).await.is_ok() {}
+            charged.push(reading.borrow().clone());
+        }
+        charged
     }
 
     /// Those since the last call.

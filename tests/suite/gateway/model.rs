@@ -61,7 +61,8 @@ async fn the_real_credential_replaces_whatever_the_sandbox_sends() {
         ("codex", KEYS, "POST /openai/responses", "/v1/responses?version=2", [None, Some(&*bearer), Some("a,b")]),
     ] {
         let sandbox = setup(&format!("harness = '{harness}'"), &server.url(), "1m", secrets).sandbox(None).unwrap();
-        let own = ["x-api-key", "authorization", "cookie", "host", "openai-organization"].map(|name| (name, "planted"));
+        let own = ["x-api-key", "authorization", "cookie", "host", "openai-organization", "anthropic-workspace-id"]
+            .map(|name| (name, "planted"));
         let headers = [&own[..], &[("anthropic-beta", "a,b"), ("anthropic-version", "2023-06-01")]].concat();
         let response = sandbox.send(request, &headers, "question").await;
         assert_eq!([&response.headers()["connection"], &response.headers()["request-id"]], ["close", "r1"]);
@@ -236,4 +237,114 @@ async fn request_bodies_share_one_bounded_budget() {
     drop(hog);
     assert_eq!(waiting.await.0, 200);
     assert_eq!(server.visits().into_iter().map(|visit| visit.body).collect::<Vec<_>>(), ["n", "n", "second"]);
+}
+
+#[tokio::test]
+async fn each_server_gets_its_own_key_in_its_own_way() {
+    let server = upstream(|_| reply(200, &[], "")).await;
+    let (url, v1) = (server.url(), format!("{}/v1", server.url()));
+    let own =
+        |api, more| format!("agents.a.model_server = 'own'\n[models.own]\napi = '{api}'\nbase_url = '{url}'\n{more}");
+    let bearer = [("authorization", Some("Bearer own-key")), ("x-api-key", None)];
+    for (harness, config, variable, expected) in [
+        ("claude", own("anthropic", "api_key_env = 'OWN'\nauth = 'bearer'"), None, bearer),
+        ("claude", own("anthropic", "auth = 'none'"), None, [("authorization", None), ("x-api-key", None)]),
+        (
+            "codex",
+            own("openai", "api_key_env = 'OWN'\nauth = 'api-key'"),
+            None,
+            [("api-key", Some("own-key")), ("authorization", None)],
+        ),
+        (
+            "claude",
+            own(
+                "anthropic",
+                "api_key_env = 'OWN'\nheaders = { anthropic-workspace-id = 'ours', anthropic-beta = 'b' }",
+            ),
+            None,
+            [("anthropic-workspace-id", Some("ours")), ("anthropic-beta", Some("a,b"))],
+        ),
+        ("claude", String::new(), Some(("ANTHROPIC_BASE_URL", &*url)), bearer),
+        ("codex", "models.openai.api_key_env = 'OWN'".to_owned(), Some(("OPENAI_BASE_URL", &*v1)), bearer),
+    ] {
+        let keys = [("OWN", "own-key"), ("ANTHROPIC_AUTH_TOKEN", "own-key"), ("OPENAI_API_KEY", KEY)];
+        let secrets: Vec<_> = keys.into_iter().chain(variable).collect();
+        let setup = Setup::new(&format!("agents.a.harness = '{harness}'\n{config}"), &secrets, Arc::default());
+        // Checked before anything is sent, so that a fault here cannot reach the maker.
+        assert_eq!(setup.gateway.model_server(setup.access.model_server.as_ref().unwrap()).unwrap().origin(), url);
+        let request = if harness == "claude" { MESSAGES } else { "POST /openai/responses" };
+        let planted = [("anthropic-workspace-id", "planted"), ("anthropic-beta", "a")];
+        assert_eq!(setup.sandbox(None).unwrap().send(request, &planted, "").await.status(), 200);
+        let visit = server.visits().pop().unwrap();
+        assert_eq!(expected.map(|(name, _)| (name, visit.header(name))), expected, "{config}");
+    }
+    let for_a_gateway = Setup::new("agents.a.harness = 'claude'", &[("ANTHROPIC_AUTH_TOKEN", KEY)], Arc::default());
+    assert!(for_a_gateway.sandbox(None).is_err(), "a gateway's key would go to the maker");
+}
+
+#[tokio::test]
+async fn a_bill_or_a_missing_right_is_named_at_once() {
+    let spent = r#""You have reached your API usage limits","details":{"error_code":"enforced_spend_limit_reached"}"#;
+    for (status, error, reason, advice) in [
+        (
+            400,
+            r#""Your credit balance is too low to access the Anthropic API.""#,
+            Reason::ModelUnavailable,
+            "add credit",
+        ),
+        (402, r#""There is an issue with your payment""#, Reason::ModelUnavailable, "mend its billing"),
+        (429, spent, Reason::ModelUnavailable, "its own limit on spending"),
+        (
+            400,
+            r#""You have reached your specified workspace API usage limits.""#,
+            Reason::ModelUnavailable,
+            "raise that",
+        ),
+        (
+            429,
+            r#""","type":"insufficient_quota","code":"project_spend_limit_exceeded""#,
+            Reason::ModelUnavailable,
+            "raise that",
+        ),
+        (
+            401,
+            r#""Missing scopes: api.responses.write.""#,
+            Reason::ModelKeyRejected,
+            "api.responses.write.); ANTHROPIC_API_KEY is valid",
+        ),
+        (
+            403,
+            r#""Project does not have access to model `dear`""#,
+            Reason::ModelKeyRejected,
+            "may not use the model dear",
+        ),
+    ] {
+        let server = upstream(move |_| reply(status, &[], format!(r#"{{"error":{{"message":{error}}}}}"#))).await;
+        let sandbox = claude(&server);
+        sandbox.ask(MESSAGES, r#"{"model":"dear"}"#).await;
+        let failure = fatal(&sandbox);
+        assert!(failure.reason == reason && failure.message.contains(advice), "{status}: {failure}");
+        assert_eq!((server.visits().len(), sandbox.charged().await), (1, vec![None]));
+    }
+}
+
+#[tokio::test]
+async fn a_harness_that_hangs_up_and_asks_again_does_not_restart_retry_for() {
+    let server = upstream(|_| reply(503, &[], "")).await;
+    let sandbox = setup("harness = 'claude'", &server.url(), "2s", KEYS).sandbox(None).unwrap();
+    // Each request is given up at its first retry, long before `retry_for` is over.
+    let failure = soon(async {
+        loop {
+            let (inside, outside) = tokio::io::duplex(1024);
+            let serving = tokio::spawn(sandbox.route.clone().serve(outside));
+            let asking = tokio::spawn(send_over(inside, MESSAGES, &[], ""));
+            let notice = cairn_tests::rig::eventually("a notice", async || sandbox.notices().pop()).await;
+            asking.abort();
+            serving.abort();
+            if let Notice::Fatal(failure) = notice {
+                return failure;
+            }
+        }
+    });
+    assert_eq!(failure.await.reason, Reason::ModelUnavailable);
 }

@@ -132,7 +132,7 @@ async fn both_clis_give_the_same_events_and_count_usage_by_turn() {
         for (usage, requests) in [(first, 3), (warm, 1), (cold, 1)] {
             assert_eq!((usage.input_tokens, usage.output_tokens), (requests * INPUT_TOKENS, requests * OUTPUT_TOKENS));
             let share = usage.cost_usd.zip(warm.cost_usd).map(|(cost, one)| (cost / one).round());
-            assert_eq!(share, (harness == "claude").then_some(requests as f64));
+            assert_eq!(share, Some(requests as f64));
         }
     }
     rig.finish().await;

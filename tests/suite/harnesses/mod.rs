@@ -1,5 +1,6 @@
 //! The three harnesses through the public API: the real CLIs, a scripted model and real containers.
 
+mod any_model;
 mod attachments;
 mod confinement;
 pub mod contract;
@@ -7,13 +8,14 @@ mod faults;
 mod output;
 mod projects;
 mod schemas;
+mod servers;
 mod settings;
 mod shell;
 
 use cairn_shared::harness::HarnessKind;
 use cairn_tests::rig::v1::event::Kind;
 use cairn_tests::rig::v1::{ToolCall, ToolResult};
-use cairn_tests::rig::{Rig, Turn};
+use cairn_tests::rig::{Client, Rig, Turn};
 
 /// Each is also the name of a default agent.
 pub const CLIS: [&str; 2] = ["claude", "codex"];
@@ -33,7 +35,7 @@ async fn execute(rig: &Rig, harness: &str, command: &str) -> String {
 }
 
 /// The prompts that the model is given as history.
-pub async fn recall(rig: &Rig, agent: &str, session: &str) -> Vec<String> {
+pub async fn recall(rig: &Client, agent: &str, session: &str) -> Vec<String> {
     let answer = rig.turn(agent, session, "RECALL").await.completed().run.answer;
     serde_json::from_str(answer.strip_prefix("RECALLED: ").unwrap()).unwrap()
 }

@@ -85,16 +85,26 @@ async fn tools_can_be_limited_and_denied() {
 
 #[tokio::test]
 async fn steps_and_budget_end_a_turn_and_start_afresh_in_the_next() {
-    // Each scripted request costs $0.0006 at the default model's prices.
-    let agents =
-        "[agents.steps]\nharness = 'claude'\nmax_steps = 2\n[agents.budget]\nharness = 'claude'\nbudget_usd = 0.0015";
+    // Each scripted request costs $0.0006 at the prices of Claude Code's default model, and $0.0003 at Codex's.
+    let agents = "agents.steps = { harness = 'claude', max_steps = 2 }
+                  agents.budget = { harness = 'claude', budget_usd = 0.0015 }
+                  agents.codex-steps = { harness = 'codex', max_steps = 2 }
+                  agents.codex-budget = { harness = 'codex', budget_usd = 0.00075 }";
     let rig = Setup::default().config(agents).start().await;
-    for (agent, limit) in [("steps", StopReason::MaxSteps), ("budget", StopReason::Budget)] {
+    for (agent, limit) in [
+        ("steps", StopReason::MaxSteps),
+        ("budget", StopReason::Budget),
+        ("codex-steps", StopReason::MaxSteps),
+        ("codex-budget", StopReason::Budget),
+    ] {
         let long = "RUN: touch first\nRUN: true\nRUN: true\nRUN: touch fourth";
-        assert_eq!(rig.turn(agent, agent, long).await.completed().run.stop_reason(), limit);
+        let stopped = rig.turn(agent, agent, long).await.completed().run;
+        assert_eq!(stopped.stop_reason(), limit);
+        assert_eq!(stopped.usage.unwrap().requests, if limit == StopReason::Budget { 3 } else { 2 }, "{agent}");
         for _ in 0..2 {
             let turn = rig.turn(agent, agent, "RUN: echo *").await.completed().run;
-            assert_eq!((turn.stop_reason(), &*turn.answer, turn.warm), (StopReason::EndTurn, "OUTPUT: first", true));
+            let files = turn.answer.split_whitespace().last();
+            assert_eq!((turn.stop_reason(), files, turn.warm), (StopReason::EndTurn, Some("first"), true));
         }
     }
     rig.finish().await;
@@ -195,7 +205,7 @@ async fn what_a_harness_cannot_honour_is_refused() {
     let rig = Rig::start().await;
     for (setting, key) in [
         ("agents.shell.model = 'x'", "model"),
-        ("agents.codex.max_steps = 3", "max_steps"),
+        ("agents.shell.max_steps = 3", "max_steps"),
         ("agents.codex.denied_tools = ['Bash']", "denied_tools"),
         ("agents.claude.reasoning_effort = 'minimal'", "reasoning_effort"),
         ("agents.claude.allowed_tools = ['Bash(git *)']", "allowed_tools"),

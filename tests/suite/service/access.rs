@@ -1,115 +1,12 @@
-//! Tokens, roles, owners and TLS.
+//! Tokens and TLS.
 
-use bytes::Bytes;
-use cairn_shared::proto::PUBLIC_DESCRIPTOR;
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, Rig, Setup, TOKEN, reason, submission};
-use http_body_util::{BodyExt, Full};
-use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, Value};
-use tonic::codegen::Service;
+use cairn_tests::rig::{Client, Setup, reason};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
-use tonic::{Code, Status};
 
 async fn token(admin: &Client, owner: &str, role: Role) -> CreateTokenResponse {
     let token = Token { owner: owner.into(), role: role.into(), ..Token::default() };
     admin.tokens().create_token(CreateTokenRequest { token: Some(token) }).await.unwrap().into_inner()
-}
-
-fn methods() -> Vec<MethodDescriptor> {
-    let pool = DescriptorPool::decode(PUBLIC_DESCRIPTOR).unwrap();
-    pool.services().flat_map(|service| service.methods().collect::<Vec<_>>()).collect()
-}
-
-/// Calls any method, with `name` wherever its request names a resource. Returns the status and the replies' bytes.
-async fn call(client: &Client, method: &MethodDescriptor, name: &str, headers: &[(&str, &str)]) -> (Status, Bytes) {
-    let mut message = DynamicMessage::new(method.input());
-    for field in ["name", "parent", "checkpoint"] {
-        let _ = message.try_set_field_by_name(field, Value::String(name.to_owned()));
-    }
-    if let Some(Value::Message(schedule)) = message.get_field_by_name_mut("schedule") {
-        schedule.set_field_by_name("name", Value::String(name.to_owned()));
-    }
-    let body =
-        [&[0], &u32::try_from(message.encoded_len()).unwrap().to_be_bytes()[..], &message.encode_to_vec()].concat();
-    let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
-    let request =
-        headers.iter().fold(http::Request::post(path), |request, (name, value)| request.header(*name, *value));
-    let request =
-        request.header("content-type", "application/grpc").body(tonic::body::Body::new(Full::new(Bytes::from(body))));
-    let mut channel = client.channel.clone();
-    std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
-    let (head, body) = channel.call(request.unwrap()).await.unwrap().into_parts();
-    if let Some(status) = Status::from_header_map(&head.headers) {
-        return (status, Bytes::new());
-    }
-    let body = body.collect().await.unwrap();
-    (Status::from_header_map(body.trailers().unwrap()).unwrap(), body.to_bytes())
-}
-
-#[tokio::test]
-async fn every_rpc_is_guarded() {
-    let rig = Rig::start().await;
-    let mut bearers = Vec::new();
-    for (owner, role) in [("ann", Role::ReadOnly), ("ann", Role::User), ("bob", Role::User)] {
-        bearers.push(format!("Bearer {}", token(&rig, owner, role).await.secret));
-    }
-    let [reader, user, stranger] = [0, 1, 2].map(|index| [("authorization", bearers[index].as_str())]);
-    let ann = rig.with_token(&bearers[1][7..]);
-    ann.take(Submission { run_id: "private".into(), ..submission("shell", "private", "touch file") }).await.completed();
-    let schedule =
-        Schedule { name: "private".into(), agent: "shell".into(), prompt: "true".into(), ..Schedule::default() };
-    ann.schedules().create_schedule(CreateScheduleRequest { schedule: Some(schedule) }).await.unwrap();
-
-    // A method that is not listed here must be refused to a read-only token.
-    let reads = "GetAgent ListAgents GetSession ListSessions GetRun ListRuns WatchRun GetCheckpoint ListCheckpoints ListFiles \
-                 ReadFile DiffCheckpoints DiffSession ExportCheckpoint GetSchedule ListSchedules ListFirings \
-                 GetRequest ListRequests GetEnvironment ListEnvironments ReadBuildLog";
-    assert!(methods().len() >= 30);
-    for method in methods() {
-        let (name, code) =
-            (method.name(), async |headers: &[(&str, &str)]| call(&rig, &method, "private", headers).await.0.code());
-        for headers in [
-            &[][..],
-            &[("authorization", "Bearer wrong")],
-            &[("authorization", "Bearer ")],
-            &[("authorization", TOKEN)],
-        ] {
-            assert_eq!(code(headers).await, Code::Unauthenticated, "{name}");
-        }
-        assert_eq!(
-            code(&reader).await != Code::PermissionDenied,
-            reads.split_whitespace().any(|read| read == name),
-            "{name}"
-        );
-        assert_eq!(code(&[stranger[0], ("cairn-owner", "ann")]).await, Code::PermissionDenied, "{name}");
-        let is_for_admins = ["TokenService", "StoreService"].contains(&method.parent_service().name());
-        assert_eq!(
-            call(&rig, &method, "absent", &user).await.0.code() == Code::PermissionDenied,
-            is_for_admins,
-            "{name}"
-        );
-
-        // To a stranger, what is somebody else's looks exactly like what does not exist.
-        let (theirs, absent) =
-            (call(&rig, &method, "private", &stranger).await, call(&rig, &method, "missing", &stranger).await);
-        assert_eq!(
-            (theirs.0.code(), theirs.0.message().replace("private", "missing")),
-            (absent.0.code(), absent.0.message().to_owned()),
-            "{name}"
-        );
-        assert!(!theirs.1.windows(7).any(|window| window == b"private"), "{name}");
-    }
-
-    // Names are per owner, and an administrator can act for any.
-    let bob = rig.with_token(&bearers[2][7..]);
-    bob.take(Submission { run_id: "private".into(), ..submission("shell", "private", "test ! -e file") })
-        .await
-        .completed();
-    assert_eq!(ann.session("private").await.head, "sessions/private/checkpoints/1");
-    assert!(rig.cli_ok(&["sessions", "--owner", "ann"]).await.contains("private"));
-    assert!(!rig.cli_ok(&["sessions"]).await.contains("private"));
-    rig.finish().await;
 }
 
 #[tokio::test]

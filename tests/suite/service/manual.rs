@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use cairn::config::{AgentFile, Config, McpServerFile, RepositoryFile, Service, Tls};
+use cairn::config::{AgentFile, Config, McpServerFile, ModelServer, Price, RepositoryFile, Service, Tls};
 use cairn_shared::Reason;
 use serde_json::{Value, json};
 
@@ -39,18 +39,21 @@ fn every_key_is_documented_with_its_true_default() {
     let mut server = json!(Config::default());
     server["tls"] = json!(Tls::default());
     server["services"] = json!({ "NAME": Service::default() });
+    server["models"] = json!({ "NAME": ModelServer::default() });
+    server["prices"] = json!({ "MODEL": Price::default() });
     let server = keys("", &server);
     // These are left out of the stored form unless they are set.
     let set = "ask = ['*']\nask_hosts = true\nanswer_within = '1s'\nkeep_salvage = '1s'\ncontext_window = 1\n\
                project_settings = true\nextensions = 'x'\ncodex_config.KEY = 1\nservices = ['x']\n\
                setup = 'x'\nsetup_hosts = ['x']\nsetup_private_hosts = ['x']\nsetup_env_from = ['x']\n\
-               setup_files = ['x']\nsetup_max_age = '1s'\nstart = 'x'";
+               setup_files = ['x']\nsetup_max_age = '1s'\nstart = 'x'\nmodel_server = 'x'";
     let mut agent = json!(toml::from_str::<AgentFile>(set).unwrap());
     (agent["repository"], agent["mcp_servers"]) =
         (json!(RepositoryFile::default()), json!({"NAME": McpServerFile::default()}));
     (agent["repository"]["write_token_env"], agent["repository"]["github_app"]) =
         (json!(""), json!({ "id": 1, "key_env": "" }));
     agent["mcp_servers"]["NAME"]["service"] = json!("");
+    agent["owners"] = json!([]);
     let agent = keys("", &agent);
     let rows = rows("configuration.md");
     let documented: BTreeSet<_> = rows.iter().map(|(name, _)| name).collect();
@@ -60,6 +63,7 @@ fn every_key_is_documented_with_its_true_default() {
     for (key, cells) in rows.iter().filter(|(key, _)| key != "data_dir" && !key.starts_with("repository.")) {
         if let Some(default) = cells[0].strip_prefix('`').and_then(|cell| cell.strip_suffix('`')) {
             let table = if agent.contains(key) { "agents.claude." } else { "" };
+            let key = key.replace("models.NAME", "models.anthropic");
             assert_eq!(parse(&format!("{table}{key} = {default}")), parse(""), "{key}");
         }
     }

@@ -74,7 +74,8 @@ pub async fn send(client: &Client, request: &str, answer: Answer, retry: Retry) 
 
 async fn list(client: &Client, output: Output, session: &str, verbose: bool) -> Result {
     let requests = pages(usize::MAX, async |page_token| {
-        let request = ListRequestsRequest { parent: session.to_owned(), page_size: PAGE_SIZE, page_token };
+        let request =
+            ListRequestsRequest { parent: session.to_owned(), page_size: PAGE_SIZE, page_token, include_shared: true };
         let page = client.requests().list_requests(request).await?.into_inner();
         Ok((page.requests, page.next_page_token))
     })

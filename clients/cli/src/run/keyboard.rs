@@ -41,3 +41,11 @@ impl Keyboard {
         (length > 0).then(|| String::from_utf8_lossy(&line[..length]).trim().to_owned())
     }
 }
+
+/// Asks a question on the terminal. Anything but yes is no.
+pub async fn confirm(question: &str) -> bool {
+    let Ok(keyboard) = Keyboard::open() else { return false };
+    keyboard.forget_typing();
+    keyboard.prompt(&format!("{question} [y/N]"));
+    keyboard.line().await.is_some_and(|answer| ["y", "yes"].contains(&&*answer.to_lowercase()))
+}

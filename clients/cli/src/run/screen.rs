@@ -108,7 +108,12 @@ impl Screen {
                 self.note(&paint(Style::new().magenta(), &line));
             }
             Some(Kind::Interrupt(by)) => {
-                self.note(&paint(Style::new().magenta(), &format!("■ {} interrupted", by.author)))
+                let why = if by.author.is_empty() {
+                    text::one_line(&by.message)
+                } else {
+                    format!("{} interrupted", by.author)
+                };
+                self.note(&paint(Style::new().magenta(), &format!("■ {why}")))
             }
             Some(Kind::RequestOpened(request)) => self.request(request)?,
             Some(Kind::RequestResolved(resolution)) => {

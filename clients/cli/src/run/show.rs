@@ -28,6 +28,7 @@ pub fn print(run: &Run, output: Output) -> Result {
         ("Run", text::id(&run.name).to_owned()),
         ("Session", text::id(&run.session).to_owned()),
         ("Agent", text::id(&run.agent).to_owned()),
+        ("Author", run.author.clone()),
         ("State", outcome(run)),
         ("Error", error.unwrap_or_default()),
         ("Effect", only_if(is_uncommitted, continuation(run))),
@@ -55,6 +56,7 @@ pub fn state(state: RunState) -> String {
 pub fn outcome(run: &Run) -> String {
     match run.stop_reason() {
         StopReason::Interrupted => "interrupted".to_owned(),
+        StopReason::SpendingCap => "capped".to_owned(),
         _ if run.waiting => "waiting".to_owned(),
         _ => state(run.state()),
     }
@@ -63,7 +65,7 @@ pub fn outcome(run: &Run) -> String {
 /// The line that is printed when a turn completes.
 pub fn summary(run: &Run) -> String {
     let checkpoint = run.checkpoint.clone().unwrap_or_default();
-    let cost = run.usage.and_then(|usage| usage.cost_usd).map(dollars);
+    let cost = run.usage.as_ref().and_then(text::cost);
     let parts = [
         (run.stop_reason() == StopReason::Interrupted).then(|| "interrupted, and kept".to_owned()),
         Some(format!("turn {} of {}", checkpoint.turn, text::id(&run.session))),
@@ -92,14 +94,15 @@ pub fn continuation(run: &Run) -> String {
 /// Warnings about a completed run: a limit that it reached, background processes, and paths that were not kept.
 pub fn remarks(run: &Run) -> Vec<String> {
     let limit = match run.stop_reason() {
-        StopReason::MaxSteps => Some("max_steps"),
-        StopReason::Budget => Some("budget_usd"),
+        StopReason::MaxSteps => Some("the agent stopped at its max_steps limit; send another prompt to go on"),
+        StopReason::Budget => Some("the agent stopped at its budget_usd limit; send another prompt to go on"),
+        StopReason::SpendingCap => Some("the agent stopped at a cap on spending; `cairn usage` says when that resets"),
         StopReason::EndTurn | StopReason::Interrupted | StopReason::Unspecified => None,
     };
     let processes = run.left_processes.iter().map(|command| text::cut(&text::one_line(command), 40).into_owned());
     let paths = run.skipped_paths.iter().map(|path| text::one_line(&String::from_utf8_lossy(path)));
     let remarks = [
-        limit.map(|limit| format!("the agent stopped at its {limit} limit; send another prompt to go on")),
+        limit.map(str::to_owned),
         first_few(processes).map(|named| format!("left in the background while the sandbox is warm: {named}")),
         first_few(paths).map(|named| format!("sockets and devices left out of the checkpoint: {named}")),
     ];
@@ -124,14 +127,10 @@ fn phase(time: &PhaseTime) -> String {
 }
 
 fn usage(usage: &Usage) -> String {
-    let Usage { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_usd } = usage;
-    let cost = cost_usd.map(|cost| format!(", {}", dollars(cost))).unwrap_or_default();
+    let Usage { input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, .. } = usage;
+    let cost = text::cost(usage).map(|cost| format!(", {cost}")).unwrap_or_default();
     format!(
         "{input_tokens} tokens in, {output_tokens} out, {cache_read_tokens} read from the cache, \
          {cache_write_tokens} written to it{cost}"
     )
-}
-
-fn dollars(amount: f64) -> String {
-    if amount < 0.1 { format!("${amount:.4}") } else { format!("${amount:.2}") }
 }

@@ -39,15 +39,22 @@ pub struct Options {
     /// The run's id; the same command again attaches to the same run [default: random]
     #[arg(long, value_name = "RUN")]
     id: Option<String>,
-    /// Give the agent a file or an image (repeatable)
-    #[arg(long, value_name = "FILE")]
-    attach: Vec<PathBuf>,
     /// Start a new session from a copy of this folder, or from a tar archive
     #[arg(long, value_name = "DIR", conflicts_with_all = ["repository", "branch", "commit"])]
     from: Option<PathBuf>,
     /// With --from: leave out the paths that match (repeatable)
     #[arg(long, value_name = "PATTERN", requires = "from")]
     exclude: Vec<String>,
+    #[command(flatten)]
+    turn: TurnOptions,
+}
+
+/// What a run takes beside its names and its prompt. A schedule takes these too.
+#[derive(clap::Args, Default, PartialEq)]
+pub struct TurnOptions {
+    /// Give the agent a file or an image (repeatable)
+    #[arg(long, value_name = "FILE")]
+    attach: Vec<PathBuf>,
     /// Label the run (repeatable)
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
     metadata: Vec<(String, String)>,
@@ -107,31 +114,21 @@ impl Options {
     /// Builds the submission. Local input is read and checked first, so that a mistake in it does not leave behind a
     /// session that `--from` or `--here` created.
     pub async fn prepare(self, prompt: String, client: &Client, output: Output) -> Result<Submission> {
-        let repository = Repository {
-            url: self.repository.unwrap_or_default(),
-            branch: self.branch.unwrap_or_default(),
-            commit: self.commit.unwrap_or_default(),
-        };
         // With an id of our own, sending the submission twice cannot start two runs.
         let id = self.id.filter(|id| !id.is_empty()).unwrap_or_else(new_id);
-        let mut submission = Submission {
+        let mut submission = self.turn.apply_to(Submission {
             run_id: id.strip_prefix("runs/").filter(|rest| !rest.is_empty()).unwrap_or(&id).to_owned(),
             session: if self.continues { recent::or_last(None)? } else { self.session.unwrap_or_default() },
             agent: self.agent.unwrap_or_default(),
             prompt,
-            attachments: read_attachments(&self.attach)?,
-            metadata: self.metadata.into_iter().collect(),
-            output_schema: self.schema.map(read_schema).transpose()?.unwrap_or_default(),
-            repository: (repository != Repository::default()).then_some(repository),
-            model: self.model.unwrap_or_default(),
-            reasoning_effort: self.effort.unwrap_or_default(),
-            mode: if self.plan { Mode::Plan } else { Mode::Unspecified }.into(),
-            interactive: self.questions,
-            client_tools: self.tools.map(read_tools).transpose()?.unwrap_or_default(),
-            new_conversation: self.new_conversation,
-        };
+            ..Submission::default()
+        })?;
         let has_options = !submission.model.is_empty() || !submission.reasoning_effort.is_empty();
-        if has_options || self.plan || self.new_conversation || !submission.client_tools.is_empty() {
+        if has_options
+            || submission.mode() == Mode::Plan
+            || submission.new_conversation
+            || !submission.client_tools.is_empty()
+        {
             require_turn_options(client).await?;
         }
 
@@ -148,11 +145,47 @@ impl Options {
                 Err(error) if error.is(Reason::SessionNotFound) => {
                     announce_new_session(client, output, &submission.session).await
                 }
+                // Without --owner, the submission would create a session of the caller's own, which hides that one.
+                Ok(reply)
+                    if reply.get_ref().session.as_ref().is_some_and(|it| it.shared_with_caller)
+                        && !client.names_owner() =>
+                {
+                    let (owner, id) = (required(reply.into_inner().session)?.owner, text::id(&submission.session));
+                    return Err(Error::Misuse(format!(
+                        "session {id} is {owner}'s, and is shared with you; add --owner {owner} to prompt it, \
+                         or choose another name for one of your own"
+                    )));
+                }
                 // Any other error is for the submission itself to meet.
                 _ => {}
             }
         }
         Ok(submission)
+    }
+}
+
+impl TurnOptions {
+    /// `base`, with the options that were given in place of its own.
+    pub fn apply_to(self, base: Submission) -> Result<Submission> {
+        let earlier = base.repository.unwrap_or_default();
+        let repository = Repository {
+            url: self.repository.unwrap_or(earlier.url),
+            branch: self.branch.unwrap_or(earlier.branch),
+            commit: self.commit.unwrap_or(earlier.commit),
+        };
+        Ok(Submission {
+            attachments: if self.attach.is_empty() { base.attachments } else { read_attachments(&self.attach)? },
+            metadata: if self.metadata.is_empty() { base.metadata } else { self.metadata.into_iter().collect() },
+            output_schema: self.schema.map(read_schema).transpose()?.unwrap_or(base.output_schema),
+            repository: (repository != Repository::default()).then_some(repository),
+            model: self.model.unwrap_or(base.model),
+            reasoning_effort: self.effort.unwrap_or(base.reasoning_effort),
+            mode: if self.plan { Mode::Plan.into() } else { base.mode },
+            interactive: self.questions || base.interactive,
+            client_tools: self.tools.map(read_tools).transpose()?.unwrap_or(base.client_tools),
+            new_conversation: self.new_conversation || base.new_conversation,
+            ..base
+        })
     }
 }
 
@@ -224,7 +257,7 @@ async fn start_session(
     }
 }
 
-fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+pub fn parse_label(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned())).ok_or("write it as KEY=VALUE")
 }
 

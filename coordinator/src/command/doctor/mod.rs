@@ -1,30 +1,27 @@
 //! `cairn doctor`: tries each thing that `cairn serve` depends on, the way that it would.
 
+mod keys;
 mod sandbox;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use cairn_cli::{Error, Output, Result, text};
-use cairn_shared::harness::HarnessKind;
 use cairn_shared::{Failure, Reason};
 use console::style;
 use serde::Serialize;
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::config::Config;
 use crate::db::Database;
-use crate::gateway::Gateway;
 use crate::model::{Name, ProviderSettings};
 use crate::sandbox::provider::Provider;
 use crate::sandbox::provider::docker::Docker;
 use crate::storage::store::StoreError;
 use crate::storage::{MARKER, Storage, StorageError, store};
-use crate::support::secret::Secrets;
 use crate::support::units::Span;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,7 +49,7 @@ struct Report {
     all_passed: bool,
 }
 
-pub async fn run(file: Option<&Path>, output: Output) -> Result {
+pub async fn run(file: Option<&Path>, tries_models: bool, output: Output) -> Result {
     let mut report = Report { output, all_passed: true };
     match Config::load(file) {
         Err(failure) => report.add("configuration", Err(failure))?,
@@ -64,7 +61,7 @@ pub async fn run(file: Option<&Path>, output: Output) -> Result {
             report.add("configuration", listening.map(|()| format!("{source}, with the agents {agents}")))?;
             check_sandboxes(&config, &mut report).await?;
             check_data(&config, &mut report).await?;
-            check_keys(&config, &mut report)?;
+            keys::check(&config, tries_models, &mut report).await?;
         }
     }
     if report.all_passed { Ok(()) } else { Err(Error::Reported) }
@@ -136,47 +133,6 @@ async fn try_store(config: &Config, database: Option<Database>) -> Result<String
     Ok(format!("{} takes a verified write", config.store.url))
 }
 
-/// Checks that the model keys and the variables that agents name are set. Trying a key would cost money.
-fn check_keys(config: &Config, report: &mut Report) -> Result {
-    let gateway = match Gateway::new(config) {
-        Ok(gateway) => gateway,
-        Err(failure) => return report.add("keys", Err(failure)),
-    };
-    let needs_key = |harness: &HarnessKind| config.agents.values().find(|it| it.access.model_of == Some(*harness));
-    let routes: Vec<_> = [HarnessKind::Claude, HarnessKind::Codex]
-        .iter()
-        .filter_map(needs_key)
-        .map(|agent| (agent.harness.kind, gateway.route(&agent.access, None, mpsc::channel(1).0).map(drop)))
-        .collect();
-    // Most people use only one harness, so a missing key is just a warning if the other harness has its key.
-    let if_missing = if routes.iter().any(|(_, route)| route.is_ok()) { Status::Warning } else { Status::Failed };
-    for (harness, route) in routes {
-        match route {
-            Ok(()) => report.add("keys", Ok(format!("{harness}: a key is set")))?,
-            Err(Failure { reason, message }) => {
-                let (reason, message) = (Some(reason.name()), format!("{harness}: {message}"));
-                report.print(Finding { check: "keys", status: if_missing, reason, message })?;
-            }
-        }
-    }
-
-    let secrets = Secrets::from_environment();
-    for (name, agent) in &config.agents {
-        let token = agent.access.repository.token_env.iter();
-        let for_setup = agent.environment.iter().flat_map(|environment| &environment.builder.harness.env_from);
-        let unset: BTreeSet<_> = token
-            .chain(&agent.harness.env_from)
-            .chain(for_setup)
-            .filter(|variable| secrets.get(variable).is_none())
-            .collect();
-        for variable in unset {
-            let message = format!("agent {name} names {variable}; set it in the server's environment");
-            report.add("keys", Err(Reason::ConfigInvalid.because(message)))?;
-        }
-    }
-    Ok(())
-}
-
 async fn with_timeout<T>(
     reason: Reason,
     check: impl Future<Output = Result<T, impl Into<Failure>>>,
@@ -193,6 +149,10 @@ impl Report {
                 Finding { check, status: Status::Failed, reason: Some(reason.name()), message }
             }
         })
+    }
+
+    fn warn(&mut self, check: &'static str, reason: Option<Reason>, message: String) -> Result {
+        self.print(Finding { check, status: Status::Warning, reason: reason.map(Reason::name), message })
     }
 
     fn print(&mut self, finding: Finding) -> Result {

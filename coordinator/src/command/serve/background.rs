@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use crate::config::Config;
-use crate::db::DbError;
-use crate::engine::{Coordinator, environment, schedule, spares};
+use crate::db::{DbError, Signal};
+use crate::engine::{Coordinator, environment, retention, schedule, spares, webhooks};
 use crate::model::ProviderKind;
 use crate::storage::CollectionReport;
 
-/// The longest that a client waits for an event whose wake-up was lost.
+/// The longest that a client waits for an event whose wake-up was lost, or keeps a stream that it has lost the right to.
 const WATCHED_RUNS_POLL_INTERVAL: Duration = Duration::from_secs(2);
 const RECONNECT_DELAY: Duration = Duration::from_millis(500);
 /// Finding orphaned packs takes a listing of the whole store, so it is done only once in this many collections.
@@ -31,6 +31,11 @@ pub fn start(coordinator: &Arc<Coordinator>) -> JoinSet<()> {
     tasks.spawn(poll_watched_runs(coordinator.clone()));
     tasks.spawn(finish_removals(coordinator.clone()));
     tasks.spawn(collect_garbage(coordinator.clone()));
+    tasks.spawn(poll_grants(coordinator.clone()));
+    tasks.spawn(settle_abandoned_charges(coordinator.clone()));
+    tasks.spawn(label_old_runs(coordinator.clone()));
+    tasks.spawn(webhooks::deliver(coordinator.clone()));
+    tasks.spawn(schedule::publish_ended_runs(coordinator.clone()));
     tasks
 }
 
@@ -39,7 +44,7 @@ pub async fn heartbeat(coordinator: &Coordinator) -> Result<(), DbError> {
 }
 
 async fn reconcile(coordinator: Arc<Coordinator>) {
-    coordinator.sandboxes.reconcile(2 * coordinator.config.lease.0, coordinator.metrics.task("sandboxes")).await;
+    coordinator.sandboxes.reconcile(2 * coordinator.config().lease.0, coordinator.metrics.task("sandboxes")).await;
 }
 
 async fn keep_spares(coordinator: Arc<Coordinator>) {
@@ -47,7 +52,7 @@ async fn keep_spares(coordinator: Arc<Coordinator>) {
 }
 
 async fn tend_layers(coordinator: Arc<Coordinator>) {
-    coordinator.sandboxes.tend_layers(2 * coordinator.config.lease.0, coordinator.metrics.task("layers")).await;
+    coordinator.sandboxes.tend_layers(2 * coordinator.config().lease.0, coordinator.metrics.task("layers")).await;
 }
 
 async fn fire_schedules(coordinator: Arc<Coordinator>) {
@@ -57,7 +62,7 @@ async fn fire_schedules(coordinator: Arc<Coordinator>) {
 async fn send_heartbeats(coordinator: Arc<Coordinator>) {
     let mut task = coordinator.metrics.task("heartbeat");
     loop {
-        sleep(coordinator.config.lease.0 / 4).await;
+        sleep(coordinator.config().lease.0 / 4).await;
         task.report(heartbeat(&coordinator).await);
     }
 }
@@ -65,7 +70,7 @@ async fn send_heartbeats(coordinator: Arc<Coordinator>) {
 async fn renew_waiting_leases(coordinator: Arc<Coordinator>) {
     let mut task = coordinator.metrics.task("waiting");
     loop {
-        sleep(WATCHED_RUNS_POLL_INTERVAL.min(coordinator.config.lease.0 / 4)).await;
+        sleep(WATCHED_RUNS_POLL_INTERVAL.min(coordinator.config().lease.0 / 4)).await;
         task.report(coordinator.db.renew_waiting_leases().await);
     }
 }
@@ -86,16 +91,40 @@ async fn poll_watched_runs(coordinator: Arc<Coordinator>) {
     }
 }
 
+async fn poll_grants(coordinator: Arc<Coordinator>) {
+    let (mut withdrawn, mut task) = (coordinator.db.subscribe(Signal::Grants), coordinator.metrics.task("grants"));
+    loop {
+        withdrawn.wait(WATCHED_RUNS_POLL_INTERVAL).await;
+        task.report(coordinator.db.poll_grants().await);
+    }
+}
+
+async fn settle_abandoned_charges(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("usage");
+    loop {
+        task.report(coordinator.db.settle_abandoned_charges(&coordinator.config().spending).await);
+        sleep(coordinator.config().lease.0).await;
+    }
+}
+
+async fn label_old_runs(coordinator: Arc<Coordinator>) {
+    let mut task = coordinator.metrics.task("labels");
+    while task.report(coordinator.db.label_old_runs().await) != Some(true) {
+        sleep(coordinator.config().lease.0).await;
+    }
+}
+
 async fn finish_removals(coordinator: Arc<Coordinator>) {
     let mut task = coordinator.metrics.task("removals");
     loop {
+        task.report(retention::apply(&coordinator).await);
         task.report(coordinator.db.purge_removed_sessions().await);
-        sleep(coordinator.config.gc_interval.0).await;
+        sleep(coordinator.config().gc_interval.0).await;
     }
 }
 
 async fn collect_garbage(coordinator: Arc<Coordinator>) {
-    let Config { gc_interval, gc_delay, .. } = *coordinator.config;
+    let Config { gc_interval, gc_delay, .. } = *coordinator.config();
     let (mut task, mut next_listing) = (coordinator.metrics.task("collection"), Instant::now());
     loop {
         // Jitter keeps replicas that started together from always collecting at the same time.

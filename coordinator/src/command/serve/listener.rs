@@ -2,19 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cairn_shared::identity::crypto;
+use arc_swap::ArcSwapOption;
 use cairn_shared::{Failure, Reason};
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
-use rustls::{RootCertStore, ServerConfig};
+use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -23,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::api::{Connection, Connections, Dispatcher};
-use crate::config::{Config, Tls};
+use crate::config::Config;
 use crate::engine::Coordinator;
 
 const PING_INTERVAL: Duration = Duration::from_secs(30);
@@ -41,12 +37,12 @@ const SEND_BUFFER_BYTES: usize = 64 << 10;
 pub struct Listener {
     pub address: SocketAddr,
     socket: TcpListener,
-    tls: Option<TlsAcceptor>,
 }
 
 /// What every connection needs.
 struct Server {
-    tls: Option<TlsAcceptor>,
+    /// A reload replaces it, for the connections that follow.
+    tls: Arc<ArcSwapOption<ServerConfig>>,
     http: http2::Builder<TokioExecutor>,
     dispatcher: Dispatcher,
     stopping: CancellationToken,
@@ -54,7 +50,6 @@ struct Server {
 
 impl Listener {
     pub async fn bind(config: &Config) -> Result<Self, Failure> {
-        let tls = if let Some(tls) = &config.tls { Some(load_tls(tls).await?) } else { None };
         let (socket, address) = bind("listen", &config.listen).await?;
         if !address.ip().is_loopback() && config.tls.is_none() && !config.allow_plaintext {
             return Err(invalid(format!(
@@ -63,7 +58,7 @@ impl Listener {
                 config.listen
             )));
         }
-        Ok(Self { address, socket, tls })
+        Ok(Self { address, socket })
     }
 
     /// Accepts and serves connections. Returns once the replica is stopping and its calls have ended.
@@ -76,8 +71,9 @@ impl Listener {
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_send_buf_size(SEND_BUFFER_BYTES)
             // An owner's quota is half of this, so one call too many gets an error instead of queueing in the client.
-            .max_concurrent_streams(u32::try_from(coordinator.config.limits.calls).ok());
-        let server = Arc::new(Server { tls: self.tls, http, dispatcher, stopping: coordinator.stopping.clone() });
+            .max_concurrent_streams(u32::try_from(coordinator.config().limits.calls).ok());
+        let server =
+            Arc::new(Server { tls: coordinator.tls.clone(), http, dispatcher, stopping: coordinator.stopping.clone() });
         let connections = Connections::new(max_connections, coordinator.metrics.connections.clone());
         let (serving, mut task) = (TaskTracker::new(), coordinator.metrics.task("accept"));
         while let Some(accepted) = server.stopping.run_until_cancelled(self.socket.accept()).await {
@@ -104,10 +100,10 @@ impl Server {
     async fn serve(self: Arc<Self>, socket: TcpStream, connection: &Arc<Connection>) {
         let _ = socket.set_nodelay(true);
         let mut idle = std::pin::pin!(connection.idle());
-        let stream = match &self.tls {
+        let stream = match self.tls.load_full() {
             None => Either::Left(socket),
             Some(tls) => tokio::select! {
-                secured = tls.accept(socket) => if let Ok(secured) = secured { Either::Right(secured) } else { return },
+                secured = TlsAcceptor::from(tls).accept(socket) => if let Ok(secured) = secured { Either::Right(secured) } else { return },
                 () = &mut idle => return,
             },
         };
@@ -132,32 +128,6 @@ pub async fn bind(key: &str, address: &str) -> Result<(TcpListener, SocketAddr),
     let bound = TcpListener::bind(address).await.and_then(|socket| socket.local_addr().map(|local| (socket, local)));
     bound
         .map_err(|error| invalid(format!("cannot listen on {address}: {error}; stop what is there, or change `{key}`")))
-}
-
-async fn load_tls(tls: &Tls) -> Result<TlsAcceptor, Failure> {
-    let (certificates, key) = (read("certificate", &tls.certificate).await?, read("key", &tls.key).await?);
-    let client_ca = if let Some(path) = &tls.client_ca { Some(read("client_ca", path).await?) } else { None };
-    let configure = || -> Result<_, Box<dyn std::error::Error>> {
-        let (provider, mut verifier) = (Arc::new(crypto()), WebPkiClientVerifier::no_client_auth());
-        if let Some(client_ca) = &client_ca {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(CertificateDer::pem_slice_iter(client_ca).collect::<Result<Vec<_>, _>>()?);
-            verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
-        }
-        let chain = CertificateDer::pem_slice_iter(&certificates).collect::<Result<_, _>>()?;
-        let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-        Ok(builder.with_client_cert_verifier(verifier).with_single_cert(chain, PrivateKeyDer::from_pem_slice(&key)?)?)
-    };
-    let mut config =
-        configure().map_err(|error| invalid(format!("cannot use the [tls] files, which must be PEM: {error}")))?;
-    config.alpn_protocols = vec![b"h2".to_vec()];
-    Ok(Arc::new(config).into())
-}
-
-async fn read(key: &str, path: &Path) -> Result<Vec<u8>, Failure> {
-    tokio::fs::read(path)
-        .await
-        .map_err(|error| invalid(format!("cannot read tls.{key} at {}: {error}", path.display())))
 }
 
 fn invalid(message: String) -> Failure {

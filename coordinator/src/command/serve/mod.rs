@@ -16,8 +16,9 @@ use tokio::time::timeout;
 use tracing::info;
 
 use crate::api::Dispatcher;
-use crate::config::Config;
-use crate::engine::{Coordinator, queue};
+use crate::config::{Config, Tls};
+use crate::db::Action;
+use crate::engine::{Coordinator, queue, reload};
 
 /// The time allowed for each step of shutdown after the drain: handing sessions over, and then cleaning up.
 const SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -26,6 +27,7 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     logging::start();
     let mut terminate = signal(SignalKind::terminate()).map_err(Failure::internal)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::internal)?;
+    let hangups = signal(SignalKind::hangup()).map_err(Failure::internal)?;
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
     let max_connections = descriptors::raise_limit(config.limits.connections);
@@ -41,7 +43,8 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     }
     background::heartbeat(&coordinator).await?;
     info!(deployment = coordinator.storage.deployment(), version = env!("CARGO_PKG_VERSION"), "starting");
-    for agent in coordinator.gateway.lenders_of_default_token(&coordinator.config) {
+    let config = coordinator.config();
+    for agent in coordinator.gateway.lenders_of_default_token(&config) {
         tracing::warn!(
             %agent,
             "GITHUB_READ_TOKEN will be sent to a host other than github.com if that asks for a token; \
@@ -49,7 +52,10 @@ pub async fn run(config: Config) -> Result<(), Failure> {
         );
     }
 
+    let name = reload::replica_name(&config);
+    coordinator.db.audit(Action::ConfigurationStart, None, "configuration", &format!("on {name}")).await?;
     let mut tasks = background::start(&coordinator);
+    tasks.spawn(reload::when_asked(coordinator.clone(), hangups));
     let health = monitor::start(&coordinator, &mut tasks).await?;
     let ready = format!("listening on {}", listener.address);
     let dispatcher = Dispatcher::new(&coordinator, &admin_token, health)?;
@@ -64,7 +70,7 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     info!("stopping");
     coordinator.stopping.cancel();
     let stop = async {
-        let _ = timeout(coordinator.config.drain.0 + SHUTDOWN_STEP_TIMEOUT, turns).await;
+        let _ = timeout(coordinator.config().drain.0 + SHUTDOWN_STEP_TIMEOUT, turns).await;
         tasks.shutdown().await;
         let leave = async { (coordinator.db.leave().await, coordinator.sandboxes.destroy_unwanted().await) };
         let _ = tokio::join!(timeout(SHUTDOWN_STEP_TIMEOUT, leave), timeout(SHUTDOWN_STEP_TIMEOUT / 5, api));
@@ -79,5 +85,6 @@ pub async fn check_listener(config: &Config) -> Result<(), Failure> {
     let host = config.listen.rsplit_once(':').map_or("", |(host, _)| host);
     let mut on_free_port = config.clone();
     on_free_port.listen = format!("{host}:0");
+    config.tls.as_ref().map(Tls::load).transpose()?;
     listener::Listener::bind(&on_free_port).await.map(drop)
 }

@@ -29,7 +29,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_SCRAPERS: usize = 16;
 
 pub async fn start(coordinator: &Arc<Coordinator>, tasks: &mut JoinSet<()>) -> Result<HealthReporter, Failure> {
-    if let Some(address) = &coordinator.config.metrics_listen {
+    if let Some(address) = &coordinator.config().metrics_listen {
         let (socket, address) = super::listener::bind("metrics_listen", address).await?;
         tracing::info!(%address, "serving metrics");
         tasks.spawn(serve_metrics(coordinator.clone(), socket));

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use cairn_shared::harness::HarnessKind;
 use serde::{Deserialize, Serialize};
 
+use crate::config::ModelApi;
 use crate::model::repository::GitHubApp;
 use crate::model::{ProviderKind, WorkspaceStorage};
 use crate::support::units::{Size, Span};
@@ -99,6 +100,11 @@ pub struct AgentFile {
     pub setup_max_age: Span,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_server: Option<String>,
+    /// It is checked when a run is submitted, so runs do not store it.
+    #[serde(skip_serializing)]
+    pub owners: Vec<String>,
 }
 
 fn is_seconds<const SECONDS: u64>(span: &Span) -> bool {
@@ -187,6 +193,8 @@ impl Default for AgentFile {
             setup_files: Vec::new(),
             setup_max_age: Span::seconds(DEFAULT_SETUP_AGE_SECONDS),
             start: None,
+            model_server: None,
+            owners: Vec::new(),
         }
     }
 }
@@ -216,7 +224,17 @@ impl AgentFile {
         settings
     }
 
-    fn harness_kind(&self) -> HarnessKind {
+    /// The model server that the gateway uses for it, if any.
+    pub(super) fn chosen_model_server(&self) -> Option<&str> {
+        let usual = match self.harness_kind() {
+            HarnessKind::Claude => ModelApi::Anthropic,
+            HarnessKind::Codex => ModelApi::OpenAi,
+            HarnessKind::Shell => return None,
+        };
+        (!self.direct_model).then(|| self.model_server.as_deref().unwrap_or(usual.name()))
+    }
+
+    pub(super) fn harness_kind(&self) -> HarnessKind {
         self.harness.unwrap_or(HarnessKind::Claude)
     }
 }

@@ -8,7 +8,7 @@ use crate::config::{InvalidSetting, check};
 use crate::model::repository::{RepositoryPolicy, RepositoryUrl, UrlPattern, parse_branch};
 use crate::model::{
     AccessPolicy, Agent, AgentCoreRuntime, AgentCoreSettings, DockerSettings, HarnessSettings, HostList, McpServer,
-    ProviderKind, ProviderSettings,
+    Name, ProviderKind, ProviderSettings,
 };
 
 const DEFAULT_QUALIFIER: &str = "DEFAULT";
@@ -16,6 +16,7 @@ const DEFAULT_QUALIFIER: &str = "DEFAULT";
 impl AgentFile {
     pub fn parse(&self) -> Result<Agent, InvalidSetting> {
         let defaults = Self::default();
+        let owners: Result<_, _> = self.owners.iter().map(|owner| Name::parse("owners", owner)).collect();
         Ok(Agent {
             harness: self.harness_settings(),
             access: self.access_policy()?,
@@ -27,7 +28,12 @@ impl AgentFile {
             keep_checkpoints: self.keep_checkpoints,
             keep_salvage: self.keep_salvage,
             answer_within: self.answer_within,
+            owners: owners
+                .map_err(|failure: Failure| InvalidSetting::new("owners", format!("is wrong: {}", failure.message)))?,
             needs_current_replicas: !self.ask.is_empty()
+                || self.model_server.is_some()
+                || (self.harness == Some(HarnessKind::Codex)
+                    && (self.max_steps.is_some() || self.budget_usd.is_some()))
                 || self.ask_hosts
                 || self.answer_within != defaults.answer_within
                 || self.keep_salvage != defaults.keep_salvage
@@ -84,7 +90,7 @@ impl AgentFile {
             return Err(InvalidSetting::new("allow_private_hosts", message));
         }
         Ok(AccessPolicy {
-            model_of: Some(self.harness_kind()).filter(|kind| *kind != HarnessKind::Shell && !self.direct_model),
+            model_server: self.chosen_model_server().map(str::to_owned),
             public_hosts,
             private_hosts,
             ask_hosts: self.ask_hosts,

@@ -74,7 +74,7 @@ impl AgentFile {
     fn validate_harness_settings(&self) -> Result<(), InvalidSetting> {
         use HarnessKind::{Claude, Codex};
         let harness = self.harness_kind();
-        let settings: [(&str, bool, &[HarnessKind]); 16] = [
+        let settings: [(&str, bool, &[HarnessKind]); 17] = [
             ("model", self.model.is_some(), &[Claude, Codex]),
             ("system_prompt", self.system_prompt.is_some(), &[Claude, Codex]),
             ("instructions", self.instructions.is_some(), &[Claude, Codex]),
@@ -89,12 +89,20 @@ impl AgentFile {
             ("codex_config", !self.codex_config.is_empty(), &[Codex]),
             ("allowed_tools", !self.allowed_tools.is_empty(), &[Claude]),
             ("denied_tools", !self.denied_tools.is_empty(), &[Claude]),
-            ("max_steps", self.max_steps.is_some(), &[Claude]),
-            ("budget_usd", self.budget_usd.is_some(), &[Claude]),
+            ("max_steps", self.max_steps.is_some(), &[Claude, Codex]),
+            ("budget_usd", self.budget_usd.is_some(), &[Claude, Codex]),
+            ("model_server", self.model_server.is_some(), &[Claude, Codex]),
         ];
         for (key, is_set, honoured_by) in settings {
             let message = format!("cannot be honoured by the {harness} harness; remove it");
             check(!is_set || honoured_by.contains(&harness), key, &message)?;
+        }
+        for (key, needs_gateway) in [
+            ("model_server", self.model_server.is_some()),
+            ("max_steps", harness == Codex && self.max_steps.is_some()),
+            ("budget_usd", harness == Codex && self.budget_usd.is_some()),
+        ] {
+            check(!needs_gateway || !self.direct_model, key, "needs the gateway; remove it, or direct_model")?;
         }
         let efforts = harness.reasoning_efforts();
         let is_known = self.reasoning_effort.as_deref().is_none_or(|effort| efforts.contains(&effort));

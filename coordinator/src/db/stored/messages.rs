@@ -14,8 +14,8 @@ use prost_types::Timestamp;
 use crate::db::signed;
 use crate::model::repository::{RepositoryRequest, Revision};
 use crate::model::{
-    CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Firing, FiringOutcome, Name, Phase, Place, Run,
-    RunFailure, RunState, RunStatus, Salvage, Schedule, ScheduleDefinition, Submission, TurnOptions, Work,
+    CheckpointName, CheckpointOrigin, CheckpointRef, CheckpointSummary, Name, Phase, Place, Run, RunFailure, RunState,
+    RunStatus, Salvage, Submission, TurnOptions, Work,
 };
 
 const PHASES: [(Phase, v1::Phase); 7] = [
@@ -38,6 +38,7 @@ impl From<&Run> for v1::Run {
             prompt: run.prompt.text.clone(),
             prompt_truncated: run.prompt.is_truncated,
             metadata: run.metadata.clone(),
+            author: run.author.as_ref().map(Name::to_string).unwrap_or_default(),
             create_time: Some(run.created_at.into()),
             ..run.state.work().map(work_fields).unwrap_or_default()
         };
@@ -278,54 +279,6 @@ impl TryFrom<v1::Checkpoint> for CheckpointSummary {
             is_expired: message.expired,
             created_at: system_time(message.create_time),
         })
-    }
-}
-
-/// Leaves `next_times` empty, since they are not stored.
-impl From<&Schedule> for v1::Schedule {
-    fn from(schedule: &Schedule) -> Self {
-        let ScheduleDefinition { agent, session, prompt, cron, time_zone, is_disabled } = schedule.definition.clone();
-        Self {
-            name: schedule.name.within("schedules"),
-            agent: agent.map(|agent| agent.within("agents")).unwrap_or_default(),
-            session: session.map(|session| session.within("sessions")).unwrap_or_default(),
-            prompt,
-            cron,
-            time_zone,
-            disabled: is_disabled,
-            next_times: Vec::new(),
-            create_time: Some(schedule.created_at.into()),
-        }
-    }
-}
-
-impl TryFrom<v1::Schedule> for ScheduleDefinition {
-    type Error = Failure;
-
-    fn try_from(message: v1::Schedule) -> Result<Self, Failure> {
-        Ok(Self {
-            agent: Name::parse_optional("agents", &message.agent)?,
-            session: Name::parse_optional("sessions", &message.session)?,
-            prompt: message.prompt,
-            cron: message.cron.trim().to_owned(),
-            time_zone: message.time_zone.trim().to_owned(),
-            is_disabled: message.disabled,
-        })
-    }
-}
-
-impl From<&Firing> for v1::Firing {
-    fn from(firing: &Firing) -> Self {
-        let mut message =
-            Self { due_time: Some(firing.due_at.into()), triggered: firing.was_triggered, ..Self::default() };
-        match &firing.outcome {
-            FiringOutcome::Started { run, status } => {
-                message.run = run.within("runs");
-                message.set_run_state(status.map(Into::into).unwrap_or_default());
-            }
-            FiringOutcome::Skipped(failure) => message.skipped = Some(failure.into()),
-        }
-        message
     }
 }
 

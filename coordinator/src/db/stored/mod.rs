@@ -8,6 +8,7 @@ mod messages;
 #[cfg(test)]
 mod released;
 mod requests;
+mod schedules;
 
 use cairn_shared::proto::v1;
 use prost::Message;
@@ -20,8 +21,8 @@ use crate::config::AgentFile;
 use crate::db::{DbError, DbErrorKind};
 use crate::model::repository::Revision;
 use crate::model::{
-    Agent, CheckpointSummary, Excerpt, Firing, FiringOutcome, Generation, Name, Role, Run, RunState, RunStatus,
-    Salvage, SandboxUse, Schedule, Submission, Work,
+    Agent, CheckpointSummary, Excerpt, Firing, FiringOutcome, FiringPublication, Generation, Name, Role, Run, RunState,
+    RunStatus, Salvage, SandboxUse, Schedule, Submission, Work,
 };
 use crate::support::error::ErrorKind;
 use crate::support::time;
@@ -78,6 +79,7 @@ pub(super) fn run(row: &Row) -> Result<Run, DbError> {
         session_id: row.get("session_id")?,
         session: Name::parse("sessions", &stored.session).map_err(DbError::internal)?,
         agent: Name::parse("agents", &stored.agent).map_err(DbError::internal)?,
+        author: Some(stored.author).filter(|author| !author.is_empty()).map(Name::trusted),
         position: row.get("position")?,
         prompt: Excerpt { text: stored.prompt, is_truncated: stored.prompt_truncated },
         metadata: stored.metadata,
@@ -173,7 +175,14 @@ pub(super) fn firing(row: &Row, status: Option<RunStatus>) -> Result<Firing, DbE
         Some(error) => FiringOutcome::Skipped(error.into()),
         None => FiringOutcome::Started { run: Name::parse("runs", &stored.run).map_err(DbError::internal)?, status },
     };
-    Ok(Firing { due_at: system_time(stored.due_time), was_triggered: stored.triggered, outcome })
+    let publication = row.get::<Option<i64>>("published_run")?.map(|_| message::<v1::Publication>(row, "outcome"));
+    let publication = publication.transpose()?.map(Into::into);
+    Ok(Firing { due_at: system_time(stored.due_time), was_triggered: stored.triggered, outcome, publication })
+}
+
+/// Encodes `firing_publications.outcome`.
+pub(super) fn encode_publication(publication: &FiringPublication) -> Vec<u8> {
+    v1::Publication::from(publication).encode_to_vec()
 }
 
 /// The value of `tokens.role`.

@@ -9,7 +9,7 @@ use super::message;
 use super::messages::system_time;
 use crate::db::sql::Row;
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{Delivery, Input, Name, Request, Resolution};
+use crate::model::{Delivery, Input, Name, ReachedLimit, Request, Resolution};
 use crate::support::error::ErrorKind;
 
 const DELIVERIES: [(Delivery, &str); 3] =
@@ -52,7 +52,12 @@ pub fn encode_input(input: &Input) -> Vec<u8> {
 pub fn input(row: &Row) -> Result<Input, DbError> {
     match message::<v1::Event>(row, "body")?.kind {
         Some(Kind::Steer(v1::Steer { author, text })) => Ok(Input::Steer { author: Name::trusted(author), text }),
-        Some(Kind::Interrupt(v1::Interrupt { author })) => Ok(Input::Interrupt { author: Name::trusted(author) }),
+        Some(Kind::Interrupt(v1::Interrupt { author, limit: 0, .. })) => {
+            Ok(Input::Interrupt { author: Name::trusted(author) })
+        }
+        Some(Kind::Interrupt(v1::Interrupt { limit, message, .. })) => {
+            Ok(Input::Limit(ReachedLimit { stop_reason: limit.into(), message }))
+        }
         Some(Kind::RequestResolved(resolution)) => Ok(Input::Resolve {
             request: Name::parse("requests", &resolution.request).map_err(DbError::internal)?,
             resolution: resolution.try_into().map_err(DbError::internal)?,
@@ -89,7 +94,12 @@ impl From<Input> for Kind {
     fn from(input: Input) -> Self {
         match input {
             Input::Steer { author, text } => Self::Steer(v1::Steer { author: author.to_string(), text }),
-            Input::Interrupt { author } => Self::Interrupt(v1::Interrupt { author: author.to_string() }),
+            Input::Interrupt { author } => {
+                Self::Interrupt(v1::Interrupt { author: author.to_string(), ..v1::Interrupt::default() })
+            }
+            Input::Limit(ReachedLimit { stop_reason, message }) => {
+                Self::Interrupt(v1::Interrupt { author: String::new(), limit: stop_reason.into(), message })
+            }
             Input::Resolve { request, resolution } => Self::RequestResolved(resolution_message(&request, resolution)),
         }
     }

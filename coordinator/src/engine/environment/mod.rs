@@ -89,7 +89,7 @@ pub async fn start(
         submission: Submission { prompt: script.clone(), repository, metadata, ..Submission::default() },
         warm_sandbox: None,
     };
-    coordinator.db.start_build(number, &run, source, cause, &coordinator.config.limits).await?;
+    coordinator.db.start_build(number, &run, source, cause, &coordinator.config().limits).await?;
     Ok(())
 }
 
@@ -112,7 +112,7 @@ pub async fn build(
     restart: bool,
     author: &Name,
 ) -> Result<Build, TurnError> {
-    let agent = coordinator.config.agent(name)?;
+    let agent = &coordinator.config().agent(name)?.clone();
     environment_of(name, agent)?;
     let plan = coordinator.sandboxes.plan(name, agent).await?;
     let source = source_for(&plan, agent.access.repository.choose(asked, None)?.as_ref())?;

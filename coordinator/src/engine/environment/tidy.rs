@@ -15,7 +15,7 @@ const KEPT_LOGS: usize = 20;
 pub async fn tidy(coordinator: &Coordinator) -> Result<bool, DbError> {
     let (db, mut has_released) = (&coordinator.db, false);
     for agent in db.agents_with_builds().await? {
-        let has_environment = coordinator.config.agents.get(&agent).is_some_and(|agent| agent.environment.is_some());
+        let has_environment = coordinator.config().agents.get(&agent).is_some_and(|agent| agent.environment.is_some());
         let builds = db.builds(&agent).await?;
         for (index, build) in builds.iter().enumerate().filter(|(_, build)| build.run.state.is_finished()) {
             if build.is_kept && !is_wanted(build, &builds[..index], has_environment) {

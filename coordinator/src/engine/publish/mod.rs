@@ -14,16 +14,16 @@ use cairn_shared::limits::KIB;
 use cairn_shared::{Failure, Reason};
 
 pub use self::merge::{Merged, merge};
-pub use self::pull_request::open_pull_request;
+use self::pull_request::open_pull_request;
 pub use self::push::{Pushed, push};
 pub use self::review::{Review, address_review};
 use crate::engine::Coordinator;
+use crate::gateway::forge::PullRequest;
 use crate::gateway::{Remote, Rights};
 use crate::model::repository::{Revision, parse_branch};
 use crate::model::{Agent, Checkpoint, CheckpointRef, Name, Place};
 
 const MAX_TEXT_BYTES: usize = 16 * KIB;
-const MAX_SUBJECT_CHARS: usize = 72;
 
 /// A checkpoint, and the branch that it goes to.
 pub struct Target {
@@ -56,11 +56,7 @@ impl Target {
                  bring its changes into a checkout, and push from there"
             ))
         })?;
-        let branch = match parse_branch(branch)? {
-            Some(named) if named.starts_with("refs/") => {
-                return Err(Reason::InvalidArgument
-                    .because("Cairn pushes a branch, and never a tag or any other ref; name a branch"));
-            }
+        let branch = match check_branch(branch)? {
             Some(named) => named,
             None => coordinator
                 .db
@@ -68,7 +64,8 @@ impl Target {
                 .await?
                 .unwrap_or_else(|| default_branch(session)),
         };
-        Ok(Self { agent: coordinator.config.agent(&checkpoint.agent)?.clone(), checkpoint, revision, branch })
+        let agent = coordinator.config().agent_for(&checkpoint.agent, coordinator.db.payer(owner))?.clone();
+        Ok(Self { agent, checkpoint, revision, branch })
     }
 
     fn remote(&self, coordinator: &Coordinator, rights: Rights) -> Result<Remote, Failure> {
@@ -113,6 +110,35 @@ impl Person {
     }
 }
 
+/// Follows a push: opens a pull request if there is a `title`, which may be empty, and then tells the webhooks.
+pub async fn finish(
+    coordinator: &Coordinator,
+    target: &Target,
+    pushed: &Pushed,
+    title: Option<&str>,
+) -> Result<Option<PullRequest>, Failure> {
+    let opened = match pushed.base.as_deref().zip(title) {
+        Some((base, title)) => open_pull_request(coordinator, target, base, title).await,
+        None => Ok(None),
+    };
+    let url = opened.as_ref().ok().and_then(Option::as_ref).map(|pull_request| &*pull_request.url);
+    coordinator.db.finish_publishing(&target.checkpoint, (&target.branch, &pushed.commit), url).await?;
+    opened.map_err(|failure| {
+        failure.reason.because(format!("{} is pushed, but its pull request failed: {}", target.branch, failure.message))
+    })
+}
+
+/// `None` for an empty name.
+pub fn check_branch(name: &str) -> Result<Option<String>, Failure> {
+    match parse_branch(name)? {
+        Some(named) if named.starts_with("refs/") => {
+            Err(Reason::InvalidArgument
+                .because("Cairn pushes a branch, and never a tag or any other ref; name a branch"))
+        }
+        branch => Ok(branch),
+    }
+}
+
 /// Checks a commit's message, a title or a note.
 pub fn check_text(what: &str, text: &str) -> Result<(), Failure> {
     if text.len() > MAX_TEXT_BYTES || text.contains('\0') {
@@ -125,17 +151,6 @@ pub fn check_text(what: &str, text: &str) -> Result<(), Failure> {
 fn default_branch(session: &Name) -> String {
     let usual = format!("cairn/{session}");
     if parse_branch(&usual).is_ok() { usual } else { usual.replace('.', "-") }
-}
-
-/// The first line of a prompt, short enough for a commit's subject or a title.
-fn subject(prompt: &str) -> String {
-    let line = prompt.lines().find(|line| !line.trim().is_empty()).unwrap_or_default().replace(char::is_control, " ");
-    let line = line.trim();
-    if line.chars().count() <= MAX_SUBJECT_CHARS {
-        return line.to_owned();
-    }
-    let start: String = line.chars().take(MAX_SUBJECT_CHARS - 1).collect();
-    format!("{}…", start.rsplit_once(' ').map_or(&*start, |(words, _)| words))
 }
 
 /// `text` as a Markdown code block, in which no mention, command or link of its own takes effect.

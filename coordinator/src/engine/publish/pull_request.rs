@@ -8,12 +8,12 @@ use std::time::Duration;
 use cairn_shared::{Failure, Reason};
 use tokio::time::{sleep, timeout};
 
-use super::{Target, fenced, subject};
+use super::{Target, fenced};
 use crate::db::failpoint;
 use crate::engine::Coordinator;
 use crate::gateway::Rights;
 use crate::gateway::forge::{Forge, NewPullRequest, PullRequest};
-use crate::model::{CheckpointOrigin, Name};
+use crate::model::{CheckpointOrigin, Excerpt, Name};
 
 const LOCK_TIMEOUT: Duration = Duration::from_secs(180);
 const LOCK_POLL: Duration = Duration::from_millis(200);
@@ -29,7 +29,7 @@ pub async fn open_pull_request(
         return Ok(None);
     };
     let (db, session, lease, holder) =
-        (&coordinator.db, target.checkpoint.session_id, coordinator.config.lease.0, Name::random());
+        (&coordinator.db, target.checkpoint.session_id, coordinator.config().lease.0, Name::random());
     let acquire = async {
         while !db.lock_pull_requests(session, &holder, lease).await? {
             sleep(LOCK_POLL).await;
@@ -85,7 +85,8 @@ async fn find_or_create(
             body += &format!("\n\n**{heading}**\n\n{}", fenced(&format!("{text:.8000}")));
         }
     }
-    let usual_title = first_prompt.as_deref().map_or_else(|| format!("The work of {}", name.session), subject);
+    let usual_title =
+        first_prompt.as_deref().map_or_else(|| format!("The work of {}", name.session), Excerpt::headline);
     let title = if title.is_empty() { &usual_title } else { title };
     failpoint::hit("before_pull_request").await?;
     let created = forge.create(NewPullRequest { branch, base, title, body: &body }).await?;

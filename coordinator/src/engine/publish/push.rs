@@ -8,13 +8,13 @@ use std::sync::{Arc, OnceLock};
 
 use cairn_shared::{Failure, Reason};
 
-use super::{Person, Target, script, subject};
+use super::{Person, Target, script};
 use crate::db::{Publication, failpoint};
 use crate::engine::Coordinator;
 use crate::engine::visit::{Keep, Visit};
 use crate::gateway::{PushPermit, Rights};
 use crate::model::repository::is_object_id;
-use crate::model::{CheckpointOrigin, CheckpointRef, TurnNumber};
+use crate::model::{CheckpointOrigin, CheckpointRef, Excerpt, TurnNumber};
 
 const DESCRIBED_TURNS: usize = 20;
 
@@ -90,7 +90,7 @@ pub async fn push(
         }
         let publication =
             Publication { commit: commit.clone(), foreign_commit: foreign_commit.clone(), turn: checkpoint.turn() };
-        db.record_publication(session, branch, &publication).await?;
+        db.record_publication(checkpoint, branch, &publication).await?;
         failpoint::hit("before_push").await?;
         permit.allow(&commit);
         allowed.get_or_init(|| (commit, !has_tip));
@@ -114,7 +114,7 @@ async fn describe(
     let (mut prompts, mut turn) = (Vec::new(), checkpoint.clone());
     for _ in 0..DESCRIBED_TURNS {
         if let CheckpointOrigin::Turn { run } | CheckpointOrigin::Salvage { run } = &turn.summary.origin {
-            prompts.push(subject(&db.run(&turn.owner, run).await?.prompt.text));
+            prompts.push(Excerpt::headline(&db.run(&turn.owner, run).await?.prompt.text));
         }
         let Some(parent) = turn.parent_turn.filter(|parent| Some(*parent) != published) else { break };
         // An expired turn only shortens the message.

@@ -67,7 +67,7 @@ pub async fn address_review(
     let addressed = db.addressed_items(owner, checkpoint.session_id).await?;
     let lead = Some(note.trim()).filter(|note| !note.is_empty()).unwrap_or("Address the review");
     let (mut prompt, mut items) = (format!("{lead}\n\n{PREFACE}"), Vec::new());
-    let room = MAX_PROMPT_BYTES.min(coordinator.config.limits.prompt_size.as_usize());
+    let room = MAX_PROMPT_BYTES.min(coordinator.config().limits.prompt_size.as_usize());
     let mut found = forge.comments(&pull_request).await?;
     let checks_error = match forge.failed_checks(&pull_request, &mut found).await {
         Err(error) if error.kind == RemoteErrorKind::Denied => Some(error.into()),

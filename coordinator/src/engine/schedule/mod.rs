@@ -1,5 +1,6 @@
 //! Fires schedules. Every replica tries, and the schedule's row lock picks one.
 
+mod publishing;
 mod spelling;
 mod timetable;
 
@@ -7,6 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use cairn_shared::{Failure, Reason};
+pub use publishing::publish_ended_runs;
 pub use timetable::Timetable;
 use tokio::time::Instant;
 
@@ -55,7 +57,7 @@ async fn fire(coordinator: &Coordinator, due: &Due) -> Result<(), Failure> {
     };
     // The next time counts from now, not from `due_at`, so that occurrences missed in downtime fire only once.
     locked.schedule.next_at = next_time(&locked.schedule.definition, locked.schedule.read_at)?;
-    locked.fire(due_at, false, run, &coordinator.config.limits).await?;
+    locked.fire(due_at, false, run, &coordinator.config().limits).await?;
     Ok(())
 }
 
@@ -63,7 +65,7 @@ async fn fire(coordinator: &Coordinator, due: &Due) -> Result<(), Failure> {
 pub async fn trigger(coordinator: &Coordinator, owner: &Name, name: &Name) -> Result<Firing, Failure> {
     let (locked, run) = lock_with_run(coordinator, coordinator.db.schedule(owner, name).await?).await?;
     let due_at = locked.schedule.read_at;
-    Ok(locked.fire(due_at, true, run, &coordinator.config.limits).await?)
+    Ok(locked.fire(due_at, true, run, &coordinator.config().limits).await?)
 }
 
 /// When the schedule is next due after `now`, or `None` if it is disabled or has no cron expression.
@@ -80,7 +82,8 @@ async fn lock_with_run(
     loop {
         // This comes before the lock because it needs a database connection. Callers that wait for the lock each hold
         // one, so the pool could be empty and the two would deadlock.
-        let run = match submission::resolve(coordinator, &seen.owner, seen.definition.submission(&seen.name)).await {
+        let submission = seen.definition.submission(&seen.name);
+        let run = match submission::resolve_to_run_now(coordinator, &seen.owner, submission).await {
             // These say nothing about the schedule, so the firing is tried again and not recorded as skipped.
             Err(failure) if matches!(failure.reason, Reason::DatabaseUnavailable | Reason::Internal) => {
                 return Err(failure);

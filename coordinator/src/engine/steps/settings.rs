@@ -10,7 +10,8 @@ use cairn_shared::proto::supervisor::v1::Settings;
 use cairn_shared::{Failure, Reason};
 use url::form_urlencoded::byte_serialize;
 
-use crate::config::{Config, read_extensions};
+use crate::config::{ModelServer, read_extensions};
+use crate::gateway::Gateway;
 use crate::model::repository::Revision;
 use crate::model::{Agent, Epoch, McpServer};
 use crate::sandbox::{SandboxError, SupervisorConnection};
@@ -20,13 +21,13 @@ use crate::support::time;
 const MIN_SECRET_BYTES: usize = 8;
 
 /// It leaves out what depends on the run.
-pub async fn settings(agent: &Agent, repository: Option<&Revision>) -> Result<Settings, Failure> {
+pub async fn settings(gateway: &Gateway, agent: &Agent, repository: Option<&Revision>) -> Result<Settings, Failure> {
     let harness = &agent.harness;
-    let mut env = harness.env.clone();
+    let (mut env, secrets) = (harness.env.clone(), gateway.secrets());
     for name in &harness.env_from {
         let unset =
-            |_| Reason::ConfigInvalid.because(format!("env_from names {name}; set it in the server's environment"));
-        env.insert(name.clone(), std::env::var(name).map_err(unset)?);
+            || Reason::ConfigInvalid.because(format!("env_from names {name}; set it in the server's environment"));
+        env.insert(name.clone(), secrets.verbatim(name).ok_or_else(unset)?.to_owned());
     }
     let mcp_servers = harness.mcp_servers.clone().into_iter().map(|(name, server)| match server {
         McpServer::Command { program, args, env } => {
@@ -71,15 +72,20 @@ pub async fn settings(agent: &Agent, repository: Option<&Revision>) -> Result<Se
 
 /// Like `settings`, with what a harness needs beyond a visit. `is_attended` says whether a person would see its questions.
 pub async fn turn_settings(
-    config: &Config,
+    gateway: &Gateway,
     agent: &Agent,
     repository: Option<&Revision>,
     is_attended: bool,
 ) -> Result<Settings, Failure> {
+    // A spare may start its harness before the server has a key. A turn without one has already failed.
+    let server = agent.access.model_server.as_ref().and_then(|name| gateway.model_server(name).ok());
+    let retry_for = server.as_ref().map_or(ModelServer::default().retry_for.0, |server| server.retry_for);
     Ok(Settings {
+        subscription: server.as_ref().is_some_and(|server| server.is_subscription()),
+        bedrock_region: server.and_then(|server| server.region.clone()).unwrap_or_default(),
         questions: agent.harness.always_allows_questions() || is_attended,
-        retry_millis: time::millis(config.models.openai.retry_for.0).unsigned_abs(),
-        ..settings(agent, repository).await?
+        retry_millis: time::millis(retry_for).unsigned_abs(),
+        ..settings(gateway, agent, repository).await?
     })
 }
 

@@ -10,9 +10,10 @@ use tokio::time::Instant;
 
 use super::Turn;
 use super::follow::Follower;
+use crate::db::retry_while_down;
 use crate::engine::steps::{Transcript, TunnelGuard, TurnError};
 use crate::gateway::HostQuestion;
-use crate::model::{Excerpt, Name, Phase};
+use crate::model::{Excerpt, Input, Name, Phase};
 use crate::sandbox::{Sandbox, SandboxError};
 
 /// What the capture and the commit need to know of a harness that has finished.
@@ -38,6 +39,12 @@ impl Turn {
         let (outcome, deadline) = followed?;
         let stop_reason = match StopReason::from(outcome.stop_reason) {
             StopReason::Unknown(_) => StopReason::EndTurn,
+            StopReason::Interrupted => {
+                match retry_while_down(|| self.coordinator.db.interrupt_of(self.leased.run.id)).await? {
+                    Some(Input::Limit(limit)) => limit.stop_reason,
+                    _ => StopReason::Interrupted,
+                }
+            }
             reason => reason,
         };
         let transcript = self.record_outcome(outcome, stop_reason, deadline).await?;
@@ -53,7 +60,10 @@ impl Turn {
         deadline: Instant,
     ) -> Result<Transcript, TurnError> {
         let work = &mut self.leased.run.state;
-        work.usage = outcome.usage.map(Into::into);
+        work.usage = match &self.ledger {
+            Some(ledger) => Some(ledger.usage().await?),
+            None => outcome.usage.map(Into::into),
+        };
         if let Some(error) = outcome.error {
             let reason = Reason::from_name(&error.reason).unwrap_or(Reason::HarnessFailed);
             return Err(SandboxError::reported(reason, error.message).into());

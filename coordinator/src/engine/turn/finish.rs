@@ -84,7 +84,14 @@ impl Turn {
     pub(super) async fn hand_over(&self) -> Result<(), DbError> {
         info!("handing the run over");
         let _ = self.log.flush().await;
+        self.settle_charges().await;
         retry_while_down(|| self.coordinator.db.hand_over(&self.leased.lease)).await
+    }
+
+    async fn settle_charges(&self) {
+        if let Some(ledger) = &self.ledger {
+            ledger.wait_until_all_settled().await;
+        }
     }
 
     async fn retry_later(&self, failure: Failure, attempts: u32) -> Result<(), DbError> {
@@ -100,6 +107,7 @@ impl Turn {
     async fn fail(&mut self, failure: Failure, salvaged: Salvaged) -> Result<(), DbError> {
         self.end_phase();
         let _ = self.log.flush().await;
+        self.settle_charges().await;
         failpoint::hit("before_fail").await?;
         let reason = failure.reason;
         if !self.store_failure(failure.clone(), &salvaged).await? {

@@ -112,6 +112,9 @@ impl<'a> Follower<'a> {
                 Wake::Journal(read) => {
                     let mut batch =
                         Batch::admit(read.events, |asking, batch| self.requests.follow_harness(asking, batch))?;
+                    if let Some(ledger) = self.turn.ledger.as_ref().filter(|_| batch.has_usage()) {
+                        batch.replace_usage(ledger.usage().await?);
+                    }
                     if let Some(outcome) = read.outcome {
                         self.stop_waiting();
                         if outcome.error.is_none() {
@@ -178,6 +181,11 @@ impl<'a> Follower<'a> {
                 failpoint::hit("before_deliver_input").await?;
                 let delivery = self.deliver(number, &input).await?;
                 failpoint::hit("after_deliver_input").await?;
+                if let (Input::Limit(limit), Delivery::Unsupported) = (&input, delivery) {
+                    let advice =
+                        "its image is too old to stop with its work kept, so rebuild that with `cairn image build`";
+                    return Err(Reason::SpendingCapReached.because(format!("{}; {advice}", limit.message)).into());
+                }
                 let mut batch = Batch::default();
                 batch.changes.push(Change::SettleInput(number, delivery));
                 if let Input::Resolve { request, .. } = &input {
@@ -210,7 +218,7 @@ impl<'a> Follower<'a> {
             },
             _ if !self.connection.has(Capability::Inputs, epoch).await? => return Ok(Delivery::Unsupported),
             Input::Steer { text, .. } => SupervisorInput::Steer(text.clone()),
-            Input::Interrupt { .. } => SupervisorInput::Interrupt(true),
+            Input::Interrupt { .. } | Input::Limit(_) => SupervisorInput::Interrupt(true),
         };
         let run = self.turn.leased.run.name.to_string();
         let request = &SendInputRequest { epoch: epoch.0, run, number: number.0.unsigned_abs(), input: Some(message) };

@@ -9,6 +9,7 @@ use std::time::Duration;
 use cairn_shared::limits::EVENT_BYTES;
 use cairn_shared::proto::v1::{Event, HostRefused, Status, event};
 use cairn_shared::request::Subject;
+use cairn_shared::turn::Usage;
 use cairn_shared::{Failure, Reason};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
@@ -90,6 +91,19 @@ impl Batch {
 
     pub fn is_empty(&self) -> bool {
         self.events.is_empty() && self.changes.is_empty()
+    }
+
+    pub fn has_usage(&self) -> bool {
+        self.events.iter().any(|event| matches!(event, event::Kind::Usage(_)))
+    }
+
+    /// Puts what the gateway has measured in the place of the harness's own report.
+    pub fn replace_usage(&mut self, measured: Usage) {
+        for event in &mut self.events {
+            if let event::Kind::Usage(reported) = event {
+                *reported = measured.into();
+            }
+        }
     }
 
     pub fn push_status(&mut self, phase: Phase, message: String) {
@@ -197,7 +211,7 @@ impl Writer {
         self.progress.last_event.0 += events.len() as i64;
         self.progress.event_bytes +=
             events.iter().map(|event| event.encoded_len() as u64 + ROW_OVERHEAD_BYTES).sum::<u64>();
-        let limit = self.coordinator.config.limits.output_size;
+        let limit = self.coordinator.config().limits.output_size;
         if self.progress.event_bytes > limit.0 {
             return Err(Reason::OutputTooLarge
                 .because(format!(

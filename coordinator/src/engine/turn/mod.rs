@@ -4,6 +4,7 @@
 //!    Before a session's first turn, `checkout` fetches its repository and stores that as turn 0. If its agent
 //!    has a set-up script, `environment` starts it from a base.
 //! 2. `execute` sends the prompt. `follow` stores the harness's events (`log`) and `requests`, and delivers its inputs.
+//!    `ledger` meters its model requests, and stops it at a limit.
 //! 3. `steps/capture.rs` reads the changed files from the sandbox, verifies them and stores them.
 //! 4. `finish` commits the checkpoint. If an earlier step failed, it retries the run, hands it over, or fails it after a
 //!    `salvage`.
@@ -16,6 +17,7 @@ mod environment;
 mod execute;
 mod finish;
 mod follow;
+mod ledger;
 mod log;
 mod prepare;
 mod requests;
@@ -31,12 +33,14 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::execute::Executed;
+use self::ledger::TurnLedger;
 use self::log::Log;
 use crate::db::{Commit, DbErrorKind, Lease, LeasedRun, PinScope, Signal, Subscription, failpoint};
 use crate::engine::Coordinator;
 use crate::engine::layers::{self, LayerNeed};
 use crate::engine::steps::{Capture, Transcript, Tunnels, TurnError};
-use crate::gateway::Notice;
+use crate::engine::submission;
+use crate::gateway::{Ledger, Notice};
 use crate::model::{Build, Checkpoint, Phase};
 use crate::sandbox::{Sandbox, SandboxError};
 use crate::support::error::ErrorKind;
@@ -49,6 +53,8 @@ struct Turn {
     coordinator: Arc<Coordinator>,
     leased: LeasedRun,
     log: Log,
+    /// `None` if the agent uses no model through the gateway.
+    ledger: Option<Arc<TurnLedger>>,
     tunnels: Tunnels,
     /// The sandbox that has the prompt, once there is one.
     sandbox: Option<Sandbox>,
@@ -89,8 +95,21 @@ pub async fn run(coordinator: Arc<Coordinator>, leased: LeasedRun, waiting: watc
     let (inputs, tunnels, trial) =
         (coordinator.db.subscribe(Signal::Input(leased.run.id)), Tunnels::default(), Arc::default());
     let (sandbox, checkout, layer_need) = (None, None, LayerNeed::None);
-    let mut turn =
-        Turn { coordinator, leased, log, tunnels, sandbox, checkout, layer_need, inputs, waiting, phase, trial };
+    let ledger = TurnLedger::new(&coordinator, &leased, &log);
+    let mut turn = Turn {
+        coordinator,
+        leased,
+        log,
+        ledger,
+        tunnels,
+        sandbox,
+        checkout,
+        layer_need,
+        inputs,
+        waiting,
+        phase,
+        trial,
+    };
     let settled = match turn.run_to_commit().await {
         Ok(sandbox) => {
             turn.make_layer().await;
@@ -119,7 +138,7 @@ impl Turn {
                 () = renew_until_lost(&coordinator, &lease, waiting.clone()) => {
                     Halt::Failed(DbErrorKind::LeaseLost.because("the lease is lost").into())
                 }
-                () = tunnels.drained(&coordinator.stopping, coordinator.config.drain.0) => Halt::Stopping,
+                () = tunnels.drained(&coordinator.stopping, coordinator.config().drain.0) => Halt::Stopping,
             }
         };
         let (sandbox, executed) = tokio::select! {
@@ -169,10 +188,14 @@ impl Turn {
             self.find_checkout().await?;
             self.leased.repository.clone()
         } else {
+            // A cap may have been reached while the run was queued.
+            submission::require_under_caps(&self.coordinator, &self.leased.payer, &self.leased.agent).await?;
             self.choose_repository().await?
         };
         let (notice_sender, notices) = mpsc::channel(64);
-        let route = self.coordinator.gateway.route(&self.leased.agent.access, repository.as_ref(), notice_sender)?;
+        let ledger = self.ledger.clone().map(|ledger| ledger as Arc<dyn Ledger>);
+        let route =
+            self.coordinator.gateway.route(&self.leased.agent.access, repository.as_ref(), ledger, notice_sender)?;
         let log = self.log.clone();
         let work = async {
             let (sandbox, tunnel_guard, host_questions) = if is_prompted {
@@ -286,7 +309,7 @@ async fn renew_until_lost(coordinator: &Coordinator, lease: &Lease, mut is_waiti
                 _ = is_waiting.changed() => {}
             }
         } else {
-            fenced.wait(RENEW_INTERVAL.min(coordinator.config.lease.0 / 4)).await;
+            fenced.wait(RENEW_INTERVAL.min(coordinator.config().lease.0 / 4)).await;
         }
         if let Ok(false) = coordinator.db.renew(lease).await {
             return;

@@ -11,12 +11,14 @@ use cairn_shared::proto::supervisor::v1::{Checkout, PrepareRequest, Settings, Se
 use cairn_shared::turn::Mode;
 
 use super::Turn;
+use crate::config::ModelApi;
 use crate::db::{self, LeasedRun, failpoint, retry_while_down};
 use crate::engine::steps::{Provision, TunnelGuard, TurnError, require_settings, setup_secrets, turn_settings};
 use crate::engine::submission;
 use crate::gateway::Route;
 use crate::model::repository::Revision;
 use crate::model::{Checkpoint, Phase, SandboxUse};
+use crate::sandbox::SupervisorConnection;
 use crate::sandbox::{LONG_CALL_TIMEOUT, Plan, Sandbox, SandboxError};
 use crate::support::time;
 
@@ -185,6 +187,7 @@ impl Turn {
         route: &Arc<Route>,
     ) -> Result<TunnelGuard, TurnError> {
         self.require_capabilities(sandbox).await?;
+        self.require_model_support(&sandbox.connection).await?;
         self.announce_phase(Phase::Preparing).await;
         Ok(self.tunnels.serve(&sandbox.connection, self.leased.lease.epoch, route))
     }
@@ -216,6 +219,26 @@ impl Turn {
         }
     }
 
+    /// Fails if the image cannot speak the API of the agent's model server, or be stopped at the agent's limits.
+    async fn require_model_support(&self, connection: &SupervisorConnection) -> Result<(), TurnError> {
+        let LeasedRun { lease, agent, .. } = &self.leased;
+        let Some(server) = &agent.access.model_server else { return Ok(()) };
+        let has_limits = agent.harness.max_steps.is_some() || agent.harness.budget_usd.is_some();
+        for (is_needed, capability, feature) in [
+            (
+                self.coordinator.gateway.model_server(server)?.api == ModelApi::Bedrock,
+                Capability::Bedrock,
+                "use Bedrock",
+            ),
+            (has_limits && agent.harness.kind == HarnessKind::Codex, Capability::Inputs, "stop Codex at a limit"),
+        ] {
+            if is_needed && !connection.has(capability, lease.epoch).await? {
+                return Err(SandboxError::image_too_old(feature).into());
+            }
+        }
+        Ok(())
+    }
+
     /// The agent's settings, with the options of this turn.
     async fn settings(&self, repository: Option<&Revision>) -> Result<Settings, TurnError> {
         let LeasedRun { agent, submission, .. } = &self.leased;
@@ -224,7 +247,7 @@ impl Turn {
         let is_attended = options.mode == Mode::Plan
             || (submission.is_interactive
                 && self.coordinator.db.require_of_all_replicas(db::Capability::Inputs, "").await.is_ok());
-        let usual = turn_settings(&self.coordinator.config, agent, repository, is_attended).await?;
+        let usual = turn_settings(&self.coordinator.gateway, agent, repository, is_attended).await?;
         Ok(Settings {
             model: options.model.unwrap_or(usual.model.clone()),
             reasoning_effort: options.reasoning_effort.unwrap_or(usual.reasoning_effort.clone()),

@@ -19,6 +19,7 @@ use futures::Stream;
 use tokio::sync::mpsc;
 
 use self::streams::Streams;
+use crate::db::Action;
 use crate::engine::Coordinator;
 use crate::engine::layers::{self, LayerNeed};
 use crate::engine::steps::{Provision, Tunnels, TurnError, require_settings, settings};
@@ -89,7 +90,11 @@ impl Visit {
         if self.keep != Keep::Never {
             keep::require_possible(coordinator, &base).await?;
         }
-        let agent = self.confine(coordinator.config.agent(&base.agent)?);
+        let agent = self.confine(coordinator.config().agent_for(&base.agent, coordinator.db.payer(&self.owner))?);
+        if self.push.is_none() {
+            // The command is left out, since it may hold a secret.
+            coordinator.db.audit(Action::VisitStart, Some(&self.owner), &base.summary.name.to_string(), "").await?;
+        }
         let _counted = Counted::new(&coordinator.metrics.visits);
 
         let plan = coordinator.sandboxes.plan(&base.agent, &agent).await?;
@@ -109,12 +114,12 @@ impl Visit {
             (Some(permit), Some(revision)) => {
                 coordinator.gateway.route_for_push(&agent.access, revision, permit.clone(), notice_sender)?
             }
-            (_, revision) => coordinator.gateway.route(&agent.access, revision, notice_sender)?,
+            (_, revision) => coordinator.gateway.route(&agent.access, revision, None, notice_sender)?,
         };
         let tunnel_guard = Tunnels::default().serve(connection, LONE_EPOCH, &route);
-        self.start(connection, &agent, &base).await?;
+        self.start(coordinator, connection, &agent, &base).await?;
         let _ = outputs.send(ToVisitor::Started(base.summary.clone().into())).await;
-        let streams = Streams::new(connection.clone(), outputs.clone(), coordinator.config.limits.visit_idle.0);
+        let streams = Streams::new(connection.clone(), outputs.clone(), coordinator.config().limits.visit_idle.0);
         let (exit_code, was_idle) = tokio::select! {
             ended = streams.run(inputs) => ended?,
             () = report_refusals(notices, &outputs) => return Err(Failure::internal("the visit's gateway has closed")),
@@ -149,7 +154,7 @@ impl Visit {
     /// The agent without its harness, and so without a way to a model: neither the gateway's, nor the credentials that
     /// `direct_model` passes in.
     fn confine(&self, agent: &Agent) -> Agent {
-        let mut agent = Agent { access: AccessPolicy { model_of: None, ..agent.access.clone() }, ..agent.clone() };
+        let mut agent = Agent { access: AccessPolicy { model_server: None, ..agent.access.clone() }, ..agent.clone() };
         let harness = &mut agent.harness;
         (harness.project_settings, harness.extensions, harness.codex_config) = (false, None, Vec::new());
         harness.start.take_if(|_| self.skips_start_script);
@@ -165,6 +170,7 @@ impl Visit {
 
     async fn start(
         &self,
+        coordinator: &Coordinator,
         connection: &SupervisorConnection,
         agent: &Agent,
         base: &Checkpoint,
@@ -173,7 +179,7 @@ impl Visit {
             epoch: LONE_EPOCH.0,
             base: Some((&base.manifest.roots).into()),
             exclude: agent.exclude.clone(),
-            settings: Some(settings(agent, base.manifest.repository.as_ref()).await?),
+            settings: Some(settings(&coordinator.gateway, agent, base.manifest.repository.as_ref()).await?),
             command: self.command.clone(),
             terminal: self.terminal.clone(),
         };

@@ -1,4 +1,5 @@
-//! Opens connections to hosts that a sandbox chooses. The proxy and `web_fetch` both connect only through here.
+//! Opens connections to hosts that a sandbox chooses. The proxy, `web_fetch` and webhooks connect only
+//! through here.
 //!
 //! A name that the agent's settings do not allow is never looked up, since a DNS query can itself leak data. An allowed
 //! one is looked up once, all its addresses are checked, and one of those is dialled, which defeats DNS rebinding.
@@ -24,9 +25,11 @@ use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Body;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
 use tokio_util::task::AbortOnDropHandle;
 use url::Host;
 
@@ -109,7 +112,7 @@ impl Egress {
     }
 
     /// Resolves `destination` and checks it against the policy. On success there is at least one address.
-    async fn admit(&self, destination: &Destination) -> Result<Vec<IpAddr>, Refusal> {
+    pub async fn admit(&self, destination: &Destination) -> Result<Vec<IpAddr>, Refusal> {
         let permission = match self.policy.check_name(destination) {
             Err(unlisted) if self.policy.may_ask_about(destination) => {
                 self.ask(destination).await.unwrap_or(Err(unlisted))
@@ -161,6 +164,15 @@ impl Egress {
             Err(elapsed) => Err(unreachable(destination, &elapsed)),
         }
     }
+}
+
+pub async fn encrypt(plain: Box<dyn Pipe>, to: &Destination, tls: &TlsConnector) -> Result<Box<dyn Pipe>, Rejection> {
+    let name = match &to.host {
+        Host::Domain(name) => ServerName::try_from(name.clone()).map_err(|error| unreachable(to, &error))?,
+        Host::Ipv4(address) => (*address).into(),
+        Host::Ipv6(address) => (*address).into(),
+    };
+    Ok(Box::new(tls.connect(name, plain).await.map_err(|error| unreachable(to, &error))?))
 }
 
 /// Sends one request over a connection, which lives as long as the response's body.

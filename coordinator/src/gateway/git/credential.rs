@@ -48,7 +48,7 @@ impl Credential {
     ) -> Result<Self, RemoteError> {
         let required = |variable: &str| {
             let message = format!("{variable} is not set; give it to the server, for {location}");
-            gateway.secrets.get(variable).ok_or_else(|| RemoteErrorKind::Denied.because(message))
+            gateway.secrets().get(variable).ok_or_else(|| RemoteErrorKind::Denied.because(message))
         };
         let source = match (&policy.github_app, policy.write_token_env.as_deref().filter(|name| !name.is_empty())) {
             (Some(app), _) => {
@@ -56,7 +56,7 @@ impl Credential {
             }
             _ if rights == Rights::Fetch => {
                 let variable = policy.token_env.clone().unwrap_or_else(|| DEFAULT_TOKEN_ENV.to_owned());
-                Source::Token { token: gateway.secrets.get(&variable), variable }
+                Source::Token { token: gateway.secrets().get(&variable), variable }
             }
             (None, Some(variable)) => Source::Token { variable: variable.to_owned(), token: Some(required(variable)?) },
             (None, None) => {

@@ -13,9 +13,11 @@ use reqwest::Client;
 use url::Url;
 
 use self::mask::Mask;
-use super::Gateway;
+use super::clients::Clients;
 use super::message::{self, Rejection, Request, Response};
+use crate::config;
 use crate::model::repository::is_loopback;
+use crate::support::secret::Secrets;
 
 /// They would let the sandbox choose who it is, or get round the limits on methods and paths.
 const WITHHELD_HEADERS: [&str; 10] = [
@@ -44,17 +46,13 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(name: &str, gateway: &Gateway) -> Result<Self, Failure> {
+    pub fn new(name: &str, settings: &config::Service, secrets: &Secrets, clients: &Clients) -> Result<Self, Failure> {
         let invalid = |fault: String| Reason::ConfigInvalid.because(format!("the service {name} {fault}"));
-        let settings = gateway
-            .services
-            .get(name)
-            .ok_or_else(|| invalid("is not in this replica's configuration; add it".into()))?;
         let url = Url::parse(&settings.url).map_err(Failure::internal)?;
         let (mut credential, mut mask) = (None, Mask::default());
         if let Some(variable) = settings.token_env.as_deref().filter(|variable| !variable.is_empty()) {
             let unset = || invalid(format!("has no usable token; set {variable} in the server's environment"));
-            let token = gateway.secrets.get(variable).ok_or_else(unset)?;
+            let token = secrets.get(variable).ok_or_else(unset)?;
             let (header, scheme) = match &settings.header {
                 Some(header) => (HeaderName::try_from(header).map_err(Failure::internal)?, ""),
                 None => (AUTHORIZATION, "Bearer "),
@@ -65,7 +63,7 @@ impl Service {
         Ok(Self {
             name: name.to_owned(),
             prefix: format!("{SERVICES}{name}"),
-            client: gateway.clients.choose(is_loopback(&url)),
+            client: clients.choose(is_loopback(&url)),
             url,
             credential,
             mask,
@@ -74,8 +72,9 @@ impl Service {
         })
     }
 
-    pub fn serves(&self, path: &str) -> bool {
-        rest_of(path, &self.prefix).is_some()
+    /// Whether `path` is for the service of this name.
+    pub fn serves(name: &str, path: &str) -> bool {
+        rest_of(path, &format!("{SERVICES}{name}")).is_some()
     }
 
     pub async fn forward(&self, request: Request) -> Result<Response, Rejection> {

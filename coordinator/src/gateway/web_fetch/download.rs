@@ -8,16 +8,14 @@ use encoding_rs::{Encoding, UTF_8};
 use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
 use http::{HeaderMap, HeaderName, StatusCode};
 use http_body_util::Empty;
-use rustls::pki_types::ServerName;
 use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
-use url::{Host, Position, Url};
+use url::{Position, Url};
 
 use super::html;
 use crate::gateway::egress::{Destination, Egress};
 use crate::gateway::message::Rejection;
 use crate::gateway::{egress, message};
-use crate::support::Pipe;
 
 pub const MAX_DOWNLOAD_BYTES: usize = 2 * MIB;
 const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(15);
@@ -76,21 +74,12 @@ async fn get_once(url: Url, egress: &Egress, tls: &TlsConnector) -> Result<Page,
         .map_err(|error| Rejection::new(StatusCode::BAD_REQUEST, format!("the URL cannot be requested: {error}")))?;
     let mut connection = egress.open(&destination).await?;
     if url.scheme() == "https" {
-        connection = encrypt(connection, &destination, tls).await?;
+        connection = egress::encrypt(connection, &destination, tls).await?;
     }
     let (head, body) = egress::exchange(connection, &destination, request).await?.into_parts();
     let read = message::read_start(body, MAX_DOWNLOAD_BYTES).await;
     let (body, is_truncated) = read.map_err(|error| egress::unreachable(&destination, &error))?;
     Ok(Page { url, status: head.status, is_truncated, headers: head.headers, body })
-}
-
-async fn encrypt(plain: Box<dyn Pipe>, to: &Destination, tls: &TlsConnector) -> Result<Box<dyn Pipe>, Rejection> {
-    let name = match &to.host {
-        Host::Domain(name) => ServerName::try_from(name.clone()).map_err(|error| egress::unreachable(to, &error))?,
-        Host::Ipv4(address) => (*address).into(),
-        Host::Ipv6(address) => (*address).into(),
-    };
-    Ok(Box::new(tls.connect(name, plain).await.map_err(|error| egress::unreachable(to, &error))?))
 }
 
 impl Page {

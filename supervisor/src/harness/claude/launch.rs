@@ -46,14 +46,16 @@ const WEB_TOOLS: [&str; 2] = ["WebFetch", "WebSearch"];
 const QUESTION_TOOLS: [&str; 3] = ["AskUserQuestion", "EnterPlanMode", "ExitPlanMode"];
 /// A workspace's settings can set any variable. These must keep the value that Cairn gave them, or stay empty, because
 /// they decide where the model's requests go and whether there is a transcript.
-const PINNED: [&str; 18] = [
+const PINNED: [&str; 20] = [
     "ANTHROPIC_AUTH_TOKEN",
     "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_BEDROCK_BASE_URL",
     "ANTHROPIC_CUSTOM_HEADERS",
     "CLAUDE_CODE_ENABLE_TASKS",
     "CLAUDE_CODE_MAX_RETRIES",
     "CLAUDE_CODE_PROJECT_DIR_NAME",
     "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST",
+    "CLAUDE_CODE_SKIP_BEDROCK_AUTH",
     "CLAUDE_CODE_SKIP_PROMPT_HISTORY",
     "CLAUDE_CODE_USE_BEDROCK",
     "CLAUDE_CODE_USE_FOUNDRY",
@@ -224,8 +226,27 @@ pub async fn environment(launch: &Launch<'_>, conversation: &Conversation) -> io
         set("CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST", "1");
     }
     if !launch.settings.direct_model {
-        set("ANTHROPIC_BASE_URL", &format!("{}{}", launch.gateway_url, gateway::ANTHROPIC));
-        set("ANTHROPIC_API_KEY", "added-by-the-gateway");
+        use_gateway(launch, &mut environment);
     }
     Ok(environment)
+}
+
+fn use_gateway(launch: &Launch<'_>, environment: &mut Environment) {
+    // The gateway ends a silent request itself, and may retry one for longer than Claude Code would wait.
+    for (name, value) in [("API_FORCE_IDLE_TIMEOUT", "0"), ("API_TIMEOUT_MS", "2000000000")] {
+        environment.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+    }
+    let mut set = |name: &str, value: &str| environment.insert(name.to_owned(), value.to_owned());
+    if launch.settings.bedrock_region.is_empty() {
+        set("ANTHROPIC_BASE_URL", &format!("{}{}", launch.gateway_url, gateway::ANTHROPIC));
+        // The kind of credential decides the default model and how long prompts are cached.
+        let variable = if launch.settings.subscription { "CLAUDE_CODE_OAUTH_TOKEN" } else { "ANTHROPIC_API_KEY" };
+        set(variable, "added-by-the-gateway");
+    } else {
+        set("ANTHROPIC_BEDROCK_BASE_URL", &format!("{}{}", launch.gateway_url, gateway::BEDROCK));
+        set("CLAUDE_CODE_USE_BEDROCK", "1");
+        set("CLAUDE_CODE_SKIP_BEDROCK_AUTH", "1");
+        // It chooses the prefix of a model's id, such as `eu.`, by the region.
+        set("AWS_REGION", &launch.settings.bedrock_region);
+    }
 }

@@ -11,7 +11,7 @@ use crate::harness::{CLIENT_TOOL_TIMEOUT, Launch, RETRIES, extensions, serves_cl
 use crate::process::Environment;
 use crate::{git, layout};
 
-const CONFIG: [&str; 21] = [
+const CONFIG: [&str; 22] = [
     "model_provider=\"cairn\"",
     "approval_policy=\"never\"",
     "approvals_reviewer=\"user\"",
@@ -22,6 +22,8 @@ const CONFIG: [&str; 21] = [
     // A login shell would replace the PATH of the image and the agent.
     "allow_login_shell=false",
     "shell_environment_policy.ignore_default_excludes=true",
+    // Otherwise it asks for no summary of the model's reasoning, and there is none to show.
+    "model_reasoning_summary=\"auto\"",
     "web_search=\"disabled\"",
     "analytics.enabled=false",
     "feedback.enabled=false",

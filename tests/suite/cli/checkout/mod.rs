@@ -8,6 +8,7 @@ mod here;
 mod hostile;
 mod publish;
 mod random;
+mod scheduled;
 
 use std::fs;
 use std::path::PathBuf;

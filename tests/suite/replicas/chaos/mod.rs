@@ -1,6 +1,7 @@
 //! Three replicas and many sessions under seeded faults. `people` uses the sessions, and holds each to a simple model.
 //! The seed fixes the faults and their order, though not the timing. Hostile clients and schemas run beside them all along.
 
+mod books;
 mod people;
 
 use std::cell::{Cell, RefCell};
@@ -54,7 +55,8 @@ async fn sessions_hold_exactly_their_completed_runs() {
     let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 30), setting("CAIRN_CHAOS_FAULTS", FAULTS.len() as u64));
     let config =
         "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\nagents.shell = { keep_checkpoints = 5, ask_hosts = true }";
-    let mut rig = with_approvals(Setup::postgres()).config(config).start().await;
+    let mut rig = with_approvals(Setup::postgres()).config(config).config(books::CONFIG).start().await;
+    let receiver = books::listen(&rig).await;
     let token = rig.token_for("hostile").await;
     rig.kill().await;
     let mut replicas = join_all((0..3).map(|_| rig.add_replica())).await;
@@ -89,6 +91,7 @@ async fn sessions_hold_exactly_their_completed_runs() {
     for replica in &mut replicas {
         assert!(replica.is_running());
     }
+    books::check_webhooks(&replicas[0], &receiver).await;
     let hostile = replicas[0].with_token(&token);
     hostile.sessions().delete_session(DeleteSessionRequest { name: "hostile".into() }).await.unwrap();
 
@@ -98,6 +101,8 @@ async fn sessions_hold_exactly_their_completed_runs() {
         person.deeds.into_iter().for_each(|deed| *outcomes.entry(deed).or_insert(0) += 1);
     }
     until("no container to be left", async || rig.containers().await.is_empty()).await;
+    let usage = books::check_usage(&replicas[0], &rig.model).await;
+    println!("{} model requests were served; recorded: {usage:?}", rig.model.served());
     let takeovers = rig.logs().matches("taking over").count();
     println!("seed {seed}: {outcomes:?}; faults {done:?}; {takeovers} turns taken over; {attacks} hostile rounds");
     rig.finish().await;

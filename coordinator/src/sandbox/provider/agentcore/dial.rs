@@ -4,8 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use aws_credential_types::Credentials;
-use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
+use aws_credential_types::provider::SharedCredentialsProvider;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
 use cairn_shared::Failure;
@@ -13,7 +12,6 @@ use cairn_shared::agentcore::websocket;
 use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
-use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
@@ -25,13 +23,11 @@ use super::retry::AttemptError;
 use crate::model::AgentCoreRuntime;
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
-use crate::support::aws::CONNECT_TIMEOUT;
+use crate::support::aws::{CONNECT_TIMEOUT, CachedCredentials};
 use crate::support::error::ErrorKind;
 use crate::support::tls::trusting_this_hosts_roots;
 
 const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
-/// Credentials are fetched again this long before they expire.
-const EXPIRY_MARGIN: Duration = Duration::from_secs(300);
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// How long sent data or keepalive probes may go unacknowledged before the connection is dropped.
 const TCP_USER_TIMEOUT_MILLIS: u32 = 40_000;
@@ -41,8 +37,7 @@ type AnyError = Box<dyn Error + Send + Sync>;
 pub struct Dialer {
     endpoint: Url,
     tls: Option<TlsConnector>,
-    provider: SharedCredentialsProvider,
-    credentials: Mutex<Option<Credentials>>,
+    credentials: CachedCredentials,
 }
 
 impl Dialer {
@@ -57,7 +52,7 @@ impl Dialer {
                 Arc::new(tokio::task::spawn_blocking(trusting_this_hosts_roots).await?.map_err(misconfigured)?).into(),
             ),
         };
-        Ok(Self { endpoint, tls, provider, credentials: Mutex::default() })
+        Ok(Self { endpoint, tls, credentials: CachedCredentials::new(provider) })
     }
 
     /// Opens a pipe to a runtime session. As a side effect, AgentCore boots a microVM if the session has none.
@@ -82,7 +77,7 @@ impl Dialer {
         let url =
             format!("{scheme}://{host}{}{}", self.endpoint.path().trim_end_matches('/'), runtime.websocket_path());
 
-        let identity = self.credentials().await?.into();
+        let identity = self.credentials.get().await?.into();
         let signer = SigningParams::builder().identity(&identity).region(&runtime.region).name("bedrock-agentcore");
         let signer = signer.time(SystemTime::now()).settings(SigningSettings::default()).build()?;
         let headers = [("host", host), (SESSION_HEADER, session)];
@@ -94,16 +89,6 @@ impl Dialer {
         request.headers_mut().insert("user-agent", concat!("cairn/", env!("CARGO_PKG_VERSION")).try_into()?);
         signature.apply_to_request_http1x(&mut request);
         Ok(request)
-    }
-
-    /// AWS credentials, cached here: the SDK's cache serves only its own calls, and each fetch may be a call to STS.
-    async fn credentials(&self) -> Result<Credentials, AnyError> {
-        let mut cached = self.credentials.lock().await;
-        let is_fresh = |cached: &Credentials| cached.expiry().is_none_or(|end| SystemTime::now() + EXPIRY_MARGIN < end);
-        match cached.clone().filter(is_fresh) {
-            Some(credentials) => Ok(credentials),
-            None => Ok(cached.insert(self.provider.provide_credentials().await?).clone()),
-        }
     }
 
     async fn connect(&self) -> Result<Box<dyn Pipe>, AnyError> {

@@ -1,0 +1,127 @@
+//! `cairn webhook`.
+
+use cairn_client::v1::{
+    CreateWebhookRequest, DeleteWebhookRequest, Delivery, ListDeliveriesRequest, ListWebhooksRequest,
+    ResendDeliveryRequest, Webhook,
+};
+use cairn_client::{Client, pages, required};
+
+use crate::error::Result;
+use crate::output::Output;
+use crate::text;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add a webhook, and print the secret of its signatures, which is never shown again
+    Add {
+        name: String,
+        /// Where to post events
+        url: String,
+        /// run.ended, request.opened, session.published, spending.warning or spending.capped (repeatable) [default: all]
+        #[arg(long = "event", value_name = "EVENT", value_delimiter = ',')]
+        events: Vec<String>,
+        /// Send everybody's events, and the deployment's (administrators only)
+        #[arg(long)]
+        all_owners: bool,
+    },
+    /// List webhooks
+    #[command(alias = "ls")]
+    List,
+    /// Remove a webhook, with its deliveries
+    Rm { name: String },
+    /// List what was sent to a webhook, newest first
+    Deliveries {
+        /// The webhook [default: each of yours]
+        name: Option<String>,
+        /// Show at most this many of each webhook's
+        #[arg(long, short = 'n', value_name = "N", default_value_t = 50)]
+        limit: usize,
+    },
+    /// Send a delivery again; this also enables a webhook that was disabled
+    Resend {
+        /// Its id, from `cairn webhook deliveries`
+        delivery: String,
+    },
+}
+
+impl Command {
+    pub async fn run(self, client: &Client, output: Output) -> Result {
+        match self {
+            Self::Add { name, url, events, all_owners } => {
+                let webhook = Some(Webhook { name, url, events, all_owners, ..Webhook::default() });
+                let reply = client.webhooks().create_webhook(CreateWebhookRequest { webhook }).await?.into_inner();
+                if output.json {
+                    return output.message(&reply);
+                }
+                let name = required(reply.webhook)?.name;
+                output.note(format_args!(
+                    "added webhook {}; the secret of its signatures is shown only now",
+                    text::id(&name)
+                ));
+                output.line(reply.secret)
+            }
+            Self::List => {
+                let (webhooks, none) =
+                    (list(client).await?, "there are no webhooks; `cairn webhook add NAME URL` makes one");
+                output.list(&webhooks, none, ["WEBHOOK", "HOST", "STATE", "OWNERS", "EVENTS"], |webhook| {
+                    [
+                        text::id(&webhook.name).to_owned(),
+                        webhook.url.clone(),
+                        if webhook.disabled { "disabled" } else { "enabled" }.to_owned(),
+                        if webhook.all_owners { "all" } else { "own" }.to_owned(),
+                        if webhook.events.is_empty() { "all".to_owned() } else { webhook.events.join(", ") },
+                    ]
+                })
+            }
+            Self::Rm { name } => {
+                let reply = client.webhooks().delete_webhook(DeleteWebhookRequest { name: name.clone() }).await?;
+                output.done(reply.get_ref(), format_args!("removed webhook {name}"))
+            }
+            Self::Deliveries { name, limit } => deliveries(client, output, name, limit).await,
+            Self::Resend { delivery: name } => {
+                let reply = client.webhooks().resend_delivery(ResendDeliveryRequest { name }).await?;
+                let delivery = required(reply.into_inner().delivery)?;
+                output.done(&delivery, format_args!("delivery {} is being sent again", text::id(&delivery.name)))
+            }
+        }
+    }
+}
+
+async fn list(client: &Client) -> Result<Vec<Webhook>> {
+    Ok(client.webhooks().list_webhooks(ListWebhooksRequest {}).await?.into_inner().webhooks)
+}
+
+async fn deliveries(client: &Client, output: Output, name: Option<String>, limit: usize) -> Result {
+    let webhooks = match name {
+        Some(name) => vec![name],
+        None => list(client).await?.into_iter().map(|webhook| webhook.name).collect(),
+    };
+    let mut all: Vec<(&str, Delivery)> = Vec::new();
+    for webhook in &webhooks {
+        let found = pages(limit, async |page_token| {
+            let request = ListDeliveriesRequest { parent: webhook.clone(), page_size: 0, page_token };
+            let page = client.webhooks().list_deliveries(request).await?.into_inner();
+            Ok((page.deliveries, page.next_page_token))
+        });
+        all.extend(found.await?.into_iter().map(|delivery| (text::id(webhook), delivery)));
+    }
+    all.sort_by_key(|(_, delivery)| std::cmp::Reverse(text::instant(delivery.create_time)));
+    if output.json {
+        return all.iter().try_for_each(|(_, delivery)| output.message(delivery));
+    }
+    let row = |(webhook, delivery): &(&str, Delivery)| {
+        let next = delivery.next_time.filter(|_| !delivery.outcome.is_empty());
+        let next = next.map(|time| format!("; next at {}", text::time(Some(time)))).unwrap_or_default();
+        [
+            text::id(&delivery.name).to_owned(),
+            (*webhook).to_owned(),
+            delivery.event.clone(),
+            text::variant(delivery.state().as_str_name(), "DELIVERY_STATE_"),
+            delivery.attempts.to_string(),
+            text::ago(delivery.create_time),
+            text::one_line(&delivery.outcome) + &next,
+        ]
+    };
+    let headings = ["DELIVERY", "WEBHOOK", "EVENT", "STATE", "TRIES", "WHEN", "OUTCOME"];
+    output.table("nothing has been sent yet", headings, all.iter().map(row).collect())
+}

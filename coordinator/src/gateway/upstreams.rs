@@ -1,0 +1,49 @@
+//! The model servers and services of one configuration, with their credentials. A reload replaces them all at once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use cairn_shared::{Failure, Reason};
+
+use super::clients::Clients;
+use super::model::Server;
+use super::service::Service;
+use crate::config::Config;
+use crate::support::secret::Secrets;
+
+/// Routes look here for each request, so that a turn in progress gets a rotated key.
+pub type CurrentUpstreams = Arc<ArcSwap<Upstreams>>;
+
+/// One that lacks its key is kept as the failure, which concerns only the agents that use it.
+pub struct Upstreams {
+    pub secrets: Arc<Secrets>,
+    models: BTreeMap<String, Result<Arc<Server>, Failure>>,
+    services: BTreeMap<String, Result<Arc<Service>, Failure>>,
+}
+
+impl Upstreams {
+    pub fn new(config: &Config, secrets: Secrets, clients: &Clients) -> Self {
+        let models = config
+            .models
+            .iter()
+            .map(|(name, it)| (name.clone(), Server::new(name, it, &secrets, clients).map(Arc::new)));
+        let services = config
+            .services
+            .iter()
+            .map(|(name, it)| (name.clone(), Service::new(name, it, &secrets, clients).map(Arc::new)));
+        Self { models: models.collect(), services: services.collect(), secrets: secrets.into() }
+    }
+
+    pub fn model_server(&self, name: &str) -> Result<Arc<Server>, Failure> {
+        self.models.get(name).cloned().unwrap_or_else(|| Err(missing("model server", name)))
+    }
+
+    pub fn service(&self, name: &str) -> Result<Arc<Service>, Failure> {
+        self.services.get(name).cloned().unwrap_or_else(|| Err(missing("service", name)))
+    }
+}
+
+fn missing(what: &str, name: &str) -> Failure {
+    Reason::ConfigInvalid.because(format!("the {what} {name} is not in this replica's configuration; add it"))
+}

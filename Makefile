@@ -80,7 +80,7 @@ test-agentcore: tools debug ## The provider suite on a real runtime: make test-a
 	CAIRN_TEST_RUNTIME_ARN=$(ARN) $(CARGO) test --locked --workspace --test suite -- providers::agentcore
 
 test-models: tools debug ## Both CLIs against real models, with the keys in your environment. It costs a little.
-	CAIRN_TEST_REAL_MODELS=1 $(SUITE) harnesses::any_model --nocapture
+	CAIRN_TEST_REAL_MODELS=1 $(CARGO) test --locked --workspace --test suite -- harnesses::any_model --nocapture
 
 tools:
 	scripts/install-test-tools.sh

@@ -9,6 +9,8 @@ CREATE TABLE shares (
     session_id BIGINT NOT NULL REFERENCES sessions ON DELETE CASCADE,
     guest      TEXT NOT NULL,
     can_write  BOOLEAN NOT NULL,
+    -- For a fork that the guest made: the session that its owner shared, whose share this one follows.
+    source_id  BIGINT,
     PRIMARY KEY (session_id, guest)
 );
 CREATE INDEX shares_guest ON shares (guest, session_id);

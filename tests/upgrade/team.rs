@@ -28,8 +28,9 @@ async fn the_releases_sessions_are_found_titled_and_shared() {
 
         until("the labels", async || titles_with_the_label(&rig).await == ["echo old"]).await;
         assert_eq!(rig.search(RunFilter::default(), 0).await.unwrap().len(), 2);
+        let guest = rig.as_user("guest").await;
         rig.share("old", "guest", false).await;
-        rig.as_user("guest").await.read("old", "file").await.unwrap();
+        guest.read("old", "file").await.unwrap();
         rig.finish().await;
     }
 }

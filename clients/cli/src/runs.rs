@@ -128,7 +128,8 @@ async fn cancel(client: &Client, output: Output, mut filter: RunFilter, is_confi
         return Err(Error::Reported);
     }
     // Runs that were submitted while the person read the question were not counted.
-    filter.end_time = filter.end_time.or(counted.count_time);
+    filter.end_time =
+        filter.end_time.into_iter().chain(counted.count_time).min_by_key(|time| (time.seconds, time.nanos));
     let cancelled =
         client.runs().cancel_runs(CancelRunsRequest { filter: Some(filter), dry_run: false }).await?.into_inner();
     output.done(&cancelled, format_args!("cancelled {}", text::count(cancelled.count.into(), "run")))

@@ -26,7 +26,11 @@ pub enum Command {
     },
     /// List webhooks
     #[command(alias = "ls")]
-    List,
+    List {
+        /// Everybody's (administrators only)
+        #[arg(long)]
+        all_owners: bool,
+    },
     /// Remove a webhook, with its deliveries
     Rm { name: String },
     /// List what was sent to a webhook, newest first
@@ -60,15 +64,15 @@ impl Command {
                 ));
                 output.line(reply.secret)
             }
-            Self::List => {
+            Self::List { all_owners } => {
                 let (webhooks, none) =
-                    (list(client).await?, "there are no webhooks; `cairn webhook add NAME URL` makes one");
-                output.list(&webhooks, none, ["WEBHOOK", "HOST", "STATE", "OWNERS", "EVENTS"], |webhook| {
+                    (list(client, all_owners).await?, "there are no webhooks; `cairn webhook add NAME URL` makes one");
+                output.list(&webhooks, none, ["WEBHOOK", "HOST", "STATE", "OWNER", "EVENTS"], |webhook| {
                     [
                         text::id(&webhook.name).to_owned(),
                         webhook.url.clone(),
                         if webhook.disabled { "disabled" } else { "enabled" }.to_owned(),
-                        if webhook.all_owners { "all" } else { "own" }.to_owned(),
+                        format!("{}{}", webhook.owner, if webhook.all_owners { ", for all owners" } else { "" }),
                         if webhook.events.is_empty() { "all".to_owned() } else { webhook.events.join(", ") },
                     ]
                 })
@@ -87,14 +91,14 @@ impl Command {
     }
 }
 
-async fn list(client: &Client) -> Result<Vec<Webhook>> {
-    Ok(client.webhooks().list_webhooks(ListWebhooksRequest {}).await?.into_inner().webhooks)
+async fn list(client: &Client, all_owners: bool) -> Result<Vec<Webhook>> {
+    Ok(client.webhooks().list_webhooks(ListWebhooksRequest { all_owners }).await?.into_inner().webhooks)
 }
 
 async fn deliveries(client: &Client, output: Output, name: Option<String>, limit: usize) -> Result {
     let webhooks = match name {
         Some(name) => vec![name],
-        None => list(client).await?.into_iter().map(|webhook| webhook.name).collect(),
+        None => list(client, false).await?.into_iter().map(|webhook| webhook.name).collect(),
     };
     let mut all: Vec<(&str, Delivery)> = Vec::new();
     for webhook in &webhooks {

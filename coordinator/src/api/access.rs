@@ -10,7 +10,7 @@ use crate::db::Database;
 use crate::model::{Name, Role};
 
 /// The owner that the server's own admin token acts as.
-const ADMIN_OWNER: &str = "admin";
+pub(super) const ADMIN_OWNER: &str = "admin";
 const OWNER_HEADER: &str = "cairn-owner";
 
 /// Who sent a request.

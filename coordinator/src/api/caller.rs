@@ -136,6 +136,14 @@ impl Caller {
         Ok((self.reach((&reference).into(), need).await?, reference))
     }
 
+    /// Steering a turn, answering it or visiting its files is as good as using its agent.
+    pub fn require_open_to_guest(&self, agent: &Name) -> Result<(), Failure> {
+        match (self.db.guest(), self.config()) {
+            (Some(guest), config) if config.agents.contains_key(agent) => config.agent_for(agent, guest).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// The owner of the session that a prompt goes to.
     pub async fn submit_to(&mut self, session: Option<&Name>) -> Result<Name, Failure> {
         match session {
@@ -180,12 +188,13 @@ impl Caller {
             Need::Write if !can_write => {
                 return refuse("and is shared with you only to read; ask for a share to write");
             }
-            // Steering or answering a turn is as good as using its agent.
-            Need::Write if self.config().agents.contains_key(&agent) => drop(self.config().agent_for(&agent, &guest)?),
             Need::Write | Need::Read => {}
         }
         self.grants.push(Grant::Share { session_id: id, guest: guest.clone(), needs_write: need == Need::Write });
         self.coordinator = self.acting_as(Actor { author: guest, token: self.identity.token.clone(), is_guest: true });
+        if need == Need::Write {
+            self.require_open_to_guest(&agent)?;
+        }
         Ok(owner)
     }
 }

@@ -22,8 +22,13 @@ impl PublishService for Api {
         let slot = self.take_visit_slot(&caller)?;
         let pushed = caller.unless_withdrawn(publish::push(&caller, &target, &author, &request.message)).await?;
         drop(slot);
-        let pull_request =
-            publish::finish(&caller, &target, &pushed, request.pull_request.then_some(&request.title)).await?;
+        // In a task, so that the webhooks hear of the push even if the client hangs up.
+        let finish = tokio::spawn(async move {
+            let title = request.pull_request.then_some(&*request.title);
+            let opened = publish::finish(&caller, (&target, &pushed), title, |_| false).await;
+            opened.map(|pull_request| (target, pushed, pull_request))
+        });
+        let (target, pushed, pull_request) = finish.await.map_err(Failure::from)??;
         let Pushed { commit, previous_commit, is_rewritten, .. } = pushed;
         reply(PublishResponse {
             checkpoint: Some((&target.checkpoint.summary).into()),

@@ -45,6 +45,9 @@ impl RequestService for Api {
         let name = Name::parse("requests", &request.name)?;
         let (owner, author) = (caller.reach(Subject::Request(&name), Need::Write).await?, caller.author().clone());
         let mut asked = caller.db.request(&owner, &name).await?;
+        if caller.db.guest().is_some() {
+            caller.require_open_to_guest(&caller.db.run(&owner, &asked.run).await?.agent)?;
+        }
         let id = Name::parse_optional("answers", &request.answer_id)?.unwrap_or_else(Name::random);
         let answer = asked.accept(Answer::try_from(request.answer.unwrap_or_default())?)?;
         if answer.text().len() > INPUT_BYTES {

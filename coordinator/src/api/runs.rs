@@ -144,6 +144,9 @@ async fn find(caller: &mut Caller, name: &str, need: Need) -> Result<(Name, Run)
     let name = Name::parse("runs", name)?;
     let owner = caller.reach(Subject::Run(&name), need).await?;
     let run = caller.db.run(&owner, &name).await?;
+    if need == Need::Write {
+        caller.require_open_to_guest(&run.agent)?;
+    }
     Ok((owner, run))
 }
 

@@ -8,6 +8,7 @@ use cairn_shared::proto::v1::{self, *};
 use tokio::time::{Instant, sleep};
 use tonic::{Request, Streaming};
 
+use super::access::ADMIN_OWNER;
 use super::paging::Page;
 use super::{Api, Caller, Need, Reply, messages, reply};
 use crate::db::{Database, DbError};
@@ -116,6 +117,12 @@ impl SessionService for Api {
         if guest == owner {
             return Err(Reason::InvalidArgument
                 .because(format!("session {name} is {owner}'s own; name another owner"))
+                .into());
+        }
+        if guest.as_str() != ADMIN_OWNER && !caller.db.has_token(&guest).await? {
+            let advice = "check the name, or ask an administrator to make them one";
+            return Err(Reason::InvalidArgument
+                .because(format!("no owner named {guest} has a token; {advice}"))
                 .into());
         }
         caller.db.share(&owner, &name, &model::Share { guest, can_write: share.write }).await?;

@@ -64,6 +64,7 @@ impl StoreService for Api {
         let unusable =
             "say how long a session must have been idle, from above zero to 100 years, or set retention.sessions";
         let (idle_for, db) = (idle_for.ok_or_else(|| Reason::InvalidArgument.because(unusable))?, caller.db.clone());
+        caller.owner_or_all("sessions", true).await?;
         self.stream(caller, |replies| async move {
             let mut idle = IdleSessions::new(&db, idle_for).await?;
             while let Some(session) = if dry_run { idle.next().await? } else { idle.remove_next().await? } {

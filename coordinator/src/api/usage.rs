@@ -27,7 +27,7 @@ impl UsageService for Api {
         };
         let (db, page) = (&caller.db, Page::new(request.page_size, &request.page_token)?);
         let query = UsageQuery {
-            payer: if caller.is_admin() && !caller.names_owner() { None } else { Some(caller.owner("usage").await?) },
+            payer: caller.owner_or_all("usage", caller.is_admin() && !caller.names_owner()).await?,
             first_day: match messages::time("start_time", request.start_time)? {
                 Some(time) => Day::of(time),
                 None => Period::Month.around(Day::of(db.now().await?)).0,

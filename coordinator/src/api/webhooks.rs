@@ -32,6 +32,7 @@ impl WebhookService for Api {
             id: WebhookId(rand::random_range(1..i64::MAX)),
             name,
             url: parse_url(&asked.url)?,
+            owner,
             secret: rand::random::<[u8; 32]>().into(),
             events: parse_events(&asked.events)?,
             all_owners: asked.all_owners,
@@ -39,7 +40,7 @@ impl WebhookService for Api {
             created_at: SystemTime::now(),
         };
         caller.gateway.check_webhook(&new.url, caller.config().webhooks.private_hosts().unwrap_or_default()).await?;
-        caller.db.create_webhook(&owner, &new).await?;
+        caller.db.create_webhook(&new).await?;
         reply(CreateWebhookResponse {
             secret: format!("whsec_{}", BASE64_STANDARD.encode(&new.secret)),
             webhook: Some(message(new)),
@@ -47,7 +48,13 @@ impl WebhookService for Api {
     }
 
     async fn list_webhooks(&self, request: Request<ListWebhooksRequest>) -> Reply<ListWebhooksResponse> {
-        let (_, webhooks) = visible(&self.open(request)?.0, COLLECTION).await?;
+        let (caller, request) = self.open(request)?;
+        let webhooks = if request.all_owners {
+            caller.owner_or_all(COLLECTION, true).await?;
+            caller.db.all_webhooks().await?
+        } else {
+            visible(&caller, COLLECTION).await?.1
+        };
         reply(ListWebhooksResponse { webhooks: webhooks.into_iter().map(message).collect() })
     }
 
@@ -117,6 +124,7 @@ fn parse_events(asked: &[String]) -> Result<Vec<String>, Failure> {
 fn message(webhook: Webhook) -> v1::Webhook {
     v1::Webhook {
         name: webhook.name.within(COLLECTION),
+        owner: webhook.owner.to_string(),
         url: webhook.url.origin().ascii_serialization(),
         events: webhook.events,
         all_owners: webhook.all_owners,

@@ -180,7 +180,9 @@ impl Tx {
         let select = format!("SELECT {RUN_COLUMNS} FROM runs WHERE session_id = $1 AND state IN ('queued', 'running')");
         // A run that cannot be read must not keep its session from being removed.
         for run in self.run(sql!(select, session_id)).await?.iter().filter_map(|row| stored::run(row).ok()) {
-            let ended = RunState::Cancelled { work: None, head: None, ended_at: SystemTime::now() };
+            let (mut work, used) = (run.state.work().cloned(), self.run_usage(run.id).await?);
+            work.iter_mut().filter(|_| used.requests > 0).for_each(|work| work.usage = Some(used.into()));
+            let ended = RunState::Cancelled { work, head: None, ended_at: SystemTime::now() };
             self.announce_end(&run.with_state(ended)).await?;
         }
         Ok(())

@@ -158,7 +158,7 @@ impl Database {
         self.guest().unwrap_or(owner)
     }
 
-    fn guest(&self) -> Option<&Name> {
+    pub fn guest(&self) -> Option<&Name> {
         self.actor.as_ref().filter(|actor| actor.is_guest).map(|actor| &actor.author)
     }
 

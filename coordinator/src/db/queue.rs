@@ -6,7 +6,7 @@ use super::runs::COLUMNS;
 use super::{Database, NewRun, Tx, new_id, one, sql, stored};
 use crate::config::Limits;
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{QueuePosition, Run, SessionId};
+use crate::model::{Name, QueuePosition, Run, SessionId};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
@@ -81,7 +81,12 @@ impl Tx {
     }
 
     /// Fails if the run that was just inserted at `entry` is one too many.
-    pub(super) async fn require_queue_space(&mut self, entry: &QueueEntry, limits: &Limits) -> Result<(), DbError> {
+    pub(super) async fn require_queue_space(
+        &mut self,
+        owner: &Name,
+        entry: &QueueEntry,
+        limits: &Limits,
+    ) -> Result<(), DbError> {
         let full = |key: &str, limit: u32| {
             Err(DbErrorKind::QueueFull
                 .because(format!("{key} is {limit} and that many runs are waiting; try again later")))
@@ -98,11 +103,18 @@ impl Tx {
                 local.queued.remember(others, others)
             }
         };
-        if others >= limits.queued.into() {
+        if others >= limits.queued.into() && !self.has_few_queued(owner, limits.queued).await? {
             return full("limits.queued", limits.queued);
         }
         local.queued.add(1);
         Ok(())
+    }
+
+    /// An owner may have a hundredth of the limit even in a full queue, so that one batch cannot lock the others out.
+    async fn has_few_queued(&mut self, owner: &Name, limit: u32) -> Result<bool, DbError> {
+        // The expression keeps the planner from the index of all the owner's runs.
+        let count = format!("SELECT COUNT(*) AS queued FROM runs WHERE {IS_QUEUED} AND owner || '' = $1");
+        Ok(one(self.run(sql!(count, owner)).await?)?.count("queued")? <= limit.div_ceil(100).into())
     }
 
     /// Whether the session has more than `limit` queued runs. It counts them only if their positions span that many.

@@ -153,7 +153,7 @@ impl Tx {
         if self.run(values).await?.is_empty() {
             return Ok(None);
         }
-        self.require_queue_space(&entry, limits).await?;
+        self.require_queue_space(&new.owner, &entry, limits).await?;
 
         let body = stored::encode_submission(&new.submission);
         let insert = "INSERT INTO submissions (run_id, digest, agent, body, previous_agent, payer) VALUES ($1, $2, $3, $4, $5, $6)";

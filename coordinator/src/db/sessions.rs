@@ -5,9 +5,7 @@ use std::collections::HashMap;
 use super::checkpoints::checkpoint;
 use super::{Action, Database, NewCheckpoint, Row, Scope, Tx, each, new_id, one, sql};
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{
-    Checkpoint, CheckpointSummary, DamageCount, Name, Session, SessionId, SessionSandbox, Share, TurnNumber,
-};
+use crate::model::{Checkpoint, CheckpointSummary, DamageCount, Name, Session, SessionId, SessionSandbox, TurnNumber};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
@@ -104,8 +102,10 @@ impl Database {
             None => {}
         }
         // A fork shares stored data with its source, so a guest's fork stays with the source's owner.
-        if let Some(guest) = self.guest().cloned() {
-            tx.insert_share(id, (new.owner, &name), &Share { guest, can_write: true }).await?;
+        if let Some((guest, source)) = self.guest().zip(new.parent) {
+            tx.inherit_share(id, source, guest).await?;
+            let detail = format!("with {guest}, who forked it from {}", source.summary.name.session);
+            tx.audit(Action::SessionShare, Some(new.owner), &name.within("sessions"), &detail).await?;
         }
         tx.commit_returning_session(id).await
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Action, Database, Signal, Tx, each, one, sql};
 use crate::db::{DbError, DbErrorKind};
-use crate::model::{CheckpointRef, Name, SessionId, Share};
+use crate::model::{Checkpoint, CheckpointRef, Name, SessionId, Share};
 use crate::support::error::ErrorKind;
 
 const MAX_SHARES: u64 = 100;
@@ -49,7 +49,14 @@ impl Database {
     pub async fn share(&self, owner: &Name, name: &Name, share: &Share) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
         let id = tx.lock_session(owner, name).await?;
-        tx.insert_share(id, (owner, name), share).await?;
+        let Share { guest, can_write } = share;
+        let upsert = "INSERT INTO shares (session_id, guest, can_write) VALUES ($1, $2, $3)
+                      ON CONFLICT (session_id, guest) DO UPDATE SET can_write = excluded.can_write, source_id = NULL";
+        tx.run(sql!(upsert, id, guest, *can_write)).await?;
+        tx.run(sql!("UPDATE shares SET can_write = $3 WHERE source_id = $1 AND guest = $2", id, guest, *can_write))
+            .await?;
+        let detail = format!("with {guest}, to {}", if *can_write { "write" } else { "read" });
+        tx.audit(Action::SessionShare, Some(owner), &name.within("sessions"), &detail).await?;
         let count = "SELECT COUNT(*) AS shares FROM shares WHERE session_id = $1";
         if one(tx.run(sql!(count, id)).await?)?.count("shares")? > MAX_SHARES {
             let message = format!("a session can be shared with at most {MAX_SHARES} owners; take a share back first");
@@ -70,6 +77,7 @@ impl Database {
         {
             return Err(DbErrorKind::ShareNotFound.because(format!("session {name} is not shared with {guest}")));
         }
+        tx.run(sql!("DELETE FROM shares WHERE source_id = $1 AND guest = $2", id, guest)).await?;
         tx.audit(Action::SessionUnshare, Some(owner), &name.within("sessions"), &format!("from {guest}")).await?;
         tx.signal(Signal::Grants);
         tx.commit().await
@@ -132,17 +140,20 @@ impl Database {
 }
 
 impl Tx {
-    pub(super) async fn insert_share(
+    /// Shares a guest's new fork with them, for as long as they have the share that it came from. The lock makes an
+    /// `unshare` wait, so that it finds this fork too.
+    pub(super) async fn inherit_share(
         &mut self,
         id: SessionId,
-        (owner, name): (&Name, &Name),
-        Share { guest, can_write }: &Share,
+        source: &Checkpoint,
+        guest: &Name,
     ) -> Result<(), DbError> {
-        let upsert = "INSERT INTO shares (session_id, guest, can_write) VALUES ($1, $2, $3)
-                      ON CONFLICT (session_id, guest) DO UPDATE SET can_write = excluded.can_write";
-        self.run(sql!(upsert, id, guest, *can_write)).await?;
-        let detail = format!("with {guest}, to {}", if *can_write { "write" } else { "read" });
-        self.audit(Action::SessionShare, Some(owner), &name.within("sessions"), &detail).await
+        let select = "SELECT COALESCE(source_id, session_id) AS source_id FROM shares
+                      WHERE session_id = $1 AND guest = $2 AND can_write {lock}";
+        let share = self.run(sql!(select, source.session_id, guest)).await?.pop();
+        let share = share.ok_or_else(|| super::sessions::not_found(&source.summary.name.session))?;
+        let insert = "INSERT INTO shares (session_id, guest, can_write, source_id) VALUES ($1, $2, TRUE, $3)";
+        self.run(sql!(insert, id, guest, share.get::<SessionId>("source_id")?)).await.map(drop)
     }
 
     /// Checks a guest's share again, with the session locked. It may have been taken back since the call began, or the

@@ -14,6 +14,11 @@ pub(super) const IS_VALID: &str =
     "revoked_at IS NULL AND NOT EXISTS (SELECT 1 FROM token_expiries WHERE token = name AND expires_at <= {now})";
 
 impl Database {
+    /// Whether this owner has ever been given a token.
+    pub async fn has_token(&self, owner: &Name) -> Result<bool, DbError> {
+        Ok(!self.read(sql!("SELECT name FROM tokens WHERE owner = $1 LIMIT 1", owner)).await?.is_empty())
+    }
+
     pub async fn create_token(
         &self,
         digest: &[u8],

@@ -127,6 +127,13 @@ impl Database {
         }
         standings(&self.read(select_spending(payer)).await?, payer, spending)
     }
+
+    /// For a cap that no request has crossed, because it was lowered below what had been spent.
+    pub async fn alert_capped(&self, standing: &CapStanding) -> Result<(), DbError> {
+        let mut tx = self.begin().await?;
+        tx.alert_once(WebhookEvent::SpendingCapped, standing).await?;
+        tx.commit().await
+    }
 }
 
 impl Tx {

@@ -8,12 +8,12 @@ use crate::model::{Name, Webhook, WebhookId};
 use crate::support::error::ErrorKind;
 use crate::support::time;
 
-pub(super) const COLUMNS: &str = "id, name, url, secret, events, all_owners, is_disabled, created_at";
+pub(super) const COLUMNS: &str = "id, owner, name, url, secret, events, all_owners, is_disabled, created_at";
 const MAX_WEBHOOKS: u64 = 20;
 
 impl Database {
-    pub async fn create_webhook(&self, owner: &Name, new: &Webhook) -> Result<(), DbError> {
-        let (name, mut tx) = (&new.name, self.begin().await?);
+    pub async fn create_webhook(&self, new: &Webhook) -> Result<(), DbError> {
+        let (owner, name, mut tx) = (&new.owner, &new.name, self.begin().await?);
         let insert = "INSERT INTO webhooks (id, owner, name, url, secret, events, all_owners, created_at)
                       VALUES ($1, $2, $3, $4, $5, $6, $7, {now}) ON CONFLICT DO NOTHING RETURNING id";
         let values =
@@ -38,6 +38,12 @@ impl Database {
         each(&self.read(sql!(select, owner)).await?, webhook)
     }
 
+    /// The first 1,000. Those that get everybody's events come first.
+    pub async fn all_webhooks(&self) -> Result<Vec<Webhook>, DbError> {
+        let select = format!("SELECT {COLUMNS} FROM webhooks ORDER BY all_owners DESC, owner, name LIMIT 1000");
+        each(&self.read(sql!(select)).await?, webhook)
+    }
+
     /// Its deliveries can no longer be seen or sent, and go when they are old enough.
     pub async fn delete_webhook(&self, owner: &Name, webhook: &Webhook) -> Result<(), DbError> {
         let mut tx = self.begin().await?;
@@ -55,6 +61,7 @@ impl Database {
 pub(super) fn webhook(row: &Row) -> Result<Webhook, DbError> {
     Ok(Webhook {
         id: row.get("id")?,
+        owner: row.name("owner")?,
         name: row.name("name")?,
         url: Url::parse(&row.get::<String>("url")?).map_err(DbError::internal)?,
         secret: row.get("secret")?,

@@ -15,6 +15,7 @@ use tracing::{info, warn};
 use crate::config::{Config, Tls};
 use crate::db::{Action, DbError, Signal};
 use crate::engine::Coordinator;
+use crate::gateway::Upstreams;
 use crate::model::Reload;
 use crate::support::secret::Secrets;
 
@@ -24,7 +25,7 @@ const ANSWER_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Loaded {
     config: Config,
-    secrets: Secrets,
+    upstreams: Upstreams,
     tls: Option<Arc<ServerConfig>>,
 }
 
@@ -78,19 +79,21 @@ async fn reload(coordinator: &Coordinator) -> Reload {
 }
 
 async fn apply(coordinator: &Coordinator) -> Result<Reload, Failure> {
-    let (Loaded { config, secrets, tls }, current) = (load(coordinator).await?, coordinator.config());
+    let (Loaded { config, upstreams, tls }, current) = (load(coordinator).await?, coordinator.config());
     let ((config, mut difference), replica) = (current.succeeded_by(&config), replica_name(&current));
-    if secrets != *coordinator.gateway.secrets() && config.secrets == current.secrets {
+    if upstreams.secrets != coordinator.gateway.secrets() && config.secrets == current.secrets {
         difference.changed.push("secrets".to_owned());
     }
+    let tls = tls.filter(|_| current.tls.is_some());
+    difference.changed.extend(tls.as_ref().map(|_| "the certificates".to_owned()));
     let changed = difference.changed.join(", ");
     let detail = format!("on {replica}: {}", if changed.is_empty() { "nothing" } else { &changed });
     coordinator.db.audit(Action::ConfigurationChange, None, "configuration", &detail).await?;
 
-    coordinator.gateway.reload(&config, secrets);
+    coordinator.gateway.reload(upstreams);
     coordinator.storage.set_limits(&config.limits);
     coordinator.sandboxes.warm_memory.store(config.limits.warm_memory.map(Arc::new));
-    if tls.is_some() && current.tls.is_some() {
+    if tls.is_some() {
         coordinator.tls.store(tls);
     }
     coordinator.config.store(config.into());
@@ -105,9 +108,10 @@ async fn load(coordinator: &Coordinator) -> Result<Loaded, Failure> {
         let config = Config::load(file.as_deref())?;
         let (secrets, tls) =
             (Secrets::load(config.secrets.as_deref())?, config.tls.as_ref().map(Tls::load).transpose()?);
-        Ok(Loaded { config, secrets, tls })
+        Ok::<_, Failure>((config, secrets, tls))
     };
-    tokio::task::spawn_blocking(load).await?
+    let (config, secrets, tls) = tokio::task::spawn_blocking(load).await??;
+    Ok(Loaded { upstreams: coordinator.gateway.prepare_reload(&config, secrets)?, config, tls })
 }
 
 fn failed(replica: String, Failure { reason, message }: Failure) -> Reload {

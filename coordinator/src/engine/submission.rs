@@ -54,6 +54,7 @@ pub async fn require_under_caps(coordinator: &Coordinator, payer: &Name, agent: 
     let standings = coordinator.db.cap_standings(payer, &coordinator.config().spending).await?;
     match standings.iter().filter(|standing| standing.is_capped()).max_by_key(|standing| standing.resets_at()) {
         Some(capped) => {
+            coordinator.db.alert_capped(capped).await?;
             Err(Reason::SpendingCapReached.because(format!("{capped}; wait, or ask an administrator to raise it")))
         }
         None => Ok(()),

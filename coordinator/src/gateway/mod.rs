@@ -20,7 +20,7 @@ mod webhook;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use cairn_shared::Failure;
+use cairn_shared::{Failure, Reason};
 use tokio::sync::mpsc;
 
 use self::budget::{Budget, Pool};
@@ -34,7 +34,8 @@ pub use self::model::{Charge, Ledger, Reading, Server, probe};
 use self::notice::Notices;
 pub use self::notice::{HostRefusal, Notice};
 pub use self::route::Route;
-use self::upstreams::{CurrentUpstreams, Upstreams};
+use self::upstreams::CurrentUpstreams;
+pub use self::upstreams::Upstreams;
 use self::web_fetch::WebFetch;
 pub use self::webhook::WEBHOOK_TIMEOUT;
 use crate::config::Config;
@@ -62,9 +63,18 @@ impl Gateway {
         Ok(Self { upstreams, app_tokens: Arc::default(), clients, network, memory: Pool::new() })
     }
 
-    /// Uses these model servers, services and secrets from the next request on.
-    pub fn reload(&self, config: &Config, secrets: Secrets) {
-        self.upstreams.store(Upstreams::new(config, secrets, &self.clients).into());
+    /// The model servers and services of a configuration that was read again. Fails if one that is in use has lost its key.
+    pub fn prepare_reload(&self, config: &Config, secrets: Secrets) -> Result<Upstreams, Failure> {
+        let next = Upstreams::new(config, secrets, &self.clients);
+        self.upstreams.load().require_none_lost(&next, config).map(|()| next).map_err(|failure| {
+            Reason::ConfigInvalid
+                .because(format!("nothing was reloaded, since agents would stop working: {}", failure.message))
+        })
+    }
+
+    /// Uses them from the next request on.
+    pub fn reload(&self, upstreams: Upstreams) {
+        self.upstreams.store(upstreams.into());
     }
 
     pub fn secrets(&self) -> Arc<Secrets> {

@@ -35,6 +35,19 @@ impl Upstreams {
         Self { models: models.collect(), services: services.collect(), secrets: secrets.into() }
     }
 
+    /// Fails if an agent of `config` needs a server or a service that works here, and would not in `next`.
+    pub fn require_none_lost(&self, next: &Self, config: &Config) -> Result<(), Failure> {
+        for access in config.agents.values().map(|agent| &agent.access) {
+            for name in access.model_server.iter().filter(|name| self.model_server(name).is_ok()) {
+                next.model_server(name)?;
+            }
+            for name in access.services.iter().filter(|name| self.service(name).is_ok()) {
+                next.service(name)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn model_server(&self, name: &str) -> Result<Arc<Server>, Failure> {
         self.models.get(name).cloned().unwrap_or_else(|| Err(missing("model server", name)))
     }

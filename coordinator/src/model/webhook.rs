@@ -9,6 +9,7 @@ use crate::model::{Name, WebhookId};
 #[derive(Clone)]
 pub struct Webhook {
     pub id: WebhookId,
+    pub owner: Name,
     pub name: Name,
     pub url: Url,
     /// The key of its signatures.

@@ -103,18 +103,29 @@ async fn a_reply_that_is_cut_or_has_no_count_is_estimated_and_marked() {
     let uncounted =
         json!({ "type": "response.completed", "response": { "usage": { "input_tokens": 0, "output_tokens": 0 } } });
     let by_size = Tokens { input: 1000, output: 100, ..Tokens::default() };
-    for (request, body, tokens) in [
+    for (request, body, tokens, is_whole) in [
         (
             MESSAGES,
             events(&anthropics_events()[..2]),
             Tokens { input: 11, output: 100, cache_read: 500, cache_write: 70, cache_write_1h: 30 },
+            false,
         ),
-        (RESPONSES, events(std::slice::from_ref(&delta)), by_size),
-        (RESPONSES, events(&[delta, uncounted]), by_size),
+        (RESPONSES, events(std::slice::from_ref(&delta)), by_size, false),
+        (RESPONSES, events(&[delta, uncounted]), by_size, true),
     ] {
         let reading = meter(request, EVENTS, body).await;
-        assert_eq!((reading.tokens, reading.is_estimate), (tokens, true), "{request}");
+        assert_eq!((reading.tokens, reading.is_estimate, reading.is_whole), (tokens, true, is_whole), "{request}");
     }
+}
+
+#[tokio::test]
+async fn a_request_that_could_not_be_metered_is_not_sent() {
+    let server = WebServer::start(|_| reply(200, &[], "")).await;
+    let sandbox = sandbox(RESPONSES, &server);
+    for body in [r#"{"background":true}"#, r#"{"background":"true"}"#, r#"{"model":"cheap","model":"dear"}"#] {
+        assert_eq!(sandbox.ask(RESPONSES, body).await.0, 400, "{body}");
+    }
+    assert!(server.visits().is_empty());
 }
 
 #[tokio::test]

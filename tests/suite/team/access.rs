@@ -121,11 +121,11 @@ async fn every_rpc_lets_in_exactly_the_callers_of_its_row() {
         let rig = setup.config(config).start().await;
         let ann = rig.as_user("ann").await;
         ann.shell("other", "true").await;
-        ann.share("other", "neighbour", true).await;
         let mut bearers = Vec::new();
         for (owner, role, _) in CALLERS {
             bearers.push(format!("Bearer {}", token(&rig, owner, role).await.secret));
         }
+        ann.share("other", "neighbour", true).await;
         let revoked = token(&rig, "ann", Role::Admin).await;
         rig.tokens().revoke_token(RevokeTokenRequest { name: revoked.token.unwrap().name }).await.unwrap();
         for method in &methods {

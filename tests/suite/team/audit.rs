@@ -89,6 +89,7 @@ async fn what_cannot_be_recorded_does_not_happen() {
     let rig = Setup::postgres().start().await;
     let ann = rig.as_user("ann").await;
     ann.shell("s", "true").await;
+    rig.token_for("bob").await;
     let mut database = rig.postgres.as_ref().unwrap().connect().await;
     database.execute("ALTER TABLE audit ADD CONSTRAINT refuses CHECK (FALSE) NOT VALID").await.unwrap();
     let share = ShareSessionRequest { name: "s".into(), share: Some(Share { guest: "bob".into(), write: true }) };

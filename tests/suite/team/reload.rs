@@ -77,6 +77,10 @@ async fn a_rotated_key_reaches_a_turn_in_progress() {
         "{refusal}"
     );
     fs::create_dir(&mounted).unwrap();
+    rig.rewrite_config(
+        &rig.setup.clone().config(&format!("secrets = '{}'\nmodels.openai.api_key_env = 'TYPO'", mounted.display())),
+    );
+    assert_has(rig.reload().await.unwrap_err().message(), "set TYPO");
     fs::write(mounted.join("OPENAI_API_KEY"), "second\n").unwrap();
     rig.rewrite_config(&rig.setup.clone().config(&format!("secrets = '{}'", mounted.display())));
     assert_eq!(rig.reload().await.unwrap()[0].changed, ["secrets"]);

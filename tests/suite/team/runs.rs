@@ -158,3 +158,18 @@ async fn an_owners_limit_holds_across_replicas_and_spares_waits_and_takeovers() 
         rig.finish().await;
     }
 }
+
+#[tokio::test]
+async fn a_queue_that_one_owner_has_filled_still_takes_a_run_from_another() {
+    for setup in Setup::each_database() {
+        let rig = setup.config("limits.queued = 2\nworkers = 1").start().await;
+        let (ann, bob) = (rig.as_user("ann").await, rig.as_user("bob").await);
+        ann.begin("shell", "s", "echo up; sleep 600").await.until_text("up").await;
+        let mut taken = Vec::new();
+        for owner in [&ann, &ann, &ann, &bob, &bob] {
+            taken.push(owner.submit(submission("shell", "s", "true")).await.is_ok());
+        }
+        assert_eq!(taken, [true, true, false, true, false]);
+        rig.finish().await;
+    }
+}

@@ -64,15 +64,39 @@ async fn a_guest_works_in_a_session_under_their_own_name() {
         assert_eq!(reason(bob.naming("ann").submit(submission("shell", "new", "true")).await), "session_not_found");
         assert_eq!(reason(bob.naming("ann").submit(submission("shell", "", "true")).await), "permission_denied");
 
+        assert_has(
+            &String::from_utf8_lossy(&rig.cli(&["share", "s", "--owner", "ann", "--with", "cy"]).await.stderr),
+            "no owner named cy",
+        );
+        let cy = rig.as_user("cy").await;
         bob.share("s", "cy", false).await;
         ann.share("s", "cy", false).await;
-        assert_has(rig.as_user("cy").await.read("s", "file").await.unwrap_err().message(), "say which owner's");
+        assert_has(cy.read("s", "file").await.unwrap_err().message(), "say which owner's");
         bob.unshare("f", "bob").await.unwrap();
         assert_eq!(reason(ann.unshare("f", "bob").await), "share_not_found");
         // A new session of the same name is not shared.
         ann.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
         ann.shell("s", "true").await;
         assert_eq!(sessions(&bob, true).await, ["bob/s"]);
+        rig.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn a_guests_forks_follow_the_share_that_they_came_from() {
+    for setup in Setup::each_database() {
+        let rig = setup.start().await;
+        let (ann, bob) = (rig.as_user("ann").await, rig.as_user("bob").await);
+        ann.shell("s", "touch file").await;
+        ann.share("s", "bob", true).await;
+        for (source, fork) in [("s", "f"), ("f", "g"), ("s", "given")] {
+            bob.fork(source, fork).await.unwrap();
+        }
+        ann.share("given", "bob", true).await;
+        ann.share("s", "bob", false).await;
+        assert!(bob.session("g").await.read_only && !bob.session("given").await.read_only);
+        ann.unshare("s", "bob").await.unwrap();
+        assert_eq!(sessions(&bob, true).await, ["ann/given"]);
         rig.finish().await;
     }
 }
@@ -86,8 +110,9 @@ async fn streams_and_visits_end_with_the_share_or_the_token_that_they_rely_on() 
         ann.shell("s", "true").await;
         let owners = ann.begin("shell", "s", GATE).await;
 
+        let bob = far.as_user("bob").await;
         ann.share("s", "bob", true).await;
-        let (watch, mut visit) = open_both(&far.as_user("bob").await, &owners.run).await;
+        let (watch, mut visit) = open_both(&bob, &owners.run).await;
         ann.share("s", "bob", false).await;
         assert_eq!(reason(visit.next().await), "permission_denied");
         ann.unshare("s", "bob").await.unwrap();
@@ -117,8 +142,10 @@ async fn streams_and_visits_end_with_the_share_or_the_token_that_they_rely_on() 
 
 #[tokio::test]
 async fn an_agent_that_is_kept_for_some_owners_is_reached_by_no_other_way() {
-    let rig =
-        Setup::default().config("agents.kept = { harness = 'shell', owners = ['ann'], setup = 'true' }").start().await;
+    let rig = Setup::default()
+        .config("agents.kept = { harness = 'shell', owners = ['ann'], setup = 'true', ask_hosts = true }")
+        .start()
+        .await;
     let (ann, bob) = (rig.as_user("ann").await, rig.as_user("bob").await);
     let names = async |client: &Client| {
         let agents = client.agents().list_agents(ListAgentsRequest::default()).await.unwrap().into_inner().agents;
@@ -148,5 +175,12 @@ async fn an_agent_that_is_kept_for_some_owners_is_reached_by_no_other_way() {
     ];
     assert_eq!(refusals, ["permission_denied"; 8]);
     assert_eq!(bob.session("s").await.agent, "agents/kept");
+
+    // A later run of another agent does not open the one in progress.
+    let mut asking = ann.begin("kept", "s", ASKS).await;
+    let request = asking.until_request().await;
+    ann.submit(submission("shell", "s", "true")).await.unwrap();
+    let refusals = [reason(bob.answer(&request, Decision::Deny, "").await), reason(bob.interrupt(&asking.run).await)];
+    assert_eq!(refusals, ["permission_denied"; 2]);
     rig.finish().await;
 }

@@ -51,8 +51,9 @@ async fn at_a_cap_a_turn_ends_with_its_work_and_no_other_begins() {
 
         // What costs nothing goes on, and so does a guest with a cap of their own.
         ann.shell("free", "true").await;
+        let bob = rig.as_user("bob").await;
         ann.share("s", "bob", true).await;
-        rig.as_user("bob").await.naming("ann").turn(harness, "s", "hello").await.completed();
+        bob.naming("ann").turn(harness, "s", "hello").await.completed();
         assert_eq!(reason(ann.submit(submission(harness, "s", "hello")).await), "spending_cap_reached");
         rig.rewrite_config(&rig.setup.clone().config("spending.per_owner.usd = 6"));
         rig.reload().await.unwrap();
@@ -103,5 +104,18 @@ async fn a_turn_that_is_taken_over_as_it_stops_keeps_its_limit_and_its_reason() 
     let requests = rig.model.requests();
     assert_eq!(requests.iter().filter(|request| !request.headers.contains_key("x-openai-subagent")).count(), 3);
     assert!(requests.len() > 3, "a sub-agent's requests are not steps");
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_cap_that_no_request_has_crossed_is_announced_once_when_it_refuses_a_run() {
+    let rig =
+        Setup::default().config(PRICES).config("spending.per_owner = { usd = 0, period = 'month' }").start().await;
+    rig.add_webhook("hook", "http://127.0.0.1:1", false).await.unwrap();
+    for _ in 0..2 {
+        assert_eq!(reason(rig.submit(submission("codex", "s", "hello")).await), "spending_cap_reached");
+    }
+    let events: Vec<_> = rig.deliveries("hook").await.into_iter().map(|delivery| delivery.event).collect();
+    assert_eq!(events, ["spending.capped"]);
     rig.finish().await;
 }

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use cairn_client::v1::{
-    self, ClientTool, DeleteSessionRequest, GetRunRequest, GetSessionRequest, ImportHeader, ListRequestsRequest,
+    self, ClientTool, DeleteSessionRequest, GetRunRequest, GetSessionRequest, ImportHeader, ListEnvironmentsRequest,
     ListRunsRequest, ListSessionsRequest, Mode, Repository, Submission,
 };
 use cairn_client::{Client, PAGE_SIZE, new_id, required};
@@ -190,9 +190,9 @@ impl TurnOptions {
 }
 
 /// A server of the first release would ignore a turn's options, and work without a plan or with the wrong model. It is
-/// known by its lack of `RequestService`, which came with them.
+/// known by its lack of `EnvironmentService`, which came with them and, unlike most calls, leaves no audit record.
 pub async fn require_turn_options(client: &Client) -> Result {
-    client.requests().list_requests(ListRequestsRequest { page_size: 1, ..Default::default() }).await?;
+    client.environments().list_environments(ListEnvironmentsRequest::default()).await?;
     Ok(())
 }
 

@@ -110,19 +110,22 @@ impl Person {
     }
 }
 
-/// Follows a push: opens a pull request if there is a `title`, which may be empty, and then tells the webhooks.
+/// Follows a push: opens a pull request if there is a `title`, which may be empty, and then tells the webhooks. After a
+/// failure for which the caller `will_retry`, it leaves that to the next attempt.
 pub async fn finish(
     coordinator: &Coordinator,
-    target: &Target,
-    pushed: &Pushed,
+    (target, pushed): (&Target, &Pushed),
     title: Option<&str>,
+    will_retry: impl Fn(&Failure) -> bool,
 ) -> Result<Option<PullRequest>, Failure> {
     let opened = match pushed.base.as_deref().zip(title) {
         Some((base, title)) => open_pull_request(coordinator, target, base, title).await,
         None => Ok(None),
     };
-    let url = opened.as_ref().ok().and_then(Option::as_ref).map(|pull_request| &*pull_request.url);
-    coordinator.db.finish_publishing(&target.checkpoint, (&target.branch, &pushed.commit), url).await?;
+    if !opened.as_ref().is_err_and(will_retry) {
+        let url = opened.as_ref().ok().and_then(Option::as_ref).map(|pull_request| &*pull_request.url);
+        coordinator.db.finish_publishing(&target.checkpoint, (&target.branch, &pushed.commit), url).await?;
+    }
     opened.map_err(|failure| {
         failure.reason.because(format!("{} is pushed, but its pull request failed: {}", target.branch, failure.message))
     })

@@ -45,7 +45,7 @@ async fn attempt(coordinator: Arc<Coordinator>, due: DuePublication) -> Result<(
         never = renew(&coordinator, due.run_id) => match never {},
     };
     let outcome = match published {
-        Err(failure) if failure.reason.code() == Code::Unavailable && due.attempts < MAX_ATTEMPTS => {
+        Err(failure) if will_retry(&due, &failure) => {
             return coordinator
                 .db
                 .postpone_publication(due.run_id, FIRST_RETRY_DELAY * (1 << (due.attempts - 1)))
@@ -72,15 +72,18 @@ async fn publish(coordinator: &Coordinator, due: &DuePublication) -> Result<Firi
     let target =
         Target::find(coordinator, owner, &CheckpointRef::Run(run.name.clone()), &due.publishing.branch).await?;
     let pushed = publish::push(coordinator, &target, &Person::new(owner.clone(), "", "")?, "").await?;
-    let opened = publish::finish(coordinator, &target, &pushed, due.publishing.pull_request.then_some("")).await;
+    let title = due.publishing.pull_request.then_some("");
+    let opened = publish::finish(coordinator, (&target, &pushed), title, |failure| will_retry(due, failure)).await;
     let (pull_request_url, failure) = match opened {
         Ok(pull_request) => (pull_request.map(|it| it.url).unwrap_or_default(), None),
-        Err(failure) if failure.reason.code() == Code::Unavailable && due.attempts < MAX_ATTEMPTS => {
-            return Err(failure);
-        }
+        Err(failure) if will_retry(due, &failure) => return Err(failure),
         Err(failure) => (String::new(), Some(failure.into())),
     };
     Ok(FiringPublication { is_done: true, branch: target.branch, commit: pushed.commit, pull_request_url, failure })
+}
+
+fn will_retry(due: &DuePublication, failure: &Failure) -> bool {
+    failure.reason.code() == Code::Unavailable && due.attempts < MAX_ATTEMPTS
 }
 
 async fn renew(coordinator: &Coordinator, run_id: RunId) -> Infallible {

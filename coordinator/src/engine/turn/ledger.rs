@@ -94,6 +94,7 @@ impl TurnLedger {
         let reached = |stop_reason, message| Ok(Some(ReachedLimit { stop_reason, message }));
         for standing in db.cap_standings(&self.charged.payer, &config.spending).await? {
             if standing.is_capped() {
+                db.alert_capped(&standing).await?;
                 return reached(StopReason::SpendingCap, standing.to_string());
             }
             if standing.has_reached(config.spending.warn_percent) {
@@ -196,7 +197,7 @@ async fn follow_and_settle(
 
 /// The model that was asked for decides the price. If it has none, as for a gateway's alias, the one that answered does.
 fn price(prices: &Prices, reading: &Reading) -> Priced {
-    let Reading { model, served_by, tokens, is_estimate, is_step } = reading;
+    let Reading { model, served_by, tokens, is_estimate, is_step, is_whole } = reading;
     let known = [model, served_by].into_iter().find_map(|model| Some((model, prices.of(model)?)));
     let amounts = Amounts {
         requests: 1,
@@ -208,5 +209,5 @@ fn price(prices: &Prices, reading: &Reading) -> Priced {
         cache_write_tokens: tokens.cache_write,
         cost: known.map_or_else(|| prices.of_unknown_models(), |(_, price)| price).cost(tokens),
     };
-    Priced { model: known.map_or(model, |(model, _)| model).clone(), amounts, is_step: *is_step && !is_estimate }
+    Priced { model: known.map_or(model, |(model, _)| model).clone(), amounts, is_step: *is_step && *is_whole }
 }

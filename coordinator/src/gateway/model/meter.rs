@@ -42,6 +42,8 @@ pub struct Reading {
     pub is_estimate: bool,
     /// Whether the main agent asked, and not a sub-agent or a compaction.
     pub is_step: bool,
+    /// Whether the reply has reached its end. One that has not is asked for again, so it is no step.
+    pub is_whole: bool,
 }
 
 /// The input of the run's last request, which its next one probably finds in the cache.
@@ -96,7 +98,7 @@ impl Reading {
         let all = tokens_in(request_bytes);
         let cache_read = all.min(last_input.0.load(Ordering::Relaxed));
         let tokens = Tokens { input: all - cache_read, cache_read, ..Tokens::default() };
-        Self { model: printable(model), served_by: String::new(), tokens, is_estimate: true, is_step }
+        Self { model: printable(model), served_by: String::new(), tokens, is_estimate: true, is_step, is_whole: false }
     }
 }
 
@@ -155,11 +157,13 @@ impl Tally {
         if self.reading.is_estimate {
             self.reading.tokens.output = self.counted.output.max(tokens_in(self.output_bytes));
         }
+        let is_last = !self.is_stream || LAST_EVENTS.contains(&kind);
+        self.reading.is_whole |= is_last && kind != "response.failed";
         if let Some(charge) = &self.charge {
             charge.send_replace(Some(self.reading.clone()));
         }
         // Before the harness has the end, so that its next request is admitted with this one counted.
-        self.charge.take_if(|_| !self.is_stream || LAST_EVENTS.contains(&kind));
+        self.charge.take_if(|_| is_last);
     }
 }
 

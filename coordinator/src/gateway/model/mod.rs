@@ -92,8 +92,11 @@ struct Inference {
 }
 
 #[derive(Default, Deserialize)]
+#[serde(default)]
 struct Asked {
     model: String,
+    /// OpenAI then answers at once and works on, so the reply has nothing to meter.
+    background: Option<bool>,
 }
 
 impl Model {
@@ -121,10 +124,19 @@ impl Model {
     pub async fn forward(&self, endpoint: Endpoint, request: Request, budget: &Budget) -> Result<Response, Rejection> {
         let (head, body) = request.into_parts();
         let body = budget.read(body, RUN_BYTES).await?;
-        let (named, text) = (endpoint.model.clone(), body.clone());
-        let read_model =
-            move || named.unwrap_or_else(|| serde_json::from_slice::<Asked>(&text).unwrap_or_default().model);
-        let model = tokio::task::spawn_blocking(read_model).await.unwrap_or_default();
+        let text = body.clone();
+        let asked = match tokio::task::spawn_blocking(move || serde_json::from_slice::<Asked>(&text)).await {
+            Ok(Ok(asked)) if asked.background != Some(true) => asked,
+            // The server has its own words for what is not JSON.
+            Ok(Err(error)) if !error.is_data() => Asked::default(),
+            _ => {
+                return Err(Rejection::new(
+                    StatusCode::BAD_REQUEST,
+                    "a request must name one model, and not set `background`",
+                ));
+            }
+        };
+        let model = endpoint.model.clone().unwrap_or(asked.model);
         let is_step = !head.headers.contains_key(SUB_AGENT_HEADER) && !endpoint.path.ends_with("/compact");
         let inference = Inference {
             estimate: Reading::estimate(&model, body.len(), is_step, &self.last_input),

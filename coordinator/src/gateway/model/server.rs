@@ -207,7 +207,7 @@ fn header(secret: &Secret, auth: ModelAuth) -> Result<(HeaderName, HeaderValue),
     };
     let value = secret.header(|key| format!("{scheme}{key}")).ok_or_else(|| {
         Reason::ModelKeyMissing
-            .because(format!("{} holds a control character; set it to the key alone", secret.variable))
+            .because(format!("{} holds a character that no key has; set it to the key alone", secret.variable))
     })?;
     Ok((name, value))
 }

@@ -25,7 +25,7 @@ use crate::samples::{Results, Unit};
 const SAMPLES: usize = 20;
 const WARM_TURNS: usize = 200;
 const DELTAS: usize = 2000;
-pub const LISTINGS: [&str; 15] = [
+pub const LISTINGS: [&str; 17] = [
     "runs",
     "runs of all owners",
     "runs, page 100",
@@ -35,6 +35,8 @@ pub const LISTINGS: [&str; 15] = [
     "runs with a common label",
     "runs with a rare label",
     "runs that failed, with a label, since a date",
+    "runs that failed, with a rare label",
+    "runs of an agent that completed, with a label",
     "sessions",
     "usage by owner",
     "usage by agent",
@@ -140,6 +142,13 @@ async fn list(admin: &Client, owner: &Client, name: &str) -> Duration {
         "runs with a rare label" => (runs(admin, labelled("rare"), token).await.runs.len(), 1),
         "runs that failed, with a label, since a date" => {
             let filter = RunFilter { start_time: month_ago, ..in_state(RunState::Failed, labelled("common")) };
+            (runs(admin, filter, token).await.runs.len(), 100)
+        }
+        "runs that failed, with a rare label" => {
+            (runs(admin, in_state(RunState::Failed, labelled("rare")), token).await.runs.len(), 1)
+        }
+        "runs of an agent that completed, with a label" => {
+            let filter = RunFilter { agent: "shell".into(), ..in_state(RunState::Completed, labelled("common")) };
             (runs(admin, filter, token).await.runs.len(), 100)
         }
         "sessions" => {

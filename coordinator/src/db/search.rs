@@ -107,10 +107,12 @@ fn matching(query: &mut Query, filter: &RunFilter, before: SearchKey, limit: usi
 
     let of_status = |status: Option<RunStatus>| {
         let is_unfinished = matches!(status, Some(RunStatus::Queued | RunStatus::Running));
-        let leading = labels.first().filter(|_| !is_unfinished);
+        // Nearly all runs complete, so any other status narrows a search better than a label is sure to.
+        let leading = labels.first().filter(|_| status.is_none_or(|status| status == RunStatus::Completed));
         let (from, [time, run, whose]) = match leading {
+            // The sum keeps the planner from beginning with the runs.
             Some(label) => (
-                format!("run_labels l JOIN runs ON runs.id = l.run_id AND l.digest = {label}"),
+                format!("run_labels l JOIN runs ON runs.id = l.run_id + 0 AND l.digest = {label}"),
                 ["l.created_at", "l.run_id", "l.owner"],
             ),
             // Unfinished runs are few, so all are read. These expressions keep the planner from the indexes by time.
@@ -123,9 +125,10 @@ fn matching(query: &mut Query, filter: &RunFilter, before: SearchKey, limit: usi
         conditions.extend(
             guest.iter().map(|it| format!("runs.session_id IN (SELECT session_id FROM shares WHERE guest = {it})")),
         );
+        // Unlike `EXISTS`, this cannot become a join, which the planner might begin with a label that every run has.
         let others = labels.iter().skip(leading.iter().len());
         conditions.extend(
-            others.map(|it| format!("EXISTS (SELECT 1 FROM run_labels WHERE run_id = runs.id AND digest = {it})")),
+            others.map(|it| format!("1 = (SELECT 1 FROM run_labels WHERE run_id = runs.id AND digest = {it})")),
         );
         // SQLite uses a partial index only if the query repeats its condition.
         conditions.extend(status.map(|status| match status {

@@ -23,10 +23,11 @@ fn sandbox(request: &str, server: &WebServer) -> Sandbox {
         (if api == "openai" { "codex" } else { "claude" }, if api == "bedrock" { "region = 'r'" } else { "" });
     let config = format!(
         "agents.a = {{ harness = '{harness}', model_server = 'own' }}
-         [models.own]\napi = '{api}'\nbase_url = '{}'\nauth = 'none'\n{region}",
+         [models.own]\napi = '{api}'\nbase_url = '{}'\napi_key_env = 'KEY'\n{region}",
         server.url()
     );
-    Setup::new(&config, &[], Arc::default()).sandbox(None).unwrap()
+    // This key is in every content type.
+    Setup::new(&config, &[("KEY", "e")], Arc::default()).sandbox(None).unwrap()
 }
 
 /// Has `body` come in small pieces, checks that the sandbox gets it unchanged, and returns what was charged.

@@ -213,7 +213,9 @@ impl Inference {
         })?;
         let status = answer.status();
         let headers = message::pass_on(answer.headers(), |name, value| {
-            !["content-length", "set-cookie"].contains(&name) && !secrets.iter().any(|it| it.is_in(value.as_bytes()))
+            // A local server's key may be as short as `x`, which is in `text/event-stream` too.
+            let quotes_key = name != "content-type" && secrets.iter().any(|it| it.is_in(value.as_bytes()));
+            !["content-length", "set-cookie"].contains(&name) && !quotes_key
         });
         let body = reqwest::Body::from(answer);
         if status.is_success() {

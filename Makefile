@@ -24,13 +24,19 @@ QUICK = \
 	team::access:: \
 	supervisor::an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels
 
-.PHONY: build image demo quick test test-long test-upgrade properties lint chaos bench dist test-agentcore test-models tools debug
+.PHONY: build image console generate demo quick test test-long test-upgrade properties lint chaos bench dist test-agentcore test-models tools debug
 
 build: ## target/release/cairn and its supervisor
 	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
 
 image: build ## cairn-sandbox:latest
 	target/release/cairn image build
+
+console: tools ## clients/console/dist, from its source
+	clients/console/build.sh
+
+generate: tools ## The console's and the Python SDK's types, and the SDK's synchronous half
+	PATH=$$HOME/.cache/cairn/tools/bin:$$PATH cairn-python scripts/generate-client-types.py
 
 demo: image ## Real Claude Code and Codex turns against a scripted model
 	$(CARGO) build --locked --workspace --release --bin cairn-scripted-model
@@ -60,7 +66,7 @@ properties: ## The property tests, long, with 2 GiB and an hour for each crate. 
 	PROPTEST_CASES=$(CASES) PROPTEST_RNG_SEED=$(SEED) $(CARGO) test --locked --workspace --lib \
 	--config "target.'cfg(unix)'.runner = 'timeout 3600 prlimit --data=2147483648'" properties::
 
-lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy and buf
+lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, buf, Biome and tsc
 	scripts/lint.sh
 
 chaos: tools debug ## The long chaos run. CAIRN_CHAOS_SEED repeats one.

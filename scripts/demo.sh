@@ -50,7 +50,7 @@ await() {
 
 # The real CLI, with none of your settings.
 cairn() {
-    env --ignore-environment TERM="${TERM:-dumb}" ${NO_COLOR:+NO_COLOR=1} HOME="$work" \
+    env --ignore-environment PATH="$PATH" TERM="${TERM:-dumb}" ${NO_COLOR:+NO_COLOR=1} HOME="$work" \
         CAIRN_SERVER="$server" CAIRN_TOKEN="$(<"$work/data/token")" "$binaries/cairn" "$@"
 }
 
@@ -85,6 +85,8 @@ models.anthropic.base_url = "$(<"$work/model.url")"
 models.openai.base_url = "$(<"$work/model.url")/v1"
 agents.claude.image = "$image"
 agents.codex.image = "$image"
+agents.quick = { harness = "claude", image = "$image", timeout = "4s" }
+agents.careful = { harness = "claude", image = "$image", ask = ["Bash"] }
 TOML
     env --ignore-environment HOME="$work" ${DOCKER_HOST:+"DOCKER_HOST=$DOCKER_HOST"} \
         ANTHROPIC_API_KEY=not-a-real-key OPENAI_API_KEY=not-a-real-key \
@@ -143,6 +145,26 @@ RECALL"
     await "the sandbox to be removed" has_no_container
 }
 
+has_two_requests() {
+    (($(cairn requests --json | wc -l) == 2))
+}
+
+offer_console() {
+    step "The console, with a day's sessions to look at"
+    local script
+    script=$(realpath "$(dirname "$0")/demo-sessions.sh")
+    mkdir "$work/invoices"
+    (cd "$work/invoices" && env --ignore-environment PATH="$binaries:$PATH" HOME="$work" CAIRN_SERVER="$server" \
+        CAIRN_TOKEN="$(<"$work/data/token")" "$script") >"$work/sessions.log" 2>&1 || fail "$(tail "$work/sessions.log")"
+    await "the agents to ask" has_two_requests
+    show cairn sessions
+    show cairn console
+    if [[ -t 0 ]]; then
+        echo "Open that link. Two agents are waiting for you. To prompt one yourself, try: RUN: ls"
+        read -r -p "Press Enter to end the demo. " || true
+    fi
+}
+
 echo "This demo runs the real Claude Code and Codex in Docker, with SQLite and a local store in a temporary folder."
 echo "The model is a scripted local stand-in, which obeys a prompt's RUN, SAY, SLOW and RECALL lines. No key is read."
 start
@@ -150,5 +172,6 @@ tour claude "Claude Code"
 tour codex Codex
 step "Every byte that was stored"
 show cairn check --read-data
+offer_console
 echo
 echo "All of it held. With a real key: cairn serve, then cairn run --agent claude \"...\""

@@ -17,7 +17,8 @@ mkdir "$stage/$name/completions"
 "$binaries/cairn" completions zsh >"$stage/$name/completions/_cairn"
 "$binaries/cairn" completions fish >"$stage/$name/completions/cairn.fish"
 # Only what is committed, since a working deploy/ may hold secrets.
-git -C "$root" archive HEAD -- LICENSE '*.md' docs deploy examples images proto/cairn coordinator/migrations |
+git -C "$root" archive HEAD -- LICENSE '*.md' docs deploy examples images proto/cairn coordinator/migrations \
+    clients/python clients/console/NOTICE |
     tar --extract --directory="$stage/$name"
 (cd "$stage/$name" && sha256sum bin/* >SHA256SUMS)
 

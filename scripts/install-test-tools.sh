@@ -8,16 +8,26 @@ cache=$HOME/.cache/cairn
 tools=$cache/tools
 python_pins=$(dirname "$0")/python-tools.txt
 litellm_pin='litellm[proxy]==1.108.22'
-conda_pins=(buf=1.66.0 gitea=1.25.5 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18)
+conda_pins=(biome=2.4.10 buf=1.66.0 esbuild=0.28.0 gitea=1.25.5 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18
+    typescript=5.9.3)
+console_libraries=(node-csstype node-markdown-it node-prismjs node-prop-types node-punycode node-react node-react-dom
+    node-scheduler)
 
 has() {
     command -v "$1" >/dev/null
+}
+
+as_root() {
+    set -- env DEBIAN_FRONTEND=noninteractive "$@"
+    ((EUID == 0)) || set -- sudo "$@"
+    "$@"
 }
 
 install_debian_packages() {
     local missing=()
     has bsdtar || missing+=(libarchive-tools)
     has bzip2 || missing+=(bzip2)
+    has chromium || missing+=(chromium)
     has xz || missing+=(xz-utils)
     has pzstd || missing+=(zstd)
     has git || missing+=(git)
@@ -38,10 +48,8 @@ install_debian_packages() {
         exit 1
     fi
     echo "installing ${missing[*]}"
-    local as_root=(env DEBIAN_FRONTEND=noninteractive)
-    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"
+    as_root apt-get update -qq
+    as_root apt-get install -qq --yes --no-install-recommends "${missing[@]}"
 }
 
 install_python_tools() {
@@ -75,6 +83,27 @@ install_conda_tools() {
     echo "${conda_pins[*]}" >"$tools/conda/pins"
 }
 
+# They are unpacked and not installed, since they would bring Node.js along.
+install_console_libraries() {
+    [[ $(cat "$tools/node_modules/pins" 2>/dev/null) != "${console_libraries[*]}" ]] || return 0
+    if ! has apt-get; then
+        echo "without apt, the console can be tested but not built or linted" >&2
+        return 0
+    fi
+    echo "installing ${console_libraries[*]}"
+    local folder package
+    folder=$(mktemp --directory)
+    chmod 777 "$folder"
+    as_root apt-get update -qq
+    (cd "$folder" && apt-get download -qq "${console_libraries[@]}")
+    for package in "$folder"/*.deb; do dpkg --extract "$package" "$folder/root"; done
+    rm -rf "$tools/node_modules"
+    cp -r "$folder/root/usr/share/nodejs" "$tools/node_modules"
+    cp -r "$tools"/node_modules/markdown-it/node_modules/@types/* "$tools/node_modules/@types/"
+    rm -rf "$folder"
+    echo "${console_libraries[*]}" >"$tools/node_modules/pins"
+}
+
 link_programs() {
     local program
     for program in conda/bin/{buf,gitea,grpcurl,minio,weed} litellm/bin/litellm venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
@@ -93,4 +122,5 @@ install_debian_packages
 install_python_tools
 install_litellm
 install_conda_tools
+install_console_libraries
 link_programs

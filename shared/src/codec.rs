@@ -14,7 +14,7 @@ use tonic_prost::{ProstCodec, ProstEncoder};
 /// Twice what a full batch of the smallest objects or events has.
 const MOST_FIELDS: usize = 1 << 16;
 /// The elements of all the lists in one message, at any depth.
-const MOST_ELEMENTS: usize = 1 << 18;
+pub const MOST_ELEMENTS: usize = 1 << 18;
 
 /// A field's number, whether it is a list, and the index of its type in [`SHAPES`] if that is a message.
 type Field = (u32, bool, Option<usize>);

@@ -6,6 +6,7 @@ mod alone;
 mod captures;
 mod cases;
 mod checkout;
+mod console;
 mod interaction;
 mod overview;
 mod peers;
@@ -22,7 +23,7 @@ use samples::Results;
 
 /// Agno comes between the groups that are compared with it, since a machine's speed drifts.
 const GROUPS: &str = "empty usual agno starts starts-large stored captures bulk forks nothing first-turns \
-                      s3 large insert clis load interaction waiting checkout team metering tools";
+                      s3 large insert clis load interaction waiting checkout team metering console tools";
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {
@@ -64,6 +65,7 @@ async fn main() {
             "checkout" => checkout::round_trips(&mut results).await,
             "team" => team::full_database(&mut results).await,
             "metering" => team::metering(&mut results).await,
+            "console" => console::pages(&mut results).await,
             "tools" => peers::tools(&mut results).await,
             _ => peers::agno(&mut results).await,
         }

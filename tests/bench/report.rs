@@ -5,7 +5,7 @@ use std::fmt::Write;
 use cairn_tests::rig::v1::Phase;
 
 use crate::samples::{Results, Unit, percentile};
-use crate::{captures, overview, starts, team};
+use crate::{captures, console, overview, starts, team};
 
 const KIB: f64 = 1024.0;
 const MIB: f64 = KIB * KIB;
@@ -62,7 +62,14 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
     }
     daily.extend(captures::CASES[1..].iter().map(|(case, ..)| capture(case)));
     daily.extend(team::LISTINGS.map(|name| at_most(&format!("a page of {name}"), 95, 0.1)));
+    for view in console::LARGE_VIEWS {
+        daily.push(at_most(&format!("opening {view}"), 95, 1.0));
+        // The browser draws 60 frames a second, so this allows one to be dropped.
+        daily.push(at_most(&format!("a frame of scrolling {view}"), 95, 0.034));
+    }
     let all = [
+        at_most("opening a session", 95, 0.5),
+        at_most("the console's compressed script", 100, 300.0 * KIB),
         within("warm, a million runs", "warm, an empty database", 1.1),
         results.median("a text delta, straight").and_then(|own| at_most("a text delta, metered", 95, own + 0.001)),
         at_most("memory that a reply of 256 MiB adds", 100, 8.0 * MIB),

@@ -3,6 +3,7 @@
 mod agentcore;
 mod checkpoints;
 mod cli;
+mod clients;
 mod credentials;
 mod disk;
 mod docker;

@@ -10,7 +10,7 @@ use url::{Host, Url};
 
 use crate::error::{Error, Result};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct ConnectionOptions {
     /// The server, whose token goes in CAIRN_TOKEN [default: the local one]
@@ -38,6 +38,7 @@ pub struct LocalServer {
 }
 
 /// Opens a connection for the commands that need one.
+#[derive(Clone)]
 pub struct Connector {
     pub options: ConnectionOptions,
     /// Supplied by the `cairn` binary, since only the server's code can read its configuration.
@@ -45,12 +46,15 @@ pub struct Connector {
 }
 
 impl Connector {
+    pub fn server(&self) -> Result<Url> {
+        match self.options.chosen_server() {
+            Some(server) => parse_server(server),
+            None => parse_server(&(self.find_local_server)()?.url),
+        }
+    }
+
     pub async fn open(&self) -> Result<Client> {
-        let chosen = self.options.server.as_deref().filter(|server| !server.is_empty());
-        let url = match chosen {
-            Some(server) => parse_server(server)?,
-            None => parse_server(&(self.find_local_server)()?.url)?,
-        };
+        let (chosen, url) = (self.options.chosen_server(), self.server()?);
         let (authority, certificate) =
             if url.scheme() == "https" { self.options.read_tls_files()? } else { (None, None) };
         let connection = Connection::open(&url, authority, certificate).await.map_err(|error| {
@@ -80,6 +84,10 @@ impl Connector {
 }
 
 impl ConnectionOptions {
+    fn chosen_server(&self) -> Option<&str> {
+        self.server.as_deref().filter(|server| !server.is_empty())
+    }
+
     /// The certificate authority to trust, and the certificate to present.
     fn read_tls_files(&self) -> Result<(Option<Vec<u8>>, Option<ClientCertificate>)> {
         let read = |path: &Path| fs::read(path).map_err(Error::file("read", path));

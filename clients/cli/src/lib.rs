@@ -11,6 +11,7 @@ mod connect;
 mod environment;
 mod error;
 mod files;
+mod mcp;
 mod output;
 mod publish;
 mod recent;
@@ -22,6 +23,7 @@ mod runs;
 mod schedule;
 mod sessions;
 mod sharing;
+mod sign_in;
 mod store;
 pub mod text;
 mod token;
@@ -42,6 +44,10 @@ pub enum Command {
     Run(run::Command),
     /// Hold a conversation in the terminal: steer, interrupt and answer the agent while it works
     Chat(chat::Command),
+    /// Print a link that signs a browser in to the web console, once
+    Console,
+    /// Serve MCP on standard input and output, so that a local agent or editor can hand work to Cairn
+    Mcp(mcp::Command),
     #[command(flatten)]
     Checkout(checkout::Command),
     #[command(flatten)]
@@ -87,6 +93,8 @@ impl Command {
         match self {
             Self::Run(command) => command.run(connector, output).await,
             Self::Chat(command) => command.run(connector, output).await,
+            Self::Console => sign_in::run(connector, output).await,
+            Self::Mcp(command) => command.run(connector).await,
             Self::Checkout(command) => command.run(&connector.open().await?, output).await,
             Self::Publish(command) => command.run(&connector.open().await?, output).await,
             Self::Requests(command) => command.run(&connector.open().await?, output).await,

@@ -5,11 +5,13 @@ use crate::v1::audit_service_client::AuditServiceClient;
 use crate::v1::checkpoint_service_client::CheckpointServiceClient;
 use crate::v1::configuration_service_client::ConfigurationServiceClient;
 use crate::v1::environment_service_client::EnvironmentServiceClient;
+use crate::v1::overview_service_client::OverviewServiceClient;
 use crate::v1::publish_service_client::PublishServiceClient;
 use crate::v1::request_service_client::RequestServiceClient;
 use crate::v1::run_service_client::RunServiceClient;
 use crate::v1::schedule_service_client::ScheduleServiceClient;
 use crate::v1::session_service_client::SessionServiceClient;
+use crate::v1::sign_in_service_client::SignInServiceClient;
 use crate::v1::store_service_client::StoreServiceClient;
 use crate::v1::token_service_client::TokenServiceClient;
 use crate::v1::usage_service_client::UsageServiceClient;
@@ -87,6 +89,14 @@ impl Client {
 
     pub fn configuration(&self) -> ConfigurationServiceClient<Transport> {
         ConfigurationServiceClient::new(self.transport.clone())
+    }
+
+    pub fn overview(&self) -> OverviewServiceClient<Transport> {
+        OverviewServiceClient::new(self.transport.clone())
+    }
+
+    pub fn sign_ins(&self) -> SignInServiceClient<Transport> {
+        SignInServiceClient::new(self.transport.clone())
     }
 
     pub fn tokens(&self) -> TokenServiceClient<Transport> {

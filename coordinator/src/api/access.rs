@@ -3,15 +3,21 @@
 //! `caller.rs` then decides whose resources a call reaches.
 
 use cairn_shared::{Failure, Reason};
-use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use http::request::Parts;
 use sha2::{Digest, Sha256};
 
+use super::browser::{self, Site};
+use crate::config::Config;
 use crate::db::Database;
 use crate::model::{Name, Role};
 
 /// The owner that the server's own admin token acts as.
 pub(super) const ADMIN_OWNER: &str = "admin";
 const OWNER_HEADER: &str = "cairn-owner";
+/// Tells a code that works once from a token.
+pub(super) const CODE_PREFIX: &str = "once_";
+const SIGN_IN: &str = "/cairn.v1.SignInService/SignIn";
 
 /// Who sent a request.
 #[derive(Clone)]
@@ -20,7 +26,11 @@ pub(super) struct Identity {
     pub author: Name,
     /// `None` for the server's own admin token.
     pub token: Option<Name>,
-    pub is_admin: bool,
+    pub token_digest: Vec<u8>,
+    pub role: Role,
+    /// For a browser: the digest of its sign-in, and where it has reached the server.
+    pub sign_in: Option<Vec<u8>>,
+    pub site: Option<Site>,
     /// The owner in the `cairn-owner` header, if there is one.
     pub named_owner: Option<Name>,
     /// The RPC, such as `GetSession`.
@@ -36,16 +46,20 @@ pub(super) fn digest(secret: &str) -> Vec<u8> {
     Sha256::digest(secret).to_vec()
 }
 
+pub(super) fn only_reads(method: &str) -> bool {
+    ["Get", "List", "Search", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb))
+}
+
 /// The lowest role that may call the RPC at `path`, or `None` if it needs no token (health and reflection).
 pub(super) fn role_needed(path: &str) -> Option<Role> {
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
-    let only_reads =
-        ["Get", "List", "Search", "Watch", "Read", "Diff", "Export"].iter().any(|verb| method.starts_with(verb));
     match service {
         "grpc.health.v1.Health"
         | "grpc.reflection.v1.ServerReflection"
         | "grpc.reflection.v1alpha.ServerReflection" => None,
+        "cairn.v1.SignInService" => Some(Role::ReadOnly),
         "cairn.v1.AgentService"
+        | "cairn.v1.OverviewService"
         | "cairn.v1.EnvironmentService"
         | "cairn.v1.SessionService"
         | "cairn.v1.RunService"
@@ -55,15 +69,19 @@ pub(super) fn role_needed(path: &str) -> Option<Role> {
         | "cairn.v1.CheckpointService"
         | "cairn.v1.ScheduleService"
         | "cairn.v1.UsageService"
-        | "cairn.v1.WebhookService" => Some(if only_reads { Role::ReadOnly } else { Role::User }),
+        | "cairn.v1.WebhookService" => Some(if only_reads(method) { Role::ReadOnly } else { Role::User }),
         _ => Some(Role::Admin),
     }
 }
 
 impl Identity {
+    pub fn is_admin(&self) -> bool {
+        self.role == Role::Admin
+    }
+
     /// Whose quotas the call counts against.
     pub fn quota_name(&self) -> &Name {
-        self.named_owner.as_ref().filter(|_| self.is_admin).unwrap_or(&self.author)
+        self.named_owner.as_ref().filter(|_| self.is_admin()).unwrap_or(&self.author)
     }
 }
 
@@ -72,42 +90,55 @@ impl Access {
         Self { db, admin_digest: digest(admin_token) }
     }
 
-    /// Checks that the token of a request for `path` has the `needed` role.
-    pub async fn admit(&self, path: &str, headers: &HeaderMap, needed: Role) -> Result<Identity, Failure> {
-        let (author, token, role) = self.authenticate(headers).await?;
-        if role < Some(needed) {
+    /// Checks that the token of a request has the `needed` role.
+    pub async fn admit(&self, request: &Parts, needed: Role, config: &Config) -> Result<Identity, Failure> {
+        let path = request.uri.path();
+        let is_browser = path == SIGN_IN || browser::has_page_key(request);
+        let site = is_browser.then(|| Site::of_call(request, config)).transpose()?;
+        let (token_digest, sign_in) = self.find_token(request, site.as_ref()).await?;
+        let (author, token, role) = self.authenticate(&token_digest).await?;
+        let Some(role) = role.filter(|role| *role >= needed) else {
             let needed = if needed == Role::Admin { "an admin" } else { "a user or admin" };
             return Err(Reason::PermissionDenied.because(format!("this needs {needed} token; ask an administrator")));
-        }
-        let named =
-            headers.get(OWNER_HEADER).map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes())));
-        let (named_owner, is_admin) = (named.transpose()?, role == Some(Role::Admin));
-        if let Some(other) = named_owner.as_ref().filter(|named| **named != author && !is_admin)
+        };
+        let named = request.headers.get(OWNER_HEADER);
+        let named_owner =
+            named.map(|name| Name::parse("owners", &String::from_utf8_lossy(name.as_bytes()))).transpose()?;
+        if let Some(other) = named_owner.as_ref().filter(|named| **named != author && role != Role::Admin)
             && !self.db.is_guest_of(&author, other).await?
         {
             return Err(Reason::PermissionDenied.because(format!(
                 "only an admin token can act for another owner, and {other} shares no session with you"
             )));
         }
-        Ok(Identity {
-            author,
-            token,
-            is_admin,
-            named_owner,
-            method: path.rsplit('/').next().unwrap_or_default().to_owned(),
-        })
+        let method = path.rsplit('/').next().unwrap_or_default().to_owned();
+        Ok(Identity { author, token, token_digest, role, sign_in, site, named_owner, method })
     }
 
-    /// The owner, the name and the role of the bearer token. The role is `None` if this release does not know it.
-    async fn authenticate(&self, headers: &HeaderMap) -> Result<(Name, Option<Name>, Option<Role>), Failure> {
-        let header = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    /// The digest of the token that a request has or stands for, and that of its sign-in if it is a browser's.
+    async fn find_token(&self, request: &Parts, site: Option<&Site>) -> Result<(Vec<u8>, Option<Vec<u8>>), Failure> {
+        let header = request.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let bearer =
-            header.and_then(|value| value.split_once(' ')).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let Some((_, secret)) = bearer else {
-            return Err(Reason::Unauthenticated.because("no token was sent; send `authorization: Bearer TOKEN`"));
-        };
+            header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, secret)| secret.trim());
+        let refusal = |message| Reason::Unauthenticated.because(message);
+        match (bearer, site) {
+            (Some(code), _) if code.starts_with(CODE_PREFIX) && request.uri.path() == SIGN_IN => {
+                let token = self.db.take_sign_in_code(&digest(code)).await?;
+                Ok((token.ok_or_else(|| refusal("the link has been used or has expired; get a new one"))?, None))
+            }
+            (Some(secret), _) => Ok((digest(secret), None)),
+            (None, Some(site)) => {
+                let sign_in = digest(&site.secret(request).unwrap_or_default());
+                let token = self.db.signed_in_token(&sign_in).await?;
+                Ok((token.ok_or_else(|| refusal("this browser is no longer signed in; sign in again"))?, Some(sign_in)))
+            }
+            (None, None) => Err(refusal("no token was sent; send `authorization: Bearer TOKEN`")),
+        }
+    }
+
+    /// The owner, the name and the role of a token. The role is `None` if this release does not know it.
+    async fn authenticate(&self, digest: &[u8]) -> Result<(Name, Option<Name>, Option<Role>), Failure> {
         // Digests are compared, so the time taken says nothing about the secret.
-        let digest = digest(secret.trim());
         if *digest == *self.admin_digest {
             return Ok((Name::trusted(ADMIN_OWNER.to_owned()), None, Some(Role::Admin)));
         }
@@ -115,7 +146,7 @@ impl Access {
             Reason::Unauthenticated
                 .because("the token is unknown, revoked or expired; ask an administrator for a new one")
         };
-        let token = self.db.valid_token(&digest).await?.ok_or_else(unknown)?;
+        let token = self.db.valid_token(digest).await?.ok_or_else(unknown)?;
         Ok((token.owner, Some(token.name), token.role))
     }
 }

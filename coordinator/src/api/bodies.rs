@@ -25,7 +25,7 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 /// The slowest upload allowed: a message's deadline is extended by the time that its length takes at this rate.
 const SLOWEST_BYTES_PER_SECOND: u32 = 16 << 10;
 /// gRPC puts a flag and a 32-bit length before each message.
-const PREFIX_BYTES: usize = 5;
+pub const PREFIX_BYTES: usize = 5;
 
 /// The quota that one call uses. It is released once both bodies and the handler have ended.
 pub struct Call {
@@ -41,6 +41,8 @@ pub struct Call {
 pub struct RequestBody {
     inner: Incoming,
     call: Arc<Call>,
+    /// Set if the whole body is one message, with no prefix: how much of it has arrived.
+    unframed: Option<usize>,
     /// What has arrived of the next message's prefix.
     prefix: Vec<u8>,
     /// How many bytes of the current message have yet to arrive.
@@ -65,12 +67,36 @@ struct Unread {
     _share: Share,
 }
 
+impl Call {
+    /// Charges a request's message to the caller's quota, unless the call has already had a larger one.
+    pub fn charge_request(&self, bytes: usize) -> Result<(), Failure> {
+        let mut share = lock(&self.request_bytes);
+        // A message over `MAX_REQUEST_BYTES` needs no share, since it is refused before it is buffered.
+        if bytes > share.as_ref().map_or(SMALL_MESSAGE_BYTES, Share::amount) && bytes <= MAX_REQUEST_BYTES {
+            // Release the old share first, so that the two are never counted together.
+            *share = None;
+            *share = Some(self.quotas.request_bytes.try_take(&self.caller, bytes)?);
+        }
+        Ok(())
+    }
+
+    /// Charges a large piece of a reply to the caller's quota of unread bytes, until it is dropped.
+    pub fn charge_reply(&self, bytes: Bytes) -> Result<Bytes, Failure> {
+        if bytes.len() <= SMALL_MESSAGE_BYTES {
+            return Ok(bytes);
+        }
+        let share = self.quotas.unread_bytes.try_take(&self.caller, bytes.len())?;
+        Ok(Bytes::from_owner(Unread { bytes, _share: share }))
+    }
+}
+
 impl RequestBody {
     pub fn new(inner: Incoming, call: Arc<Call>, may_fall_silent: bool) -> Self {
         let time_between_messages = if may_fall_silent { SILENCE_TIMEOUT } else { NEXT_MESSAGE_TIMEOUT };
         Self {
             inner,
             call,
+            unframed: None,
             prefix: Vec::new(),
             missing: 0,
             time_left: FIRST_MESSAGE_TIMEOUT,
@@ -79,8 +105,18 @@ impl RequestBody {
         }
     }
 
+    /// For a body that is one message, whose length need not be announced.
+    pub fn unframed(self) -> Self {
+        Self { unframed: Some(0), ..self }
+    }
+
     /// Follows gRPC's framing through `data`, to give each message its deadline and charge it to the quota.
     fn track_messages(&mut self, mut data: &[u8]) -> Result<(), Failure> {
+        if let Some(received) = &mut self.unframed {
+            *received += data.len();
+            self.time_left += Duration::from_secs_f64(data.len() as f64 / f64::from(SLOWEST_BYTES_PER_SECOND));
+            return self.call.charge_request(received.next_power_of_two());
+        }
         while let Some(first) = data.first() {
             let step = self.missing.clamp(1, data.len());
             if self.missing > 0 {
@@ -103,15 +139,7 @@ impl RequestBody {
     fn begin_message(&mut self, length: u32) -> Result<(), Failure> {
         self.missing = length as usize;
         self.time_left += Duration::from_secs((length / SLOWEST_BYTES_PER_SECOND).into());
-        let mut share = lock(&self.call.request_bytes);
-        // A message over `MAX_REQUEST_BYTES` needs no share, since the service refuses it before buffering it.
-        if self.missing > share.as_ref().map_or(SMALL_MESSAGE_BYTES, Share::amount) && self.missing <= MAX_REQUEST_BYTES
-        {
-            // Release the old share first, so that the two are never counted together.
-            *share = None;
-            *share = Some(self.call.quotas.request_bytes.try_take(&self.call.caller, self.missing)?);
-        }
-        Ok(())
+        self.call.charge_request(self.missing)
     }
 }
 
@@ -147,13 +175,10 @@ impl ResponseBody {
         Self { inner: Some(inner), call }
     }
 
-    /// Charges a large frame to the caller's quota of unread bytes. Over the quota, it ends the call with an error.
+    /// Over the caller's quota, this ends the call with an error.
     fn charge(&mut self, bytes: Bytes) -> Result<Frame<Bytes>, Status> {
-        if bytes.len() <= SMALL_MESSAGE_BYTES {
-            return Ok(Frame::data(bytes));
-        }
-        match self.call.quotas.unread_bytes.try_take(&self.call.caller, bytes.len()) {
-            Ok(share) => Ok(Frame::data(Bytes::from_owner(Unread { bytes, _share: share }))),
+        match self.call.charge_reply(bytes) {
+            Ok(bytes) => Ok(Frame::data(bytes)),
             Err(failure) => {
                 self.inner = None;
                 let mut trailers = http::HeaderMap::new();

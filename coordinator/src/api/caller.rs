@@ -11,7 +11,7 @@ use std::sync::Arc;
 use cairn_shared::{Failure, Reason};
 use futures::future::select_all;
 
-use super::access::Identity;
+use super::access::{Identity, only_reads};
 use crate::db::{Action, Scope, SharedSession, Subject};
 use crate::engine::Coordinator;
 use crate::model::{Actor, Agent, CheckpointRef, Grant, Name};
@@ -20,7 +20,7 @@ use crate::model::{Actor, Agent, CheckpointRef, Grant, Name};
 #[derive(Clone)]
 pub struct Caller {
     pub coordinator: Arc<Coordinator>,
-    identity: Identity,
+    pub(super) identity: Identity,
     /// The token, and the shares that the call has relied on so far.
     grants: Vec<Grant>,
 }
@@ -51,7 +51,7 @@ impl Caller {
     }
 
     pub fn is_admin(&self) -> bool {
-        self.identity.is_admin
+        self.identity.is_admin()
     }
 
     pub fn names_owner(&self) -> bool {
@@ -76,7 +76,7 @@ impl Caller {
         }
         let owner = self.quota_name();
         if owner != self.author() {
-            self.db.audit(Action::OwnerAct, Some(owner), subject, &self.identity.method).await?;
+            self.audit_act(Some(owner), subject, &self.identity.method).await?;
         }
         Ok(owner.clone())
     }
@@ -87,8 +87,17 @@ impl Caller {
             return self.owner(subject).await.map(Some);
         }
         self.require_admin("all_owners")?;
-        self.db.audit(Action::OwnerAct, None, subject, &format!("{}, for all owners", self.identity.method)).await?;
+        self.audit_act(None, subject, &format!("{}, for all owners", self.identity.method)).await?;
         Ok(None)
+    }
+
+    /// A page that is open reads the same things every few seconds, which would bury the rest of the log.
+    async fn audit_act(&self, owner: Option<&Name>, subject: &str, detail: &str) -> Result<(), Failure> {
+        let is_polling = self.identity.sign_in.is_some() && only_reads(&self.identity.method);
+        if !is_polling || !self.db.was_just_audited(Action::OwnerAct, owner, subject, detail).await? {
+            self.db.audit(Action::OwnerAct, owner, subject, detail).await?;
+        }
+        Ok(())
     }
 
     pub fn require_admin(&self, what: &str) -> Result<(), Failure> {

@@ -1,18 +1,22 @@
-//! The public gRPC API. A handler turns wire types into domain types, calls the coordinator, and turns them back.
+//! The public API. A handler turns wire types into domain types, calls the coordinator, and turns them back.
 
 mod access;
 mod agents;
 mod audit;
 mod bodies;
+mod browser;
 mod caller;
 mod changes;
 mod checkpoints;
 mod configuration;
+mod connect;
 mod connections;
+mod console;
 mod dispatcher;
 mod environments;
 mod import;
 mod messages;
+mod overview;
 mod paging;
 mod publishing;
 mod quotas;
@@ -21,6 +25,7 @@ mod runs;
 mod schedules;
 mod search;
 mod sessions;
+mod sign_ins;
 mod store;
 mod tokens;
 mod usage;
@@ -36,11 +41,13 @@ use cairn_shared::proto::v1::audit_service_server::AuditServiceServer;
 use cairn_shared::proto::v1::checkpoint_service_server::CheckpointServiceServer;
 use cairn_shared::proto::v1::configuration_service_server::ConfigurationServiceServer;
 use cairn_shared::proto::v1::environment_service_server::EnvironmentServiceServer;
+use cairn_shared::proto::v1::overview_service_server::OverviewServiceServer;
 use cairn_shared::proto::v1::publish_service_server::PublishServiceServer;
 use cairn_shared::proto::v1::request_service_server::RequestServiceServer;
 use cairn_shared::proto::v1::run_service_server::RunServiceServer;
 use cairn_shared::proto::v1::schedule_service_server::ScheduleServiceServer;
 use cairn_shared::proto::v1::session_service_server::SessionServiceServer;
+use cairn_shared::proto::v1::sign_in_service_server::SignInServiceServer;
 use cairn_shared::proto::v1::store_service_server::StoreServiceServer;
 use cairn_shared::proto::v1::token_service_server::TokenServiceServer;
 use cairn_shared::proto::v1::usage_service_server::UsageServiceServer;
@@ -84,6 +91,8 @@ fn routes(api: Api) -> Routes {
         .add_service(PublishServiceServer::new(api.clone()))
         .add_service(CheckpointServiceServer::new(api.clone()))
         .add_service(ScheduleServiceServer::new(api.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .add_service(OverviewServiceServer::new(api.clone()))
+        .add_service(SignInServiceServer::new(api.clone()))
         .add_service(UsageServiceServer::new(api.clone()))
         .add_service(WebhookServiceServer::new(api.clone()))
         .add_service(AuditServiceServer::new(api.clone()))

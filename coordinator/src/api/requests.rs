@@ -2,6 +2,7 @@
 
 use cairn_shared::Reason;
 use cairn_shared::limits::INPUT_BYTES;
+use cairn_shared::proto::v1;
 use cairn_shared::proto::v1::request_service_server::RequestService;
 use cairn_shared::proto::v1::{
     AnswerRequestRequest, AnswerRequestResponse, GetRequestRequest, GetRequestResponse, ListRequestsRequest,
@@ -28,7 +29,11 @@ impl RequestService for Api {
             (Scope { owner: Some(owner), ..Scope::default() }, Some(id))
         };
         let found = caller.db.open_requests(&scope, session_id, page.after_name()?, page.limit(), PAGE_BYTES).await?;
-        let (requests, next_page_token) = page.fill(found.into_iter().map(|(key, request)| (key, request.into())));
+        let (requests, next_page_token) = page.fill(
+            found
+                .into_iter()
+                .map(|(key, owner, request)| (key, v1::Request { owner: owner.to_string(), ..request.into() })),
+        );
         reply(ListRequestsResponse { requests, next_page_token })
     }
 

@@ -24,11 +24,13 @@ pub async fn search(caller: &Caller, request: SearchRunsRequest) -> Result<Searc
     let mut found =
         caller.db.search_runs(&filter, page.before_time()?, (page.limit(), PAGE_BYTES), running_limit).await?;
     caller.db.refresh_usage(found.iter_mut().map(|found| &mut found.run)).await?;
-    let (runs, next_page_token) = page.fill(found.into_iter().map(|found| {
-        let FoundRun { key: (time, id), run, owner, session_title, activity } = found;
-        (format!("{time} {id}"), v1::Run { owner: owner.to_string(), session_title, activity, ..(&run).into() })
-    }));
+    let (runs, next_page_token) =
+        page.fill(found.into_iter().map(|found| (format!("{} {}", found.key.0, found.key.1), message(found))));
     Ok(SearchRunsResponse { runs, next_page_token })
+}
+
+pub fn message(FoundRun { run, owner, session_title, activity, .. }: FoundRun) -> v1::Run {
+    v1::Run { owner: owner.to_string(), session_title, activity, ..(&run).into() }
 }
 
 impl Api {

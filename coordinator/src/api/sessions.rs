@@ -142,7 +142,7 @@ impl SessionService for Api {
 }
 
 /// The sessions' messages, with their unfinished runs and their shares.
-async fn describe(caller: &Caller, sessions: &[Session]) -> Result<Vec<v1::Session>, DbError> {
+pub(super) async fn describe(caller: &Caller, sessions: &[Session]) -> Result<Vec<v1::Session>, DbError> {
     let ids: Vec<_> = sessions.iter().map(|session| session.id).collect();
     let (unfinished, mut shares) = (caller.db.count_unfinished(sessions).await?, caller.db.shares_of(&ids).await?);
     let describe = |session: &Session| {

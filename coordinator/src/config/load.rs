@@ -119,6 +119,7 @@ impl Config {
         self.spending.validate()?;
         self.webhooks.private_hosts()?;
         self.retention.validate()?;
+        self.console.validate()?;
         check(self.limits.running_per_owner != Some(0), "limits.running_per_owner", "must be at least 1")?;
         for (name, service) in &self.services {
             service.validate(name).map_err(|invalid| invalid.within("services", name))?;

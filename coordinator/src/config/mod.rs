@@ -24,7 +24,7 @@ pub use models::{ModelApi, ModelAuth, ModelServer};
 pub use prices::{LongContext, Price, Prices};
 use serde::{Deserialize, Serialize};
 pub use service::Service;
-pub use team::{Retention, Spending, Webhooks};
+pub use team::{Console, Retention, Spending, Webhooks};
 pub use tls::Tls;
 
 use crate::model::{Agent, Name};
@@ -56,6 +56,7 @@ pub struct Config {
     pub prices: Prices,
     pub spending: Spending,
     pub webhooks: Webhooks,
+    pub console: Console,
     pub retention: Retention,
     pub services: BTreeMap<String, Service>,
     pub docker: DockerConfig,
@@ -151,6 +152,7 @@ impl Default for Config {
             prices: Prices::default(),
             spending: Spending::default(),
             webhooks: Webhooks::default(),
+            console: Console::default(),
             retention: Retention::default(),
             services: BTreeMap::new(),
             docker: DockerConfig::default(),

@@ -24,6 +24,7 @@ impl Config {
             prices: read.prices.clone(),
             spending: read.spending.clone(),
             webhooks: read.webhooks.clone(),
+            console: read.console.clone(),
             retention: read.retention.clone(),
             secrets: read.secrets.clone(),
             // These two are given to the operating system and to HTTP/2 at the start.

@@ -1,4 +1,4 @@
-//! The tables for running Cairn for a team: spending, webhooks and retention.
+//! The tables for running Cairn for a team: spending, webhooks, retention and the console.
 
 use std::collections::BTreeMap;
 
@@ -36,6 +36,13 @@ pub struct Retention {
     pub sessions: Option<Span>,
     pub audit: Span,
     pub deliveries: Span,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Console {
+    /// The names by which browsers reach the server, beside `localhost` and its addresses.
+    pub hosts: Vec<String>,
 }
 
 impl Default for Spending {
@@ -86,6 +93,16 @@ impl Webhooks {
         };
         let hosts = HostList::parse(&self.allow_private_hosts).map_err(|entry| invalid(entry))?;
         hosts.first_wildcard().map(invalid).map_or(Ok(hosts), Err)
+    }
+}
+
+impl Console {
+    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
+        let is_name = |host: &String| {
+            !host.is_empty() && host.bytes().all(|it| it.is_ascii_alphanumeric() || b".-_".contains(&it))
+        };
+        let message = "must be names such as \"cairn.example.org\", with no scheme, port or wildcard";
+        check(self.hosts.iter().all(is_name), "console.hosts", message)
     }
 }
 

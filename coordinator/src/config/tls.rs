@@ -42,7 +42,7 @@ impl Tls {
         let mut config = configure().map_err(|error| {
             Reason::ConfigInvalid.because(format!("cannot use the [tls] files, which must be PEM: {error}"))
         })?;
-        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(config.into())
     }
 }

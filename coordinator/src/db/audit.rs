@@ -20,6 +20,7 @@ pub enum Action {
     OwnerAct,
     TokenCreate,
     TokenRevoke,
+    TokenSignIn,
     SessionShare,
     SessionUnshare,
     SessionRemove,
@@ -62,6 +63,7 @@ impl Action {
             Self::OwnerAct => "owner.act",
             Self::TokenCreate => "token.create",
             Self::TokenRevoke => "token.revoke",
+            Self::TokenSignIn => "token.sign_in",
             Self::SessionShare => "session.share",
             Self::SessionUnshare => "session.unshare",
             Self::SessionRemove => "session.remove",
@@ -99,6 +101,23 @@ impl Database {
         detail: &str,
     ) -> Result<(), DbError> {
         self.write(self.record(action, owner, subject, detail)).await.map(drop)
+    }
+
+    /// Whether the same author has the same record from the last ten minutes.
+    pub async fn was_just_audited(
+        &self,
+        action: Action,
+        owner: Option<&Name>,
+        subject: &str,
+        detail: &str,
+    ) -> Result<bool, DbError> {
+        let select = "SELECT id FROM audit WHERE created_at > (SELECT {now} - $1) AND author = $2 AND owner = $3
+                      AND action = $4 AND subject = $5 AND detail = $6 LIMIT 1";
+        let author = self.actor.as_deref().map(|actor| &actor.author);
+        Ok(!self
+            .read(sql!(select, Duration::from_secs(600), author, owner, action.name(), subject, detail))
+            .await?
+            .is_empty())
     }
 
     /// A page of records, newest first, each with the key to continue before.

@@ -17,7 +17,7 @@ use crate::support::backoff::Backoff;
 use crate::support::error::ErrorKind;
 
 /// Never edit or reorder these: the database records a checksum of each.
-const MIGRATIONS: [(&str, &str); 19] = [
+const MIGRATIONS: [(&str, &str); 20] = [
     ("initial", include_str!("../../migrations/0001_initial.sql")),
     ("additive: capabilities", include_str!("../../migrations/0002_capabilities.sql")),
     ("additive: narrow pins", include_str!("../../migrations/0003_narrow_pins.sql")),
@@ -37,6 +37,7 @@ const MIGRATIONS: [(&str, &str); 19] = [
     ("additive: audit and webhooks", include_str!("../../migrations/0017_audit_and_webhooks.sql")),
     ("additive: reloads", include_str!("../../migrations/0018_reloads.sql")),
     ("additive: scheduled publishing", include_str!("../../migrations/0019_scheduled_publishing.sql")),
+    ("additive: sign-ins", include_str!("../../migrations/0020_sign_ins.sql")),
 ];
 /// A migration that waits for a table's lock blocks all other queries of that table, so it gives up soon and retries.
 /// The timeout is below Postgres's usual `deadlock_timeout`, so that a serving replica is never a deadlock's victim.

@@ -17,7 +17,7 @@ use crate::support::error::ErrorKind;
 use crate::support::time;
 
 const SELECT_REQUESTS: &str = "
-    SELECT q.name, q.run_id, q.session_id, q.harness_number, q.body, q.resolution, q.answer_id, q.created_at,
+    SELECT q.name, q.run_id, q.session_id, q.harness_number, q.body, q.resolution, q.answer_id, q.created_at, s.owner,
         q.expires_at <= {now} AS is_overdue
     FROM requests q JOIN sessions s ON s.id = q.session_id";
 
@@ -47,7 +47,7 @@ impl Database {
         after: &str,
         limit: usize,
         bytes: usize,
-    ) -> Result<Vec<(String, Request)>, DbError> {
+    ) -> Result<Vec<(String, Name, Request)>, DbError> {
         let mut parts = after.split(' ');
         let [created_at, number] = [(); 2].map(|()| parts.next().and_then(|it| it.parse::<i64>().ok()).unwrap_or(0));
         let select = format!(
@@ -66,7 +66,7 @@ impl Database {
             sql!(select, owner, session_id, created_at, number, name.unwrap_or_default(), limit, bytes, guest, host);
         each(&self.read(query).await?, |row| {
             let (created_at, number) = (row.get::<i64>("created_at")?, row.get::<i64>("harness_number")?);
-            Ok((format!("{created_at} {number} {}", row.name("name")?), stored::request(row)?))
+            Ok((format!("{created_at} {number} {}", row.name("name")?), row.name("owner")?, stored::request(row)?))
         })
     }
 

@@ -38,7 +38,18 @@ impl Database {
         running_limit: Option<u32>,
     ) -> Result<Vec<FoundRun>, DbError> {
         let mut query = sql!("");
-        let matches = matching(&mut query, filter, before, limit);
+        query.text = matching(&mut query, filter, before, limit).into();
+        self.describe_runs(query, bytes, running_limit).await
+    }
+
+    /// The runs that `query` selects as `found`, for as long as its column `size` adds up to less than `bytes`.
+    pub(super) async fn describe_runs(
+        &self,
+        mut query: Query,
+        bytes: usize,
+        running_limit: Option<u32>,
+    ) -> Result<Vec<FoundRun>, DbError> {
+        let matches = std::mem::take(&mut query.text);
         query.text = format!(
             "SELECT {COLUMNS}, owner, created_at,
                  COALESCE((SELECT title FROM session_titles t WHERE t.session_id = runs.session_id), '') AS title,

@@ -20,6 +20,7 @@ pub async fn apply(coordinator: &Coordinator) -> Result<(), DbError> {
     let (db, config) = (&coordinator.db, coordinator.config());
     db.expire_audit_records(config.retention.audit.0).await?;
     db.expire_deliveries(config.retention.deliveries.0).await?;
+    db.expire_sign_ins().await?;
     let Some(idle_for) = config.retention.sessions else { return Ok(()) };
     let mut idle = IdleSessions::new(db, idle_for.0).await?;
     while idle.remove_next().await?.is_some() {}

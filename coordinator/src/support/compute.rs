@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 pub static ARCHIVES: ComputePool = ComputePool::new();
 pub static CALENDARS: ComputePool = ComputePool::new();
 pub static DIFFS: ComputePool = ComputePool::new();
+pub static MESSAGES: ComputePool = ComputePool::new();
 pub static WEB_PAGES: ComputePool = ComputePool::new();
 
 pub struct ComputePool(LazyLock<Semaphore>);

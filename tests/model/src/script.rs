@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use serde_json::{Value, json};
 
+use crate::rehearsed;
+
 /// How the notes begin that the CLIs themselves send as the user.
 const HARNESS_NOTES: &[&str] = &[
     "<system-reminder",
@@ -149,7 +151,8 @@ impl Conversation {
     }
 
     fn directives(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.prompt().lines().filter_map(|line| line.split_once(':')).map(|(name, rest)| (name, rest.trim_start()))
+        let lines = rehearsed::script(self.prompt()).unwrap_or_else(|| self.prompt().lines().collect());
+        lines.into_iter().filter_map(|line| line.split_once(':')).map(|(name, rest)| (name, rest.trim_start()))
     }
 
     pub fn directive(&self, wanted: &str) -> Option<&str> {
@@ -244,7 +247,11 @@ pub fn question(argument: &str) -> Value {
 
 /// The items of `item; item`, each with its status.
 pub fn checklist(argument: &str) -> impl Iterator<Item = (&str, &str)> {
-    argument.split("; ").zip(["in_progress"].into_iter().chain(std::iter::repeat("pending")))
+    let mut next = "in_progress";
+    argument.split("; ").map(move |item| match item.strip_prefix('+') {
+        Some(done) => (done, "completed"),
+        None => (item, std::mem::replace(&mut next, "pending")),
+    })
 }
 
 /// Text as a model would stream it. Even a short one comes in two pieces, so that it can be held halfway.

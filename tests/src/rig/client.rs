@@ -9,10 +9,12 @@ use cairn_shared::proto::v1::checkpoint_service_client::CheckpointServiceClient;
 use cairn_shared::proto::v1::configuration_service_client::ConfigurationServiceClient;
 use cairn_shared::proto::v1::environment_service_client::EnvironmentServiceClient;
 use cairn_shared::proto::v1::event::Kind;
+use cairn_shared::proto::v1::overview_service_client::OverviewServiceClient;
 use cairn_shared::proto::v1::request_service_client::RequestServiceClient;
 use cairn_shared::proto::v1::run_service_client::RunServiceClient;
 use cairn_shared::proto::v1::schedule_service_client::ScheduleServiceClient;
 use cairn_shared::proto::v1::session_service_client::SessionServiceClient;
+use cairn_shared::proto::v1::sign_in_service_client::SignInServiceClient;
 use cairn_shared::proto::v1::store_service_client::StoreServiceClient;
 use cairn_shared::proto::v1::token_service_client::TokenServiceClient;
 use cairn_shared::proto::v1::usage_service_client::UsageServiceClient;
@@ -120,7 +122,8 @@ impl Client {
         checkpoints: CheckpointServiceClient, schedules: ScheduleServiceClient, tokens: TokenServiceClient,
         store: StoreServiceClient, requests: RequestServiceClient, visits: VisitServiceClient,
         environments: EnvironmentServiceClient, usage: UsageServiceClient, audit: AuditServiceClient,
-        webhooks: WebhookServiceClient, configuration: ConfigurationServiceClient
+        webhooks: WebhookServiceClient, configuration: ConfigurationServiceClient, overview: OverviewServiceClient,
+        sign_ins: SignInServiceClient
     );
 
     pub async fn submit(&self, submission: Submission) -> Result<Run, Status> {

@@ -60,7 +60,8 @@ fn leads_somewhere(page: &Path, link: &str) -> bool {
 fn names_in_code() -> HashSet<String> {
     let mut names = HashSet::new();
     for folder in SOURCE_FOLDERS {
-        for path in ["rs", "proto", "sql"].into_iter().flat_map(|kind| files_of_type(&root().join(folder), kind)) {
+        for path in ["rs", "proto", "sql", "py"].into_iter().flat_map(|kind| files_of_type(&root().join(folder), kind))
+        {
             let code = fs::read_to_string(path).unwrap();
             let lines = code.lines().filter(|line| !line.trim_start().starts_with("//"));
             names.extend(lines.flat_map(words).map(str::to_owned));

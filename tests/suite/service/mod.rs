@@ -16,7 +16,12 @@ fn root() -> &'static Path {
 }
 
 fn files_of_type(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    files(folder).into_iter().filter(|path| path.extension().is_some_and(|its| its == extension)).collect()
+    let is_ours = |path: &PathBuf| path.iter().all(|part| part != "node_modules");
+    files(folder)
+        .into_iter()
+        .filter(is_ours)
+        .filter(|path| path.extension().is_some_and(|its| its == extension))
+        .collect()
 }
 
 /// The identifiers, keywords and numbers in some source code.

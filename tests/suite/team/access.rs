@@ -34,11 +34,14 @@ const CALLERS: [(&str, Role, bool); 11] = [
 /// What each caller above gets, in order. `+` is let in, `-` is refused with `permission_denied`, and `?` gets exactly
 /// what it would for a name that does not exist.
 const TABLE: [(&str, &str); 10] = [
-    ("++-++++++++", "GetAgent ListAgents GetEnvironment ListEnvironments ReadBuildLog"),
+    (
+        "++-++++++++",
+        "GetAgent ListAgents GetEnvironment ListEnvironments ReadBuildLog GetCaller CreateSignInCode SignIn SignOut",
+    ),
     ("-+-+++-++++", "BuildEnvironment"),
     (
         "+?-?+++++++",
-        "GetSession ListSessions GetRun ListRuns WatchRun GetRequest ListRequests GetCheckpoint ListCheckpoints ListFiles ReadFile \
+        "GetSession ListSessions SearchSessions GetRun ListRuns WatchRun GetRequest ListRequests GetCheckpoint ListCheckpoints ListFiles ReadFile \
          DiffCheckpoints DiffSession ExportCheckpoint",
     ),
     ("+?-??++?+++", "SearchRuns"),
@@ -169,7 +172,10 @@ async fn check_row(rig: &Rig, ann: &Client, method: &MethodDescriptor, row: &str
                     !is_hidden.iter().any(|it| it == reason) && !["unauthenticated", "internal"].contains(&reason),
                     "{context}"
                 );
-                assert!(shows_it || !["ListSessions", "SearchRuns"].contains(&method.name()), "{context}");
+                assert!(
+                    shows_it || !["ListSessions", "SearchSessions", "SearchRuns"].contains(&method.name()),
+                    "{context}"
+                );
                 if method.name().starts_with("Delete") {
                     furnish(ann).await;
                 }

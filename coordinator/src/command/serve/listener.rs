@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use cairn_shared::{Failure, Reason};
-use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
+use rustix::net::sockopt;
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
@@ -43,7 +44,7 @@ pub struct Listener {
 struct Server {
     /// A reload replaces it, for the connections that follow.
     tls: Arc<ArcSwapOption<ServerConfig>>,
-    http: http2::Builder<TokioExecutor>,
+    http: auto::Builder<TokioExecutor>,
     dispatcher: Dispatcher,
     stopping: CancellationToken,
 }
@@ -63,8 +64,11 @@ impl Listener {
 
     /// Accepts and serves connections. Returns once the replica is stopping and its calls have ended.
     pub async fn serve(self, coordinator: Arc<Coordinator>, dispatcher: Dispatcher, max_connections: usize) {
-        let mut http = http2::Builder::new(TokioExecutor::new());
-        http.timer(TokioTimer::new())
+        let mut http = auto::Builder::new(TokioExecutor::new());
+        // `Connection::idle` limits the wait for a request, in both versions of HTTP.
+        http.http1().header_read_timeout(None).max_buf_size(SEND_BUFFER_BYTES);
+        http.http2()
+            .timer(TokioTimer::new())
             .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -99,6 +103,10 @@ impl Server {
     /// they are not logged.
     async fn serve(self: Arc<Self>, socket: TcpStream, connection: &Arc<Connection>) {
         let _ = socket.set_nodelay(true);
+        // HTTP/1.1 has no pings, so TCP's own must find a client that has vanished.
+        let _ = sockopt::set_socket_keepalive(&socket, true)
+            .and_then(|()| sockopt::set_tcp_keepidle(&socket, PING_INTERVAL))
+            .and_then(|()| sockopt::set_tcp_keepintvl(&socket, PING_TIMEOUT / 8));
         let mut idle = std::pin::pin!(connection.idle());
         let stream = match self.tls.load_full() {
             None => Either::Left(socket),

@@ -85,6 +85,7 @@ impl From<Request> for v1::Request {
             resolution: request.resolution.map(|resolution| resolution_message(&request.name, resolution)),
             create_time: Some(request.created_at.into()),
             expire_time: Some(request.expires_at.into()),
+            owner: String::new(),
         }
     }
 }

@@ -1,0 +1,158 @@
+"""Sessions, their runs, and the turns that those leave."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from functools import partial
+from typing import Generic, Unpack, cast
+
+from pydantic import TypeAdapter
+from typing_extensions import TypeVar
+
+from .. import _async_io, _options, types
+from .._options import Handlers, Options, new_id
+from ..errors import RunCancelledError, RunFailedError
+from .api import AsyncApi
+from .files import AsyncFiles
+from .follower import AsyncFollower
+
+Output = TypeVar("Output", default=None)
+
+
+class AsyncForkable(AsyncFiles):
+    async def fork(self, name: str = "", *, agent: str = "", files_only: bool = False) -> "AsyncSession":
+        """A new session with these files and this conversation. Another harness needs `files_only`."""
+        name = name or new_id()
+        await self._api.call(
+            types.ForkSessionRequest(checkpoint=self.reference, session=name, agent=agent, files_only=files_only)
+        )
+        return AsyncSession(self._api, name)
+
+
+class AsyncTurn(AsyncForkable, Generic[Output]):
+    """A session's files and conversation at one point. It never changes."""
+
+    def __init__(
+        self, api: AsyncApi, checkpoint: types.Checkpoint, run: types.Run | None = None, output: Output | None = None
+    ) -> None:
+        _, session, _, last = checkpoint.name.split("/")
+        super().__init__(api, f"salvage:{last}" if checkpoint.turn < 0 else f"{session}@{last}")
+        self.session = AsyncSession(api, session)
+        self.checkpoint = checkpoint
+        self.number = checkpoint.turn
+        self.run = run
+        """The run that made it, with its usage and why it stopped."""
+        self.answer = run.answer if run else ""
+        self._output = output
+
+    @property
+    def output(self) -> Output:
+        """The answer, as the type that the turn was asked for."""
+        if not (self.run and self.run.structured_output):
+            raise ValueError("this turn has no structured answer: it was given no `output`, or was stopped early")
+        return cast(Output, self._output)
+
+
+class AsyncRun(Generic[Output]):
+    """A turn in progress. It goes on whether or not this process does."""
+
+    def __init__(self, api: AsyncApi, name: str, output: type[Output] | None, handlers: Handlers) -> None:
+        self.id = name.rpartition("/")[2]
+        self._api, self._output, self._on_event = api, output, handlers.get("on_event")
+        self._follower = AsyncFollower(api, self.id, handlers)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+    @property
+    def text(self) -> str:
+        """What the agent has said in the events so far, without what it has withdrawn."""
+        return "\n\n".join(self._follower.messages.values())
+
+    async def events(self) -> AsyncGenerator[types.Event, None]:
+        """Each event once, in order, up to `end`. If you stop early, the next call goes on from there."""
+        async with aclosing(self._follower.events()) as events:
+            async for event in events:
+                if self._on_event:
+                    await _async_io.invoke(partial(self._on_event, event))
+                yield event
+
+    async def wait(self) -> AsyncTurn[Output]:
+        """Raises `RunFailedError` or `RunCancelledError` if the run left no turn."""
+        async for _ in self.events():
+            pass
+        run = self._follower.ended or await self.info()
+        if not run.checkpoint:
+            raise RunFailedError(run) if run.error else RunCancelledError(run)
+        kind, answer = self._output, run.structured_output
+        output = TypeAdapter(kind).validate_json(answer) if kind is not None and answer else None
+        return AsyncTurn(self._api, run.checkpoint, run, output)
+
+    async def info(self) -> types.Run:
+        return (await self._api.call(types.GetRunRequest(name=self.id))).run or types.Run()
+
+    async def steer(self, text: str) -> None:
+        """Tells the working agent something. Raises `ConflictError` if it has finished."""
+        await self._api.call(types.SteerRunRequest(name=self.id, text=text, steer_id=new_id()))
+
+    async def interrupt(self) -> AsyncTurn[Output]:
+        """Ends the turn now, and keeps its work."""
+        await self._api.call(types.InterruptRunRequest(name=self.id))
+        return await self.wait()
+
+    async def cancel(self) -> None:
+        """Ends the run, and discards its work."""
+        await self._api.call(types.CancelRunRequest(name=self.id))
+
+
+class AsyncSession(AsyncForkable):
+    """One conversation with one workspace. Its methods for files work on its head."""
+
+    def __init__(self, api: AsyncApi, name: str, agent: str = "", repository: types.Repository | None = None) -> None:
+        self.name = name.removeprefix("sessions/")
+        super().__init__(api, self.name)
+        self._agent, self._repository = agent, repository
+
+    async def run(
+        self, prompt: str, *, output: type[Output] | None = None, **options: Unpack[Options]
+    ) -> AsyncTurn[Output]:
+        """Takes a turn. With `output`, such as a Pydantic model, the agent must answer with one."""
+        return await (await self.start(prompt, output=output, **options)).wait()
+
+    async def start(
+        self, prompt: str, *, output: type[Output] | None = None, **options: Unpack[Options]
+    ) -> AsyncRun[Output]:
+        """Like `run`, but returns as soon as the turn is queued."""
+        submission = _options.submission(prompt, output, options)
+        submission.session, submission.agent, submission.repository = self.name, self._agent, self._repository
+        await self._api.call(types.CreateRunRequest(submission=submission))
+        return AsyncRun(self._api, submission.run_id, output, options)
+
+    async def info(self) -> types.Session:
+        return (await self._api.call(types.GetSessionRequest(name=self.name))).session or types.Session()
+
+    async def turn(self, number: int | None = None) -> AsyncTurn[None]:
+        """That turn, or the head."""
+        name = self.name if number is None else f"{self.name}@{number}"
+        checkpoint = (await self._api.call(types.GetCheckpointRequest(name=name))).checkpoint or types.Checkpoint()
+        run = await AsyncRun(self._api, checkpoint.run, None, {}).info() if checkpoint.run else None
+        return AsyncTurn(self._api, checkpoint, run)
+
+    def checkpoints(self) -> AsyncIterator[types.Checkpoint]:
+        """Newest first."""
+        return self._api.pages(types.ListCheckpointsRequest(parent=self.name), lambda page: page.checkpoints)
+
+    def runs(self) -> AsyncIterator[types.Run]:
+        """Newest first."""
+        return self._api.pages(types.ListRunsRequest(parent=self.name), lambda page: page.runs)
+
+    async def rewind(self, number: int) -> None:
+        """Goes back to that turn's files and conversation. Later turns stay, so rewinding to one undoes this."""
+        await self._api.call(types.RewindSessionRequest(checkpoint=f"{self.name}@{number}"))
+
+    async def recover(self, failed: types.Run) -> AsyncTurn[None]:
+        """Makes what was saved of a failed run the next turn."""
+        recovered = await self._api.call(types.RecoverRunRequest(name=failed.name))
+        return AsyncTurn(self._api, recovered.checkpoint or types.Checkpoint())
+
+    async def delete(self) -> None:
+        await self._api.call(types.DeleteSessionRequest(name=self.name))

@@ -1,0 +1,120 @@
+# Generated from _async/api.py by `make generate`.
+"""Makes the API's calls, and makes them again where that is safe."""
+
+import random
+import time
+from collections.abc import Generator, Callable, Iterable
+from typing import TypeVar, cast
+
+import httpx
+
+from .. import _sync_io, _wire
+from .._messages import Call, Request, Response, Stream
+from .._settings import KEEP_ALIVE, Settings, is_loopback
+from ..errors import CairnError, UnavailableError
+
+Item = TypeVar("Item")
+
+CONNECT_SECONDS = 10
+RETRY_SECONDS = 10
+REPEATABLE = ("Get", "List", "Search", "CancelRunRequest", "Interrupt", "Recover", "Rewind", "Publish")
+"""The beginnings of the names of requests that do no harm if they arrive twice. So do those with one of `IDS`."""
+IDS = ("steer_id", "answer_id", "run_id")
+
+
+class Patience:
+    """Waits longer after each failure, until its time is up."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._delay = 0.1
+
+    def wait(self, error: CairnError) -> None:
+        is_transient = isinstance(error, UnavailableError) or error.reason == "server_busy"
+        if not is_transient or time.monotonic() > self._deadline:
+            raise error
+        _sync_io.sleep(self._delay * random.uniform(1, 1.5))
+        self._delay = min(self._delay * 2, 3)
+
+
+class Api:
+    """Every RPC, by its request from `cairn_sdk.types`."""
+
+    def __init__(self, settings: Settings) -> None:
+        # Each run that is followed has a connection of its own.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        direct = httpx.HTTPTransport(verify=settings.tls, limits=limits, socket_options=KEEP_ALIVE)
+        self._http = httpx.Client(
+            base_url=settings.url,
+            headers=settings.headers,
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            verify=settings.tls,
+            limits=limits,
+            # Only without a transport of ours does the library use HTTPS_PROXY, which is not meant for loopback.
+            transport=direct if is_loopback(settings.url.host) else None,
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(self, request: Call[Response]) -> Response:
+        patience = Patience(RETRY_SECONDS)
+        while True:
+            try:
+                return self._call_once(request)
+            except CairnError as error:
+                if not is_repeatable(request) and not isinstance(error.__cause__, httpx.ConnectError):
+                    raise
+                patience.wait(error)
+
+    def _call_once(self, request: Call[Response]) -> Response:
+        (path, kind), headers = request.rpc, {"content-type": "application/json"}
+        try:
+            response = self._http.post(f"/cairn.v1.{path}", content=_wire.encode(request), headers=headers)
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from error
+        if response.status_code != httpx.codes.OK:
+            raise _wire.refusal(response.status_code, response.content)
+        return cast(Response, kind.model_validate_json(response.content))
+
+    def stream(self, *requests: Stream[Response], silence: float | None = None) -> Generator[Response, None]:
+        """Sends all of the requests, and then yields the replies. It fails after `silence` seconds without one."""
+        (path, kind), envelopes = requests[0].rpc, _wire.Envelopes()
+        try:
+            with self._http.stream(
+                "POST",
+                f"/cairn.v1.{path}",
+                content=b"".join(map(_wire.envelope, requests)),
+                headers={"content-type": "application/connect+json"},
+                timeout=httpx.Timeout(None, connect=CONNECT_SECONDS, read=silence),
+            ) as response:
+                if response.status_code != httpx.codes.OK:
+                    raise _wire.refusal(response.status_code, response.read())
+                for data in response.iter_bytes():
+                    for message in envelopes.read(data):
+                        yield kind.model_validate_json(message)
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from error
+        if not envelopes.has_ended:
+            raise self._unreachable("the reply broke off")
+
+    def pages(
+        self, request: Call[Response], items: Callable[[Response], Iterable[Item]]
+    ) -> Generator[Item, None]:
+        """The `items` of each page of a listing. A page is fetched only when it is needed."""
+        while True:
+            page = self.call(request)
+            for item in items(page):
+                yield item
+            if not (token := getattr(page, "next_page_token", "")):
+                return
+            request = request.model_copy(update={"page_token": token})
+
+    def _unreachable(self, cause: object) -> UnavailableError:
+        message = f"cannot reach {self._http.base_url}: {str(cause) or type(cause).__name__}"
+        return UnavailableError(f"{message}; check CAIRN_SERVER, and that it is running", "server_unreachable")
+
+
+def is_repeatable(request: Request) -> bool:
+    carrier = getattr(request, "submission", request)
+    return type(request).__name__.startswith(REPEATABLE) or any(getattr(carrier, name, "") for name in IDS)

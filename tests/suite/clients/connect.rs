@@ -1,0 +1,50 @@
+//! The Connect protocol, and a browser's sign-in.
+
+use cairn_tests::rig::{Setup, WAIT_TIMEOUT};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::*;
+
+#[tokio::test]
+async fn connects_own_client_calls_every_rpc_and_gets_what_grpc_gives() {
+    let rig = Rig::start().await;
+    Script::run(&rig, "connect.own_client", &[]).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn curl_needs_only_a_token_and_bad_requests_are_explained() {
+    let rig = Setup::default().config("limits.calls = 8").start().await;
+    Script::run(&rig, "connect.curl_and_bad_requests", &[]).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_request_that_never_ends_is_refused_and_a_head_that_never_ends_is_closed() {
+    let rig = Rig::start().await;
+    let reply_to = async |request: &str| {
+        let (mut connection, mut reply) = (TcpStream::connect(rig.address).await.unwrap(), Vec::new());
+        connection.write_all(request.as_bytes()).await.unwrap();
+        // A reset is as good as a close.
+        drop(timeout(WAIT_TIMEOUT, connection.read_to_end(&mut reply)).await.expect("it is never closed"));
+        String::from_utf8(reply).unwrap()
+    };
+    let head = "POST /cairn.v1.RunService/GetRun HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n";
+    let half = format!("{head}authorization: Bearer {TOKEN}\r\ncontent-length: 20\r\n\r\n{{");
+    let (to_half, to_head) = tokio::join!(reply_to(&half), reply_to(head));
+    assert!(to_half.contains("request_too_slow"), "{to_half}");
+    assert_eq!(to_head, "");
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_sign_in_needs_both_its_halves_and_ends_with_its_token() {
+    for setup in Setup::each_database() {
+        let rig = setup.config("console.hosts = ['cairn.example.org']").start().await;
+        let other = if rig.postgres.is_some() { Some(rig.add_replica().await) } else { None };
+        Script::run(&rig, "connect.sign_ins", &[&other.as_ref().unwrap_or(&rig).url()]).await;
+        rig.finish().await;
+    }
+}

@@ -34,11 +34,13 @@ impl OverviewService for Api {
         let ids: Vec<_> = found.iter().map(|session| session.id).collect();
         let mut runs = caller.db.current_runs(&ids, caller.config().limits.running_per_owner).await?;
         caller.db.refresh_usage(runs.values_mut().map(|found| &mut found.run)).await?;
+        let changed = caller.db.with_unpublished_changes(&ids).await?;
 
         let described = sessions::describe(&caller, &found).await?.into_iter().zip(ids).zip(facts);
         let (sessions, next_page_token) = page.fill(described.map(|((session, id), ((rank, key), published))| {
             let run = runs.remove(&id).map(search::message).map(briefly);
-            (format!("{rank} {key}"), SessionOverview { session: Some(session), run, published })
+            let unpublished_changes = changed.contains(&id);
+            (format!("{rank} {key}"), SessionOverview { session: Some(session), run, published, unpublished_changes })
         }));
         reply(SearchSessionsResponse { sessions, next_page_token })
     }

@@ -1,10 +1,10 @@
 //! Finds sessions by what is happening in them, for a person's list.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::search::SearchKey;
 use super::sessions::{SELECT_SESSIONS, session};
-use super::{Database, FoundRun, Scope, each, sql};
+use super::{Database, FoundRun, Scope, each, sql, stored};
 use crate::db::DbError;
 use crate::model::{LineageId, Session, SessionId};
 
@@ -60,6 +60,22 @@ impl Database {
                 is_published: row.get("is_published")?,
             })
         })
+    }
+
+    /// Those of the sessions in which one of the last 10 turns has changed files since the last publish.
+    pub async fn with_unpublished_changes(&self, sessions: &[SessionId]) -> Result<HashSet<SessionId>, DbError> {
+        if sessions.is_empty() {
+            return Ok(HashSet::new());
+        }
+        let mut query = sql!(
+            "SELECT s.id, c.expired, c.summary FROM sessions s
+             JOIN checkpoints c ON c.session_id = s.id AND c.turn BETWEEN s.head - 9 AND s.head
+             WHERE c.turn > (SELECT COALESCE(MAX(turn), 0) FROM publications WHERE session_id = s.id AND turn <= s.head)
+                 AND s.id IN "
+        );
+        query.push_list(sessions);
+        let changes = |row: &_| Ok((stored::checkpoint(row)?.changed_files > 0).then_some(row.get("id")?));
+        Ok(each(&self.read(query).await?, changes)?.into_iter().flatten().collect())
     }
 
     /// The oldest unfinished run of each session, or else its latest.

@@ -64,6 +64,20 @@ async fn two_tabs_give_a_request_one_answer() {
 }
 
 #[tokio::test]
+async fn the_inbox_outlasts_an_error_and_lets_nothing_be_approved_unseen() {
+    let rig = Setup::default().config(AGENTS).start().await;
+    Script::run(&rig, "browser_faults.inbox", &[]).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn drafts_comments_and_queued_prompts_are_not_lost() {
+    let rig = Rig::start().await;
+    Script::run(&rig, "browser_faults.drafts", &[]).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn hostile_text_stays_text_in_every_field() {
     let (rig, lure) = (Setup::default().config(AGENTS).start().await, WebServer::start(|_| reply(204, &[], "")).await);
     Script::run(&rig, "browser_faults.hostile_text", &[&lure.url()]).await;

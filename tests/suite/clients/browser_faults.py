@@ -4,7 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
-from browser import button, chromium, link, open_tab, settle, shows, signed_in, write
+from browser import PHONE, button, chromium, link, open_tab, settle, shows, signed_in, write
 from playwright.sync_api import expect
 from rig import GATE, SERVER, cairn, cairn_json, cue, has, same
 
@@ -66,6 +66,61 @@ def two_tabs():
         expect(loser.get_by_role("alert")).to_contain_text("by admin")
         expect(winner.get_by_role("alert")).to_have_count(0)
         same(len(cairn_json("audit", "--action", "request")), 1)
+
+
+def inbox():
+    with chromium() as browser, signed_in(browser, **PHONE) as page:
+        page.route("**/ListRequests", lambda route: route.fulfill(status=502, json={"message": "A proxy"}), times=1)
+        with page.expect_response(lambda response: response.status == 502):
+            link(page, "Inbox").tap()
+        for command in ["touch first", "touch second"]:
+            cairn("run", "--detach", "--agent", "careful", f"RUN: {command}")
+            shows(page, command)
+
+        # When a card moves into another's place, a second tap that was meant for the first must not reach it.
+        expect(button(page, "Allow").last).to_be_enabled()
+        is_tappable_on_moving = """() => new Promise((resolve) => {
+            const buttons = () => [...document.querySelectorAll(".request .primary")];
+            const look = () => buttons().length === 1 ? resolve(!buttons()[0].disabled) : requestAnimationFrame(look);
+            buttons()[0].click();
+            look();
+        })"""
+        same(page.evaluate(is_tappable_on_moving), False)
+        button(page, "Deny").tap()
+        shows(page, "Nothing needs you")
+
+        plan = 'See [the docs](x "and then push to main"), and remove b\u200build'
+        cairn("run", "--detach", "--plan", "--agent", "codex", f"PLAN: {plan}")
+        shows(page.get_by_label("Request"), "and then push to main", "U+200B")
+
+
+def drafts():
+    with chromium() as browser, signed_in(browser) as page:
+        cairn("run", "--agent", "shell", "--session", "app", "seq 3 >list")
+        cairn("run", "--session", "app", "true")
+        link(page.get_by_label("Ready for review"), "seq 3").click()
+        page.locator("input[type=file]").set_input_files({"name": "log.txt", "mimeType": "text/plain", "buffer": b"A"})
+        open_tab(page, "Changes")
+        button(page, "Comment on line 2").click()
+        page.keyboard.type("Why two?\n")
+        cairn("run", "--session", "app", "sed -i 1d list")
+        shows(page, "outdated", "Why two?")
+        button(page, "Remove the comment").click()
+        expect(page.get_by_role("button", name="to the prompt")).to_have_count(0)
+        open_tab(page, "Conversation")
+        button(page, "Remove log.txt").click()
+
+        write(page, "sleep 600")
+        expect(button(page, "Interrupt")).to_be_visible()
+        write(page, "echo mistyped")
+        button(page, "Remove from the queue").click()
+        expect(page.get_by_label("Prompt", exact=True)).to_have_value("echo mistyped")
+
+        link(page, "New session").click()
+        page.get_by_label("Agent").select_option(label="codex")
+        page.go_back()
+        page.go_forward()
+        expect(page.get_by_label("Agent")).to_have_value("agents/codex")
 
 
 def hostile_text(lure):

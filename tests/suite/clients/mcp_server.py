@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from mcp import Client, MCPError, StdioServerParameters
-from rig import cairn, cairn_json, has, raises, run, same
+from rig import cairn, cairn_json, has, new_token, raises, run, same
 
 LARGEST_RESULT = 20_500
 
@@ -92,6 +92,7 @@ async def use_every_tool():
 
         has(await call("wait", fails=True, run="absent"), "(run_not_found)")
         has(await call("start", fails=True, promt="misspelt"), "unknown field `promt`")
+        has(await call("start", fails=True, prompt="Go", here=True, branch="main"), "leave out")
         asking = await call.start(agent="careful", prompt="RUN: touch allowed")
         has(await call.wait(asking), "waits for an answer", "touch allowed")
         [request] = cairn_json("requests")
@@ -100,8 +101,15 @@ async def use_every_tool():
         same(cairn_json("requests"), [request])
 
     async with connect("--answer-approvals") as client:
-        await Tools(client)("answer", request=request["name"], allow=True)
-        has(await Tools(client).wait(asking), "completed", "1 file")
+        call = Tools(client)
+        has(await call.wait(asking), "waits for an answer")
+        ending, _ = await asyncio.gather(call.wait(asking), call("answer", request=request["name"], allow=True))
+        has(ending, "completed", "1 file")
+    guest = new_token("ann")
+    cairn("share", "app", "--with", "ann", "--write")
+    async with connect(CAIRN_TOKEN=guest) as client:
+        has(await Tools(client)("list"), "app (shared by admin)")
+        has(await Tools(client)("start", fails=True, session="app", prompt="Go on"), "--owner admin")
     async with connect(CAIRN_TOKEN="wrong") as client:
         has(await Tools(client)("list", fails=True), "(unauthenticated)")
 

@@ -31,7 +31,8 @@ async fn working_sessions_come_first_and_a_search_shows_only_what_the_caller_may
         let mut busy = ann.begin("shell", "busy", &format!("echo begun; {GATE}")).await;
         busy.until_text("begun").await;
         let queued = ann.begin("shell", "busy", "true").await;
-        ann.shell("old", "echo 100% Mended; echo twice").await;
+        ann.shell("old", "echo 100% Mended >file").await;
+        ann.shell("old", "cat file; echo twice").await;
         ann.fork("old", "fork_1").await.unwrap();
         for session in ["shared", "private"] {
             bob.shell(session, "true").await;
@@ -40,7 +41,9 @@ async fn working_sessions_come_first_and_a_search_shows_only_what_the_caller_may
         bob.share("shared", "ann", false).await;
 
         assert_eq!(names(&ann, "", "").await, "ann/busy bob/shared ann/fork_1 ann/old");
-        let runs: Vec<_> = search(&ann, "", "").await.into_iter().map(|it| it.run).collect();
+        let (runs, changes): (Vec<_>, Vec<_>) =
+            search(&ann, "", "").await.into_iter().map(|it| (it.run, it.unpublished_changes)).unzip();
+        assert_eq!(changes, [false, false, false, true]);
         assert_eq!(runs[0].as_ref().unwrap().name, busy.run.name);
         assert_eq!((&runs[2], &*runs[3].as_ref().unwrap().answer), (&None, "100% Mended"));
         for (text, expected) in [("BUS", "ann/busy"), ("_", "ann/fork_1"), ("private", ""), ("\\", ""), ("' OR 1", "")]

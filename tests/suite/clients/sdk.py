@@ -106,11 +106,15 @@ def files_and_errors():
     with raises(errors.RunFailedError, reason="script_failed") as caught:
         fork.run("echo saved >note; exit 1")
     same(fork.recover(caught[0].run).read_text("note"), "saved\n")
-    running = session.start("echo kept >note; echo begun; sleep 600")
-    next(event for event in running.events() if event.text)
-    with raises(errors.ConflictError, reason="session_busy"):
-        session.rewind(1)
-    same(running.interrupt().read_text("note"), "kept\n")
+    handled, read = [], []
+    running = session.start("echo kept >note; echo begun; sleep 600", on_event=handled.append)
+    for event in running.events():
+        read.append(event)
+        if event.text:
+            with raises(errors.ConflictError, reason="session_busy"):
+                session.rewind(1)
+            same(running.interrupt().read_text("note"), "kept\n")
+    same((running.text, handled, read[-1].sequence), ("begun\n", read, len(read)))
     running = session.start("sleep 600")
     running.cancel()
     with raises(errors.RunCancelledError):
@@ -132,6 +136,12 @@ def files_and_errors():
     ]:
         with raises(kind, reason=reason):
             act()
+    guest = Cairn(token=new_token("bob"))
+    cairn("share", "app", "--with", "bob", "--write")
+    for shared in [guest.session("app").fork("bobs"), guest.session("app", owner="admin")]:
+        same(shared.run("cat note").answer, "kept\n")
+    with raises(errors.InvalidArgumentError):
+        first.exec("cat", stdin=b"x" * (9 << 20))
     with raises(TypeError):
         session.run("true", modle="misspelt")
 
@@ -184,6 +194,13 @@ def tools_and_requests():
         same(session.run(f"{structured} {verdict}", output=Verdict).output, Verdict(passed=True, notes=["Fine"]))
         asyncio.run(steer_asynchronously(agent, prefix))
 
+    # A question needs text. The wrong answer is raised once, and the run can still be ended.
+    running = session.start("ASK: Which?; Comma; Semicolon", on_request=lambda request: True)
+    with raises(errors.InvalidArgumentError) as caught:
+        running.wait()
+    has(caught[0].__notes__[0], running.id)
+    same(running.interrupt().run.stop_reason, types.StopReason.INTERRUPTED)
+
 
 async def steer_asynchronously(agent, prefix):
     async with AsyncCairn() as client:
@@ -195,7 +212,8 @@ async def steer_asynchronously(agent, prefix):
         await running.steer("PS: be brief")
         [request] = [it async for it in client.requests()]
         await client.answer(request, True)
-        turn = await running.wait()
+        turn, _ = await asyncio.gather(running.wait(), running.wait())
+        same(running.text, turn.answer)
         has(turn.answer, "seven of plug", "PS: be brief")
         same(turn.run.state, types.RunState.COMPLETED)
 

@@ -106,7 +106,8 @@ impl Call for Changes {
                 break;
             }
         }
-        Ok(Some(window.finish()).filter(|patch| !patch.is_empty()).unwrap_or("There are no changes.".to_owned()))
+        let nothing = if self.offset == 0 { "There are no changes." } else { "There is nothing after that offset." };
+        Ok(Some(window.finish()).filter(|patch| !patch.is_empty()).unwrap_or(nothing.to_owned()))
     }
 }
 

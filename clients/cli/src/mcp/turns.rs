@@ -1,17 +1,20 @@
 //! The tools that give agents work, and follow it.
 
+use std::collections::VecDeque;
 use std::fmt::Write;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use cairn_client::v1::{self, *};
 use cairn_client::{Client, Retry, new_id, required};
+use cairn_shared::sync::lock;
 use rmcp::schemars::{self, JsonSchema};
 use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 
 use super::Call;
 use super::excerpt::Ends;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::output::Output;
 use crate::requests::describe;
 use crate::{checkout, text};
@@ -19,6 +22,7 @@ use crate::{checkout, text};
 /// Codex gives a tool a minute.
 const LONGEST_WAIT_SECONDS: u64 = 50;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const REMEMBERED_REQUESTS: usize = 100;
 const LISTED_SESSIONS: i32 = 30;
 
 /// Lists the agents that can be started, and the most recent sessions with what each is doing.
@@ -103,7 +107,10 @@ impl Call for List {
         for found in client.overview().search_sessions(request).await?.into_inner().sessions {
             let session = required(found.session)?;
             let run = found.run.map(|run| format!("; run {} is {} {}", text::id(&run.name), state(&run), run.activity));
-            let _ = writeln!(list, "- {}: {}{}", text::id(&session.name), session.title, run.unwrap_or_default());
+            let whose =
+                if session.shared_with_caller { format!(" (shared by {})", session.owner) } else { String::new() };
+            let _ =
+                writeln!(list, "- {}{whose}: {}{}", text::id(&session.name), session.title, run.unwrap_or_default());
         }
         Ok(Ends::of(&list))
     }
@@ -114,6 +121,12 @@ impl Call for Start {
 
     async fn run(self, client: Client) -> Result<String> {
         let Self { prompt, mut session, agent, here, repository: url, branch } = self;
+        if here && !(url.is_empty() && branch.is_empty()) {
+            return Err(Error::Misuse(
+                "`here` takes the checkout as it is; leave out `repository` and `branch`".to_owned(),
+            ));
+        }
+        refuse_if_shared(&client, &session).await?;
         if here && !prompt.trim().is_empty() {
             let header = ImportHeader { session, agent: agent.clone(), ..Default::default() };
             session = checkout::import_here(&client, Output::new(false), header).await?.name;
@@ -128,6 +141,17 @@ impl Call for Start {
     }
 }
 
+/// Unless its owner is named, a prompt for a shared session would begin an empty session of the same name.
+async fn refuse_if_shared(client: &Client, name: &str) -> Result {
+    let found = client.sessions().get_session(GetSessionRequest { name: name.to_owned() }).await.ok();
+    match found.and_then(|found| found.into_inner().session) {
+        Some(Session { shared_with_caller: true, owner, .. }) if !client.names_owner() => Err(Error::Misuse(format!(
+            "session {name} belongs to {owner}; to work in it, your user must start this server as `cairn mcp --owner {owner}`"
+        ))),
+        _ => Ok(()),
+    }
+}
+
 impl Call for Wait {
     const NAME: &str = "wait";
     const ONLY_READS: bool = true;
@@ -138,6 +162,7 @@ impl Call for Wait {
             let has_time = Instant::now() < deadline;
             match report(&client, &self.run).await {
                 Ok(Report::Final(report)) => return Ok(report),
+                Ok(Report::Asking { request, report }) if is_news(&request) || !has_time => return Ok(report),
                 Ok(Report::Unfinished(run)) if !has_time => return still_working(&client, &run).await,
                 Err(error) if !has_time || !error.is_transient() => return Err(error.into()),
                 _ => sleep(POLL_INTERVAL).await,
@@ -146,8 +171,21 @@ impl Call for Wait {
     }
 }
 
+/// A request is reported at once only the first time. After that, `wait` waits for its answer.
+fn is_news(request: &str) -> bool {
+    static REPORTED: Mutex<VecDeque<String>> = Mutex::new(VecDeque::new());
+    let mut reported = lock(&REPORTED);
+    let is_new = !reported.iter().any(|earlier| earlier == request);
+    if is_new {
+        reported.push_front(request.to_owned());
+        reported.truncate(REMEMBERED_REQUESTS);
+    }
+    is_new
+}
+
 enum Report {
     Final(String),
+    Asking { request: String, report: String },
     Unfinished(Box<Run>),
 }
 
@@ -162,12 +200,11 @@ async fn report(client: &Client, name: &str) -> cairn_client::Result<Report> {
         if let Some(request) = open.iter().find(|request| request.run == run.name) {
             let ((kind, about), id) = (describe::briefly(request), text::id(&request.name));
             let advice = format!(
-                "Unless you have the `answer` tool, ask your user to answer in Cairn's console, or with `cairn answer {id}`."
+                "Unless you have the `answer` tool, ask your user to answer in Cairn's console, or with `cairn answer {id}`. Then call `wait` again."
             );
-            return Ok(Report::Final(format!(
-                "The run waits for an answer to request {id} ({kind}). {advice}\n{}",
-                Ends::of(&about)
-            )));
+            let report =
+                format!("The run waits for an answer to request {id} ({kind}). {advice}\n{}", Ends::of(&about));
+            return Ok(Report::Asking { request: request.name.clone(), report });
         }
     }
     Ok(Report::Unfinished(run.into()))

@@ -22,6 +22,8 @@ type WireError = { code?: string; message?: string; details?: { debug?: { reason
 /** The script's half of a sign-in. The other half is a cookie that it cannot read. */
 export const PAGE_KEY = "cairn-page-key";
 export const SIGNED_OUT = "cairn-signed-out";
+/** A connection can die without a sign, as when a phone changes networks. */
+const READ_TIMEOUT_MS = 15_000;
 const PREFIX_BYTES = 5;
 const END_OF_STREAM = 2;
 
@@ -45,8 +47,19 @@ export async function call<Name extends keyof Calls>(
   request: Sparse<Calls[Name][0]>,
   options: Options = {},
 ): Promise<Calls[Name][1]> {
-  const response = await post(name, "application/json", JSON.stringify(request), options);
-  return response.json().catch(unreachable);
+  const attempt = new AbortController();
+  options.signal?.addEventListener("abort", () => attempt.abort(), { signal: attempt.signal });
+  const timer = /^(Get|List|Search)/.test(name) ? setTimeout(() => attempt.abort(), READ_TIMEOUT_MS) : undefined;
+  try {
+    const response = await post(name, "application/json", JSON.stringify(request), {
+      ...options,
+      signal: attempt.signal,
+    });
+    return await response.json().catch(unreachable);
+  } finally {
+    clearTimeout(timer);
+    attempt.abort();
+  }
 }
 
 /** Yields the replies in batches, as they arrive, so that a burst of them is drawn once. */
@@ -100,9 +113,10 @@ async function post(name: keyof typeof SERVICES, type: string, body: BodyInit, o
   if (options.bearer) headers.set("authorization", `Bearer ${options.bearer}`);
   const path = `/cairn.v1.${SERVICES[name]}/${name}`;
   const response = await fetch(path, { method: "POST", headers, body, signal: options.signal }).catch(unreachable);
-  // An error that is not JSON is a proxy's.
-  if (!response.ok) throw failure(await response.json().catch(unreachable), options);
-  return response;
+  if (response.ok) return response;
+  // An error that is not in Connect's form is a proxy's.
+  const error: WireError = Object(await response.json().catch(unreachable));
+  throw error.details ? failure(error, options) : unreachable();
 }
 
 function failure({ code = "", message = "", details }: WireError, options: Options): ApiError {

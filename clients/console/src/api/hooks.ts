@@ -40,7 +40,9 @@ export function useLoad<T>(
           if (!every) return;
         } catch (error) {
           if (signal.aborted) return;
-          const isTransient = error instanceof ApiError && error.isTransient;
+          // A live view goes on after the server's own faults too, or it would stop without a sign.
+          const isTransient =
+            error instanceof ApiError && (error.isTransient || (!!every && error.reason === "internal"));
           setState((old) => ({
             key,
             data: isTransient && old.key === key ? old.data : undefined,

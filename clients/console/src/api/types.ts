@@ -710,6 +710,7 @@ export type SessionOverview = {
   session?: Session;
   run?: Run;
   published: boolean;
+  unpublishedChanges: boolean;
 };
 export type SearchSessionsRequest = {
   text: string;

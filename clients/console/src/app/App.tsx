@@ -17,7 +17,8 @@ function takeCode(): string | null {
 
 async function findCaller(): Promise<Caller | null> {
   const code = takeCode();
-  if (code) await signIn(code);
+  // A link that has been used may be opened again in the browser that it signed in.
+  if (code) await signIn(code).catch((error) => localStorage.getItem(PAGE_KEY) ?? Promise.reject(error));
   if (!localStorage.getItem(PAGE_KEY)) return null;
   const { owner, role } = await call("GetCaller", {});
   return { owner, canWrite: role !== "ROLE_READ_ONLY", isAdmin: role === "ROLE_ADMIN" };

@@ -4,6 +4,7 @@ import { useState } from "react";
 import { call, PAGE_KEY } from "../api/connect";
 import { fetchPages, LIVE_MS, useList, useLoad } from "../api/hooks";
 import { idOf } from "../api/names";
+import { attached } from "../runs/PromptBox";
 import { Inbox } from "../screens/Inbox";
 import { NewSession } from "../screens/NewSession";
 import { needOf, Sessions, useSessions } from "../screens/Sessions";
@@ -49,6 +50,7 @@ export function Shell({ caller, onSignedOut }: { caller: Caller; onSignedOut: ()
     await call("SignOut", {});
     localStorage.removeItem(PAGE_KEY);
     sessionStorage.clear();
+    attached.clear();
     onSignedOut();
   };
   useShortcuts({
@@ -149,7 +151,7 @@ function Recent() {
               to={sessionUrl(session.owner, session.name)}
               aria-current={session.owner === owner && idOf(session.name) === id ? "page" : undefined}
             >
-              <span className={`dot ${rest.run?.error ? "bad" : needOf(rest)}`} />
+              <span className={`dot ${rest.run?.error ? "bad" : needOf({ session, ...rest })}`} />
               <span className="cut">{session.title || idOf(session.name)}</span>
             </Link>
           ),

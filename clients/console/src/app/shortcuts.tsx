@@ -1,4 +1,4 @@
-import { useEffect, useRef } from "react";
+import { useLayoutEffect, useRef } from "react";
 import { Dialog } from "../ui/Dialog";
 
 const HELP = [
@@ -19,7 +19,7 @@ const HELP = [
 export function useShortcuts(bindings: Record<string, (() => void) | undefined>): void {
   const latest = useRef(bindings);
   latest.current = bindings;
-  useEffect(() => {
+  useLayoutEffect(() => {
     let prefix = "";
     const onKey = (event: KeyboardEvent) => {
       const field =

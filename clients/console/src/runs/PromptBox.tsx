@@ -11,6 +11,9 @@ import { useStored } from "../ui/stored";
 /** The most that any server takes. Its own limit may be lower, and it then says so. */
 const MAX_ATTACHMENT_BYTES = 3 << 20;
 
+/** Each draft's files, which outlive its view. Unlike its text, they cannot be stored across a reload. */
+export const attached = new Map<string, File[]>();
+
 export type Draft = ReturnType<typeof useDraft>;
 
 export function draftKey(session: string): string {
@@ -19,7 +22,11 @@ export function draftKey(session: string): string {
 
 export function useDraft(key: string) {
   const [text, setText] = useStored(key, "");
-  const [files, setFiles] = useState<File[]>([]);
+  const [files, showFiles] = useState(attached.get(key) ?? []);
+  const setFiles = (next: File[]) => {
+    attached.set(key, next);
+    showFiles(next);
+  };
   const sent = useRef({ content: "", id: "" });
   return {
     text,

@@ -1,6 +1,6 @@
 // Something that a turn asks, with the ways to answer it. What is to be approved is never cut or cleaned.
 
-import { type FormEvent, type ReactNode, useState } from "react";
+import { type FormEvent, type ReactNode, type RefObject, useEffect, useLayoutEffect, useRef, useState } from "react";
 import { call } from "../api/connect";
 import { useAction } from "../api/hooks";
 import { newId } from "../api/names";
@@ -15,6 +15,8 @@ import { Icon } from "../ui/Icon";
 import { Problem } from "../ui/states";
 import { unwrapShell } from "./tools";
 
+const SETTLING_MS = 700;
+
 type Props = { request: Request; owner: string | undefined; canAnswer: boolean; about?: ReactNode };
 type Answering = { answer: (decision: Decision, text?: string) => void; isBusy: boolean };
 
@@ -28,6 +30,19 @@ export function headingOf({ approval, question, plan, clientCall, host }: Reques
   return host ? "The agent asks to connect to a host" : "The agent asks something that this console cannot show";
 }
 
+/** Whether the element has stayed where it is for a moment. A tap before that was meant for what was there earlier. */
+function useIsSettled(element: RefObject<HTMLElement>): boolean {
+  const [top, setTop] = useState<number>();
+  const [settledTop, setSettledTop] = useState<number>();
+  useLayoutEffect(() => setTop(element.current?.offsetTop));
+  useEffect(() => {
+    setSettledTop(undefined);
+    const timer = setTimeout(() => setSettledTop(top), SETTLING_MS);
+    return () => clearTimeout(timer);
+  }, [top]);
+  return top !== undefined && top === settledTop;
+}
+
 export function RequestCard({ request, owner, canAnswer, about }: Props) {
   const [action, { refresh }] = [useAction(), useWorkspace()];
   const [answered, setAnswered] = useState<Resolution>();
@@ -39,9 +54,10 @@ export function RequestCard({ request, owner, canAnswer, about }: Props) {
       refresh();
     });
   const { approval, question, plan, clientCall, host } = request;
-  const answering = { answer, isBusy: action.isBusy };
+  const card = useRef<HTMLElement>(null);
+  const answering = { answer, isBusy: !useIsSettled(card) || action.isBusy };
   return (
-    <section className={resolution ? "request" : "request open"} aria-label="Request">
+    <section ref={card} className={resolution ? "request" : "request open"} aria-label="Request">
       {about}
       <header>
         <strong>
@@ -57,7 +73,7 @@ export function RequestCard({ request, owner, canAnswer, about }: Props) {
       </header>
       {approval && <ToApprove approval={approval} />}
       {question && <Markdown text={question.text} />}
-      {plan && <Markdown text={plan.text} />}
+      {plan && <Plan text={plan.text} />}
       {clientCall && <Exact text={clientCall.input} />}
       {host && <Exact text={`${host.host}:${host.port}`} />}
       {resolution?.answer?.text && <blockquote>{resolution.answer.text}</blockquote>}
@@ -76,19 +92,37 @@ function Exact({ text }: { text: string }) {
   );
 }
 
-function ToApprove({ approval: { command, patch, input, truncated } }: { approval: Approval }) {
-  const shown = unwrapShell(command) || patch || input;
-  const warn = (text: string) => (
+function Caution({ children }: { children: string }) {
+  return (
     <p className="caution">
       <Icon name="alert" />
-      {text}
+      {children}
     </p>
   );
+}
+
+function Marked({ text }: { text: string }) {
+  return isSuspect(text) ? <Caution>It has hidden or right-to-left characters, which are marked.</Caution> : null;
+}
+
+/** Drawn as Markdown, a plan loses its links' titles and its hidden characters. So one that may have either is shown as it is. */
+function Plan({ text }: { text: string }) {
+  const mayHideText = isSuspect(text) || /\]:|\]\([^)]*\s|```.*\S[ \t]/.test(text);
+  return (
+    <>
+      {mayHideText ? <Exact text={text} /> : <Markdown text={text} />}
+      <Marked text={text} />
+    </>
+  );
+}
+
+function ToApprove({ approval: { command, patch, input, truncated } }: { approval: Approval }) {
+  const shown = unwrapShell(command) || patch || input;
   return (
     <>
       {shown === patch ? <Edit patch={patch} /> : <Exact text={shown} />}
-      {isSuspect(shown) && warn("It has hidden or right-to-left characters, which are marked.")}
-      {truncated && warn("There is more, which is too long to show.")}
+      <Marked text={shown === patch ? patch.replaceAll("\r\n", "\n") : shown} />
+      {truncated && <Caution>There is more, which is too long to show.</Caution>}
     </>
   );
 }

@@ -1,4 +1,4 @@
-import { useEffect, useState } from "react";
+import { useEffect } from "react";
 import { call } from "../api/connect";
 import { useAction, useLoad } from "../api/hooks";
 import { idOf } from "../api/names";
@@ -8,8 +8,10 @@ import { navigate, sessionUrl, useTitle } from "../app/router";
 import { draftKey, PromptBox, useDraft } from "../runs/PromptBox";
 import { Button, Check, Field } from "../ui/controls";
 import { Empty, Loading, Problem } from "../ui/states";
+import { useStored } from "../ui/stored";
 
 const LAST_AGENT = "cairn-agent";
+const USUAL = { url: "", branch: "", model: "", isPlan: false };
 
 export function NewSession() {
   const { agents } = useWorkspace();
@@ -35,20 +37,21 @@ export function NewSession() {
 
 function Form({ agents, first }: { agents: Agent[]; first: Agent }) {
   const [{ caller, refresh }, draft, action] = [useWorkspace(), useDraft(draftKey("new")), useAction()];
-  const [chosen, setChosen] = useState({ agent: first.name, branch: "", model: "", isPlan: false });
+  const [chosen, setChosen] = useStored("new session", { agent: first.name, ...USUAL });
   const agent = agents.find((it) => it.name === chosen.agent) ?? first;
   const hasModel = agent.harness !== "HARNESS_SHELL";
+  const repository = chosen.url.trim() || agent.repositoryUrl;
   const environments = useLoad("environments", (signal) => call("ListEnvironments", { pageSize: 1000 }, { signal }));
   useEffect(() => document.querySelector<HTMLElement>("[data-primary]")?.focus(), []);
 
   const start = () =>
     action.run(async () => {
-      const branch = agent.repositoryUrl ? chosen.branch.trim() : "";
+      const [url, branch] = [chosen.url.trim(), repository ? chosen.branch.trim() : ""];
       const asked = {
         agent: agent.name,
         prompt: draft.text,
         attachments: await draft.attachments(),
-        repository: branch ? { branch } : undefined,
+        repository: url || branch ? { url, branch } : undefined,
         model: hasModel ? chosen.model.trim() : "",
         mode: hasModel && chosen.isPlan ? ("MODE_PLAN" as const) : undefined,
         interactive: true,
@@ -57,6 +60,7 @@ function Form({ agents, first }: { agents: Agent[]; first: Agent }) {
       const { run } = await call("CreateRun", { submission: { ...asked, runId, session: nameFor(draft.text, runId) } });
       localStorage.setItem(LAST_AGENT, agent.name);
       draft.clear();
+      setChosen({ agent: agent.name, ...USUAL });
       refresh();
       navigate(sessionUrl(caller.owner, run?.session ?? ""));
     });
@@ -95,7 +99,7 @@ function Form({ agents, first }: { agents: Agent[]; first: Agent }) {
             ))}
           </select>
         </Field>
-        {agent.repositoryUrl && (
+        {repository && (
           <Field label="Branch">
             <input
               placeholder="The agent's own"
@@ -114,14 +118,15 @@ function Form({ agents, first }: { agents: Agent[]; first: Agent }) {
           </Field>
         )}
       </div>
+      <Field label="Repository">
+        <input
+          inputMode="url"
+          placeholder={agent.repositoryUrl || "None, so the workspace begins empty"}
+          value={chosen.url}
+          onChange={(event) => setChosen({ ...chosen, url: event.target.value })}
+        />
+      </Field>
       <p className="muted">
-        {agent.repositoryUrl ? (
-          <>
-            It starts from <code>{agent.repositoryUrl}</code>.
-          </>
-        ) : (
-          "This agent has no repository."
-        )}{" "}
         {readiness(environments.data?.environments.find((it) => idOf(it.name) === idOf(agent.name)))}
       </p>
     </div>

@@ -19,10 +19,9 @@ const GROUPS = { waiting: "Needs an answer", working: "Working", review: "Ready 
 /** Work that nobody has published or followed up for this long no longer asks for a review. */
 const REVIEW_MS = 7 * 24 * 3600 * 1000;
 
-export function needOf({ run, published }: Omit<SessionOverview, "session">): keyof typeof GROUPS {
+export function needOf({ session, run, unpublishedChanges }: SessionOverview): keyof typeof GROUPS {
   if (run && isUnfinished(run)) return run.waiting ? "waiting" : "working";
-  const hasWork = Number(run?.checkpoint?.changedFiles) > 0 && !published;
-  return hasWork && Date.now() - Date.parse(run?.endTime ?? "") < REVIEW_MS ? "review" : "recent";
+  return unpublishedChanges && Date.now() - Date.parse(session?.updateTime ?? "") < REVIEW_MS ? "review" : "recent";
 }
 
 export function useSessions(text: string): Listed<SessionOverview> {

@@ -100,6 +100,6 @@ export function Outside({ href, children }: { href: string; children: ReactNode 
       {children}
     </a>
   ) : (
-    <span>{children}</span>
+    <span title={href}>{children}</span>
   );
 }

@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import tomllib
+import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -72,6 +73,12 @@ def local_token(url: httpx.URL) -> str:
         raise UnauthenticatedError(
             f"cannot read {file}: {error.strerror}; set CAIRN_TOKEN", "unauthenticated"
         ) from None
+
+
+def proxy_for(url: httpx.URL) -> str | None:
+    """As HTTPS_PROXY and NO_PROXY say, which are not meant for loopback."""
+    is_direct = is_loopback(url.host) or urllib.request.proxy_bypass(url.host)
+    return None if is_direct else urllib.request.getproxies().get(url.scheme)
 
 
 def is_loopback(host: str) -> bool:

@@ -1105,6 +1105,8 @@ class SessionOverview(Message):
     """Its oldest unfinished run, or else its latest, with its `activity`. Its `answer` is cut to one line, and it has no `structured_output`."""
     published: bool = False
     """Whether its head has been published."""
+    unpublished_changes: bool = False
+    """Whether one of its last 10 turns up to the head has changed files since it last published."""
 
 
 class SearchSessionsResponse(Message):

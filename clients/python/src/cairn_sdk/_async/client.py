@@ -17,11 +17,23 @@ class AsyncCairn:
         """For the calls that have no method here."""
 
     def session(
-        self, name: str = "", *, agent: str = "", repository: str = "", branch: str = "", commit: str = ""
+        self,
+        name: str = "",
+        *,
+        agent: str = "",
+        repository: str = "",
+        branch: str = "",
+        commit: str = "",
+        owner: str = "",
     ) -> AsyncSession:
-        """The session with this name, which its first run creates if it is new. The default name is random."""
+        """The session with this name, which its first run creates if it is new. The default name is random.
+
+        To take a turn in a session that is shared with you, give its `owner`.
+        """
         source = types.Repository(url=repository, branch=branch, commit=commit)
-        return AsyncSession(self.api, name or new_id(), agent, source if repository or branch or commit else None)
+        return AsyncSession(
+            self.api.naming(owner), name or new_id(), agent, source if repository or branch or commit else None
+        )
 
     def attach(self, run: str, **handlers: Unpack[Handlers]) -> AsyncRun[None]:
         """A run that has been submitted before, by any client."""

@@ -7,10 +7,12 @@ from typing import BinaryIO
 
 from .. import types
 from .._results import Changes, Executed
-from ..errors import CairnError
+from ..errors import CairnError, InvalidArgumentError
 from .api import AsyncApi
 
 PIECE_BYTES = 1 << 20
+INPUT_BYTES = 8 << 20
+"""All input is sent before any output is read, so more than the buffers between hold could block both sides."""
 OUTPUT_BYTES = 16 << 20
 """How much of the end of a command's output is kept."""
 
@@ -66,12 +68,16 @@ class AsyncFiles:
 
         With `keep`, what it changes becomes the session's next turn. After `timeout` seconds it is killed.
         """
+        if len(stdin) > INPUT_BYTES:
+            raise InvalidArgumentError(
+                "stdin can have at most 8 MiB; send less, or use `cairn exec`", "invalid_argument"
+            )
         words = ["bash", "-c", command] if isinstance(command, str) else list(command)
         words = ["timeout", "--signal=KILL", str(timeout), *words] if timeout else words
         start = types.VisitRequest(start=types.VisitStart(checkpoint=self.reference, command=words, keep=keep))
         pieces = [types.VisitRequest(input=stdin[at : at + PIECE_BYTES]) for at in range(0, len(stdin), PIECE_BYTES)]
         stdout, stderr = bytearray(), bytearray()
-        async with aclosing(self._api.stream(start, *pieces)) as replies:
+        async with aclosing(self._api.stream(start, *pieces, silence=None)) as replies:
             async for reply in replies:
                 for kept, added in [(stdout, reply.output), (stderr, reply.error_output)]:
                     kept += added or b""

@@ -2,13 +2,12 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from functools import partial
 from typing import Generic, Unpack, cast
 
 from pydantic import TypeAdapter
 from typing_extensions import TypeVar
 
-from .. import _async_io, _options, types
+from .. import _options, types
 from .._options import Handlers, Options, new_id
 from ..errors import RunCancelledError, RunFailedError
 from .api import AsyncApi
@@ -22,10 +21,10 @@ class AsyncForkable(AsyncFiles):
     async def fork(self, name: str = "", *, agent: str = "", files_only: bool = False) -> "AsyncSession":
         """A new session with these files and this conversation. Another harness needs `files_only`."""
         name = name or new_id()
-        await self._api.call(
-            types.ForkSessionRequest(checkpoint=self.reference, session=name, agent=agent, files_only=files_only)
-        )
-        return AsyncSession(self._api, name)
+        request = types.ForkSessionRequest(checkpoint=self.reference, session=name, agent=agent, files_only=files_only)
+        # The fork of a shared session belongs to the owner who shared it.
+        fork = (await self._api.call(request)).session or types.Session()
+        return AsyncSession(self._api.naming(fork.owner), name)
 
 
 class AsyncTurn(AsyncForkable, Generic[Output]):
@@ -57,7 +56,7 @@ class AsyncRun(Generic[Output]):
 
     def __init__(self, api: AsyncApi, name: str, output: type[Output] | None, handlers: Handlers) -> None:
         self.id = name.rpartition("/")[2]
-        self._api, self._output, self._on_event = api, output, handlers.get("on_event")
+        self._api, self._output, self._given = api, output, 0
         self._follower = AsyncFollower(api, self.id, handlers)
 
     def __repr__(self) -> str:
@@ -70,15 +69,14 @@ class AsyncRun(Generic[Output]):
 
     async def events(self) -> AsyncGenerator[types.Event, None]:
         """Each event once, in order, up to `end`. If you stop early, the next call goes on from there."""
-        async with aclosing(self._follower.events()) as events:
+        async with aclosing(self._follower.events(self._given)) as events:
             async for event in events:
-                if self._on_event:
-                    await _async_io.invoke(partial(self._on_event, event))
+                self._given = event.sequence
                 yield event
 
     async def wait(self) -> AsyncTurn[Output]:
         """Raises `RunFailedError` or `RunCancelledError` if the run left no turn."""
-        async for _ in self.events():
+        async for _ in self._follower.events(self._follower.cursor):
             pass
         run = self._follower.ended or await self.info()
         if not run.checkpoint:

@@ -1,23 +1,27 @@
 # Generated from _async/api.py by `make generate`.
 """Makes the API's calls, and makes them again where that is safe."""
 
+import copy
 import random
 import time
 from collections.abc import Generator, Callable, Iterable
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 
 import httpx
 
 from .. import _sync_io, _wire
 from .._messages import Call, Request, Response, Stream
-from .._settings import KEEP_ALIVE, Settings, is_loopback
+from .._settings import KEEP_ALIVE, Settings, proxy_for
 from ..errors import CairnError, UnavailableError
 
 Item = TypeVar("Item")
 
 CONNECT_SECONDS = 10
 RETRY_SECONDS = 10
-REPEATABLE = ("Get", "List", "Search", "CancelRunRequest", "Interrupt", "Recover", "Rewind", "Publish")
+READS = ("Get", "List", "Search")
+# How long the server may be silent. A download can wait 5 minutes for its slot, and a publish can take 30.
+READ_SECONDS, DOWNLOAD_SECONDS, CHANGE_SECONDS = 30, 6 * 60, 35 * 60
+REPEATABLE = (*READS, "CancelRunRequest", "Interrupt", "Recover", "Rewind", "Publish")
 """The beginnings of the names of requests that do no harm if they arrive twice. So do those with one of `IDS`."""
 IDS = ("steer_id", "answer_id", "run_id")
 
@@ -30,8 +34,7 @@ class Patience:
         self._delay = 0.1
 
     def wait(self, error: CairnError) -> None:
-        is_transient = isinstance(error, UnavailableError) or error.reason == "server_busy"
-        if not is_transient or time.monotonic() > self._deadline:
+        if not is_transient(error) or time.monotonic() > self._deadline:
             raise error
         _sync_io.sleep(self._delay * random.uniform(1, 1.5))
         self._delay = min(self._delay * 2, 3)
@@ -43,16 +46,17 @@ class Api:
     def __init__(self, settings: Settings) -> None:
         # Each run that is followed has a connection of its own.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-        direct = httpx.HTTPTransport(verify=settings.tls, limits=limits, socket_options=KEEP_ALIVE)
-        self._http = httpx.Client(
-            base_url=settings.url,
-            headers=settings.headers,
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-            verify=settings.tls,
-            limits=limits,
-            # Only without a transport of ours does the library use HTTPS_PROXY, which is not meant for loopback.
-            transport=direct if is_loopback(settings.url.host) else None,
+        transport = httpx.HTTPTransport(
+            verify=settings.tls, limits=limits, socket_options=KEEP_ALIVE, proxy=proxy_for(settings.url)
         )
+        self._http = httpx.Client(base_url=settings.url, headers=settings.headers, transport=transport)
+        self._owner: dict[str, str] = {}
+
+    def naming(self, owner: str) -> Self:
+        """The same connection, for calls about this owner's sessions."""
+        other = copy.copy(self)
+        other._owner = {"cairn-owner": owner} if owner else self._owner
+        return other
 
     def close(self) -> None:
         self._http.close()
@@ -68,16 +72,21 @@ class Api:
                 patience.wait(error)
 
     def _call_once(self, request: Call[Response]) -> Response:
-        (path, kind), headers = request.rpc, {"content-type": "application/json"}
+        (path, kind), headers = request.rpc, {"content-type": "application/json", **self._owner}
+        timeout = timeouts(READ_SECONDS if type(request).__name__.startswith(READS) else CHANGE_SECONDS)
         try:
-            response = self._http.post(f"/cairn.v1.{path}", content=_wire.encode(request), headers=headers)
+            response = self._http.post(
+                f"/cairn.v1.{path}", content=_wire.encode(request), headers=headers, timeout=timeout
+            )
         except httpx.TransportError as error:
             raise self._unreachable(error) from error
         if response.status_code != httpx.codes.OK:
             raise _wire.refusal(response.status_code, response.content)
         return cast(Response, kind.model_validate_json(response.content))
 
-    def stream(self, *requests: Stream[Response], silence: float | None = None) -> Generator[Response, None]:
+    def stream(
+        self, *requests: Stream[Response], silence: float | None = DOWNLOAD_SECONDS
+    ) -> Generator[Response, None]:
         """Sends all of the requests, and then yields the replies. It fails after `silence` seconds without one."""
         (path, kind), envelopes = requests[0].rpc, _wire.Envelopes()
         try:
@@ -85,8 +94,8 @@ class Api:
                 "POST",
                 f"/cairn.v1.{path}",
                 content=b"".join(map(_wire.envelope, requests)),
-                headers={"content-type": "application/connect+json"},
-                timeout=httpx.Timeout(None, connect=CONNECT_SECONDS, read=silence),
+                headers={"content-type": "application/connect+json", **self._owner},
+                timeout=timeouts(silence),
             ) as response:
                 if response.status_code != httpx.codes.OK:
                     raise _wire.refusal(response.status_code, response.read())
@@ -113,6 +122,14 @@ class Api:
     def _unreachable(self, cause: object) -> UnavailableError:
         message = f"cannot reach {self._http.base_url}: {str(cause) or type(cause).__name__}"
         return UnavailableError(f"{message}; check CAIRN_SERVER, and that it is running", "server_unreachable")
+
+
+def timeouts(silence: float | None) -> httpx.Timeout:
+    return httpx.Timeout(DOWNLOAD_SECONDS, connect=CONNECT_SECONDS, read=silence)
+
+
+def is_transient(error: Exception) -> bool:
+    return isinstance(error, UnavailableError) or (isinstance(error, CairnError) and error.reason == "server_busy")
 
 
 def is_repeatable(request: Request) -> bool:

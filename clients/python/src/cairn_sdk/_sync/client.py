@@ -18,11 +18,23 @@ class Cairn:
         """For the calls that have no method here."""
 
     def session(
-        self, name: str = "", *, agent: str = "", repository: str = "", branch: str = "", commit: str = ""
+        self,
+        name: str = "",
+        *,
+        agent: str = "",
+        repository: str = "",
+        branch: str = "",
+        commit: str = "",
+        owner: str = "",
     ) -> Session:
-        """The session with this name, which its first run creates if it is new. The default name is random."""
+        """The session with this name, which its first run creates if it is new. The default name is random.
+
+        To take a turn in a session that is shared with you, give its `owner`.
+        """
         source = types.Repository(url=repository, branch=branch, commit=commit)
-        return Session(self.api, name or new_id(), agent, source if repository or branch or commit else None)
+        return Session(
+            self.api.naming(owner), name or new_id(), agent, source if repository or branch or commit else None
+        )
 
     def attach(self, run: str, **handlers: Unpack[Handlers]) -> Run[None]:
         """A run that has been submitted before, by any client."""

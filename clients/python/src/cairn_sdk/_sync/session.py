@@ -3,13 +3,12 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from functools import partial
 from typing import Generic, Unpack, cast
 
 from pydantic import TypeAdapter
 from typing_extensions import TypeVar
 
-from .. import _sync_io, _options, types
+from .. import _options, types
 from .._options import Handlers, Options, new_id
 from ..errors import RunCancelledError, RunFailedError
 from .api import Api
@@ -23,10 +22,10 @@ class Forkable(Files):
     def fork(self, name: str = "", *, agent: str = "", files_only: bool = False) -> "Session":
         """A new session with these files and this conversation. Another harness needs `files_only`."""
         name = name or new_id()
-        self._api.call(
-            types.ForkSessionRequest(checkpoint=self.reference, session=name, agent=agent, files_only=files_only)
-        )
-        return Session(self._api, name)
+        request = types.ForkSessionRequest(checkpoint=self.reference, session=name, agent=agent, files_only=files_only)
+        # The fork of a shared session belongs to the owner who shared it.
+        fork = (self._api.call(request)).session or types.Session()
+        return Session(self._api.naming(fork.owner), name)
 
 
 class Turn(Forkable, Generic[Output]):
@@ -58,7 +57,7 @@ class Run(Generic[Output]):
 
     def __init__(self, api: Api, name: str, output: type[Output] | None, handlers: Handlers) -> None:
         self.id = name.rpartition("/")[2]
-        self._api, self._output, self._on_event = api, output, handlers.get("on_event")
+        self._api, self._output, self._given = api, output, 0
         self._follower = Follower(api, self.id, handlers)
 
     def __repr__(self) -> str:
@@ -71,15 +70,14 @@ class Run(Generic[Output]):
 
     def events(self) -> Generator[types.Event, None]:
         """Each event once, in order, up to `end`. If you stop early, the next call goes on from there."""
-        with closing(self._follower.events()) as events:
+        with closing(self._follower.events(self._given)) as events:
             for event in events:
-                if self._on_event:
-                    _sync_io.invoke(partial(self._on_event, event))
+                self._given = event.sequence
                 yield event
 
     def wait(self) -> Turn[Output]:
         """Raises `RunFailedError` or `RunCancelledError` if the run left no turn."""
-        for _ in self.events():
+        for _ in self._follower.events(self._follower.cursor):
             pass
         run = self._follower.ended or self.info()
         if not run.checkpoint:

@@ -37,7 +37,7 @@ export function Changes() {
 function Review({ diff }: { diff: Diff }) {
   const { session, id, canWrite } = useSession();
   const view = useLocation().query.get("view") === "split" ? "split" : "unified";
-  const { comments, notesOn, clear } = useComments(`comments ${session.owner}/${id}`);
+  const { comments, notesOn, outdated, clear } = useComments(`comments ${session.owner}/${id}`);
   const gather = () => {
     const key = draftKey(`${session.owner}/${id}`);
     store(key, [readStored(key, ""), asPrompt(comments)].filter(Boolean).join("\n\n"));
@@ -101,6 +101,7 @@ function Review({ diff }: { diff: Diff }) {
           })}
         </nav>
         <section className="detail" aria-label="The patch" data-scrolls>
+          {outdated(diff.files)}
           <Files diff={diff} isSplit={view === "split"} notesOn={canWrite ? notesOn : undefined} linkTo={linkTo} />
         </section>
       </div>

@@ -2,8 +2,9 @@
 
 import { useEffect, useRef, useState } from "react";
 import type { Notes } from "../../../diff/Lines";
-import type { Line } from "../../../diff/parse";
-import { Button, IconButton } from "../../../ui/controls";
+import type { FilePatch, Line } from "../../../diff/parse";
+import { FileName } from "../../../text/Revealed";
+import { Badge, Button, IconButton } from "../../../ui/controls";
 import { useStored } from "../../../ui/stored";
 
 export type Comment = { path: string; line: Line; text: string; isOpen: boolean };
@@ -42,7 +43,23 @@ export function useComments(key: string) {
     };
     return { begin, below };
   };
-  return { comments: all.filter((comment) => comment.text.trim()), notesOn, clear: () => setAll([]) };
+  const comments = all.filter((comment) => comment.text.trim());
+  /** The comments whose lines a later turn has changed or moved. They are still sent, so they must still be shown. */
+  const outdated = (files: FilePatch[]) =>
+    comments
+      .filter((it) => !files.some(({ path, lines }) => path === it.path && lines.some((line) => isOn(it, path, line))))
+      .map(({ path, line }) => (
+        <section key={JSON.stringify([path, line])} className="patch">
+          <header>
+            <span className="path">
+              <FileName text={`${path}:${line.after ?? line.before}`} />
+            </span>
+            <Badge>outdated</Badge>
+          </header>
+          {notesOn({ path }).below(line)}
+        </section>
+      ));
+  return { comments, notesOn, outdated, clear: () => setAll([]) };
 }
 
 function Editor({

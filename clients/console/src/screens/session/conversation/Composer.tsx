@@ -1,6 +1,5 @@
 // Where a person prompts, steers, interrupts and queues.
 
-import { useState } from "react";
 import { call, reasonOf } from "../../../api/connect";
 import { useAction } from "../../../api/hooks";
 import type { Run } from "../../../api/types";
@@ -8,13 +7,14 @@ import { draftKey, PromptBox, useDraft } from "../../../runs/PromptBox";
 import { Button, Check, IconButton } from "../../../ui/controls";
 import { Icon } from "../../../ui/Icon";
 import { Problem } from "../../../ui/states";
+import { useStored } from "../../../ui/stored";
 import { toast, toastFailure } from "../../../ui/Toasts";
 import { useSession } from "../context";
 
-export function Composer({ live, onSent }: { live: Run | undefined; onSent: () => void }) {
+export function Composer({ live, queued, onSent }: { live: Run | undefined; queued: Run[]; onSent: () => void }) {
   const { session, id, owner, isScript, reload } = useSession();
   const [draft, action, stopping] = [useDraft(draftKey(`${session.owner}/${id}`)), useAction(), useAction()];
-  const [isPlan, setIsPlan] = useState(false);
+  const [isPlan, setIsPlan] = useStored(`plan ${session.owner}/${id}`, false);
   const canSteer = live !== undefined && !isScript && draft.files.length === 0;
 
   /** Returns false if the agent has finished, so that the text must be the next prompt. */
@@ -43,10 +43,18 @@ export function Composer({ live, onSent }: { live: Run | undefined; onSent: () =
       onSent();
     });
   const stop = (run: Run) => stopping.run(() => call("InterruptRun", { name: run.name }, { owner }).then(reload));
+  /** Its text returns to an empty box, so that a queued prompt can be corrected. */
+  const takeBack = async ({ name }: Run) => {
+    const prompt = (await call("GetRun", { name }, { owner })).run?.prompt ?? "";
+    await call("CancelRun", { name }, { owner });
+    if (!draft.text) draft.setText(prompt);
+    reload();
+  };
 
   const isEmpty = !draft.text.trim();
   return (
     <>
+      <Queue runs={queued} onRemove={(run) => takeBack(run).catch(toastFailure)} />
       <Problem error={action.error ?? stopping.error} />
       <PromptBox
         draft={draft}
@@ -84,16 +92,14 @@ export function Composer({ live, onSent }: { live: Run | undefined; onSent: () =
   );
 }
 
-export function Queue({ runs }: { runs: Run[] }) {
-  const { owner, canWrite, reload } = useSession();
-  const cancel = (run: Run) => call("CancelRun", { name: run.name }, { owner }).then(reload, toastFailure);
+export function Queue({ runs, onRemove }: { runs: Run[]; onRemove?: (run: Run) => void }) {
   return runs.length === 0 ? null : (
     <ul className="queue" aria-label="Queued prompts">
       {runs.map((run) => (
         <li key={run.name}>
           <Icon name="clock" />
           <span className="cut">{run.prompt}</span>
-          {canWrite && <IconButton icon="close" label="Remove from the queue" onClick={() => cancel(run)} />}
+          {onRemove && <IconButton icon="close" label="Remove from the queue" onClick={() => onRemove(run)} />}
         </li>
       ))}
     </ul>

@@ -64,9 +64,11 @@ export function Conversation() {
         </div>
       </div>
       <div className="composer column">
-        <Queue runs={queued} />
+        {!canWrite && <Queue runs={queued} />}
         {/* Until the runs are known, a steer would be taken for the next prompt. */}
-        {canWrite && runs.data && <Composer live={live} onSent={() => scroller.current?.scrollTo({ top: 0 })} />}
+        {canWrite && runs.data && (
+          <Composer live={live} queued={queued} onSent={() => scroller.current?.scrollTo({ top: 0 })} />
+        )}
       </div>
     </>
   );

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use cairn_tests::rig::{Setup, tool};
+use cairn_tests::rig::v1::Submission;
+use cairn_tests::rig::{Setup, submission, tool};
 use tokio::process::Command;
 
 use crate::samples::{Results, Unit};
@@ -20,7 +21,9 @@ pub async fn pages(results: &mut Results) {
     for (session, turns) in [("short", 3), ("long", 1000)] {
         for turn in 1..=turns {
             let prompt = format!("Task {turn}\nRUN: echo {turn} >>log\nSAY: Task **{turn}** is done, in `log`.");
-            rig.turn("codex", session, &format!("{prompt}\nWRITE: {turn}.txt text")).await.completed();
+            let asked = submission("codex", session, &format!("{prompt}\nWRITE: {turn}.txt text"));
+            // A long conversation only makes the turns slow to produce.
+            rig.take(Submission { new_conversation: turn % 25 == 0, ..asked }).await.completed();
         }
     }
     rig.shell("code", CODE).await;

@@ -1,6 +1,12 @@
 // Numbers and times, for people.
 
+import { useSyncExternalStore } from "react";
+
 const DATE = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
+const SMALL_DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD", minimumFractionDigits: 4 });
+const clock = new EventTarget();
+setInterval(() => clock.dispatchEvent(new Event("tick")), 20_000);
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 
 /** The server's messages are in lower case, with no full stop. */
@@ -17,8 +23,7 @@ export function compact(number: number | string): string {
 }
 
 export function dollars(amount = 0): string {
-  const digits = amount > 0 && amount < 0.01 ? 4 : 2;
-  return `$${amount.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits })}`;
+  return (amount > 0 && amount < 0.01 ? SMALL_DOLLARS : DOLLARS).format(amount);
 }
 
 export function size(bytes: number | string): string {
@@ -51,10 +56,16 @@ function relative(time: string): string {
   return minutes > 0 ? `${text} ago` : `in ${text}`;
 }
 
+function onEachTick(onTick: () => void): () => void {
+  clock.addEventListener("tick", onTick);
+  return () => clock.removeEventListener("tick", onTick);
+}
+
 export function When({ time }: { time: string | undefined }) {
+  const text = useSyncExternalStore(onEachTick, () => time && relative(time));
   return time ? (
     <time dateTime={time} title={date(time)}>
-      {relative(time)}
+      {text}
     </time>
   ) : null;
 }

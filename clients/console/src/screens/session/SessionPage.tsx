@@ -1,9 +1,10 @@
 // One session: its heading, and the tab that the URL names.
 
-import { useState } from "react";
+import { useMemo, useState } from "react";
 import { call } from "../../api/connect";
 import { LIVE_MS, useLoad } from "../../api/hooks";
 import { idOf } from "../../api/names";
+import type { Session } from "../../api/types";
 import { useWorkspace } from "../../app/context";
 import { Link, navigate, sessionUrl, useTitle } from "../../app/router";
 import { useShortcuts } from "../../app/shortcuts";
@@ -24,55 +25,50 @@ const TABS = [
   ["files", "Files", Browser],
 ] as const;
 
-export function SessionPage({ owner: whose, id, tab }: { owner: string; id: string; tab: string }) {
-  const { caller, agents } = useWorkspace();
-  const owner = whose === caller.owner ? undefined : whose;
+export function SessionPage({ owner, id, tab }: { owner: string; id: string; tab: string }) {
   // Naming the owner even if it is the caller keeps a shared session of the same name from being taken for this one.
-  const loaded = useLoad(id, (signal) => call("GetSession", { name: id }, { owner: whose, signal }), {
-    every: LIVE_MS,
-  });
-  const [current, , View] = TABS.find(([path]) => path === tab) ?? TABS[0];
+  const loaded = useLoad(id, (signal) => call("GetSession", { name: id }, { owner, signal }), { every: LIVE_MS });
   useTitle(loaded.data?.session?.title || id);
   useShortcuts(
-    Object.fromEntries(TABS.map(([path], index) => [index + 1, () => navigate(sessionUrl(whose, id, path))])),
+    Object.fromEntries(TABS.map(([path], index) => [index + 1, () => navigate(sessionUrl(owner, id, path))])),
   );
   return (
     <Await loaded={loaded}>
-      {({ session }) => {
-        if (!session) return null;
-        const harness = agents?.find((agent) => agent.name === session.agent)?.harness ?? session.harness;
-        const version = [session.updateTime, session.unfinishedRuns, session.head].join();
-        const canWrite = caller.canWrite && !session.readOnly;
-        return (
-          <SessionContext.Provider
-            value={{
-              session,
-              id,
-              owner,
-              canWrite,
-              isScript: harness === "HARNESS_SHELL",
-              version,
-              reload: loaded.reload,
-            }}
-          >
-            <div className="session">
-              <header className="session-head">
-                <Heading />
-                <Tabs
-                  label="Session"
-                  tabs={TABS.map(([path, text]) => ({
-                    to: sessionUrl(whose, id, path),
-                    text,
-                    isCurrent: path === current,
-                  }))}
-                />
-              </header>
-              <View />
-            </div>
-          </SessionContext.Provider>
-        );
-      }}
+      {({ session }) => session && <Opened session={session} tab={tab} reload={loaded.reload} />}
     </Await>
+  );
+}
+
+function Opened({ session, tab, reload }: { session: Session; tab: string; reload: () => void }) {
+  const { caller, agents } = useWorkspace();
+  const [current, , View] = TABS.find(([path]) => path === tab) ?? TABS[0];
+  const harness = agents?.find((agent) => agent.name === session.agent)?.harness ?? session.harness;
+  const facts = {
+    session,
+    id: idOf(session.name),
+    owner: session.owner === caller.owner ? undefined : session.owner,
+    canWrite: caller.canWrite && !session.readOnly,
+    isScript: harness === "HARNESS_SHELL",
+    version: [session.updateTime, session.unfinishedRuns, session.head].join(),
+    reload,
+  };
+  // biome-ignore lint/correctness/useExhaustiveDependencies: a poll that finds nothing new must not redraw every turn.
+  const open = useMemo(() => facts, [JSON.stringify(facts)]);
+  const tabs = TABS.map(([path, text]) => ({
+    to: sessionUrl(session.owner, session.name, path),
+    text,
+    isCurrent: path === current,
+  }));
+  return (
+    <SessionContext.Provider value={open}>
+      <div className="session">
+        <header className="session-head">
+          <Heading />
+          <Tabs label="Session" tabs={tabs} />
+        </header>
+        <View />
+      </div>
+    </SessionContext.Provider>
   );
 }
 

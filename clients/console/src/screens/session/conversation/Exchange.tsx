@@ -1,6 +1,6 @@
 // One run: its prompt, what the agent did, and how it ended.
 
-import { useEffect, useRef, useState } from "react";
+import { memo, useEffect, useRef, useState } from "react";
 import { call } from "../../../api/connect";
 import { follow } from "../../../api/follow";
 import { idOf, isUnfinished, referenceTo } from "../../../api/names";
@@ -55,7 +55,12 @@ function useTranscript(run: Run, isWanted: boolean) {
 }
 
 /** `linked` is set if the URL names this run: to one of its events, or to 0. */
-export function Exchange({ run: listed, isRewound, linked }: { run: Run; isRewound: boolean; linked?: number }) {
+type Props = { run: Run; isRewound: boolean; linked?: number };
+
+/** Each load makes new objects of all the runs, though few have changed. */
+export const Exchange = memo(OneExchange, (old, next) => JSON.stringify(old) === JSON.stringify(next));
+
+function OneExchange({ run: listed, isRewound, linked }: Props) {
   const [{ isScript }, element] = [useSession(), useRef<HTMLElement>(null)];
   const isNear = useIsNear(element);
   const { transcript, isLost, error, isReady } = useTranscript(

@@ -24,13 +24,17 @@ QUICK = \
 	team::access:: \
 	supervisor::an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels
 
-.PHONY: build image console generate demo quick test test-long test-upgrade properties lint chaos bench dist test-agentcore test-models tools debug
+.PHONY: build image coordinator-image test-kubernetes test-engines test-pgbouncer console generate demo quick test test-long test-upgrade properties lint chaos bench bench-kubernetes dist test-agentcore test-models tools debug
 
 build: ## target/release/cairn and its supervisor
 	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
 
 image: build ## cairn-sandbox:latest
 	target/release/cairn image build
+
+coordinator-image: TAG ?= cairn-coordinator:latest
+coordinator-image: build ## The server's image, for the Helm chart. BASE names another base image.
+	scripts/coordinator-image.sh target/release/cairn $(TAG) $(BASE)
 
 console: tools ## clients/console/dist, from its source
 	clients/console/build.sh
@@ -56,6 +60,18 @@ test-long: tools debug ## The long forms of the tests that `make test` runs with
 	CAIRN_TEST_TURNS=1000 CAIRN_TEST_REPOSITORIES=100 CAIRN_CHAOS_TURNS=60 CAIRN_CHAOS_FAULTS=12 \
 	$(SUITE) many_turns_leave_few_packs_and_little_waste chaos agree_with_git
 
+test-kubernetes: tools debug ## The provider and the chart, on a real node. It needs root and cgroup v1.
+	RUST_TEST_THREADS=3 scripts/with-test-node.sh $(CARGO) test --locked --workspace --test suite -- --ignored kubernetes::
+
+test-engines: tools debug ## The provider suite and some whole turns on Podman and on Docker 26. It needs root.
+	for engine in podman docker-26; do \
+		scripts/with-test-engine.sh $$engine $(CARGO) test --locked --workspace --test suite -- \
+		providers::docker providers::whole_turns_on_docker || exit; \
+	done
+
+test-pgbouncer: tools debug ## The tests of replicas and teams, with PgBouncer in front of Postgres
+	CAIRN_TEST_PGBOUNCER=1 $(SUITE) replicas:: team:: limits::database:: --skip chaos
+
 test-upgrade: tools debug ## The last release's binaries and image beside today's
 	release=$$(scripts/build-release.sh $(RELEASE)) && \
 	CAIRN_TEST_RELEASE=$$release $(TEST) --features upgrade --test upgrade
@@ -77,6 +93,12 @@ bench: tools ## The benchmark. docs/performance.md has the method.
 	tests/bench/prepare.sh
 	release=$$(scripts/build-release.sh $(RELEASE) --release) && \
 	CAIRN_TEST_RELEASE=$$release target/release/cairn-bench $(CASES)
+
+bench-kubernetes: tools ## Pods beside Docker, and the cost of many sessions, on the test node
+	$(CARGO) build --locked --workspace --release --bins --features bench
+	tests/bench/prepare.sh
+	target/release/cairn image build --tag cairn-test:release
+	CAIRN_TEST_IMAGE=cairn-test:release scripts/with-test-node.sh target/release/cairn-bench pods sizing
 
 dist: build ## A release archive in dist/
 	scripts/dist.sh target/release

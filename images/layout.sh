@@ -24,6 +24,9 @@ for folder in layer upper/workspace upper/home; do
     mkdir -p "/opt/cairn/$folder"
     chown 1000:1000 "/opt/cairn/$folder"
 done
+# In a pod, it hides a file that the agent must not write to.
+mkdir -p /opt/cairn/closed
+chmod 700 /opt/cairn/closed
 mkdir -p /opt/cairn/network
 printf '%s\n' '127.0.0.1 localhost' '::1 localhost ip6-localhost ip6-loopback' '127.0.0.1 sandbox' >/opt/cairn/network/hosts
 chmod a+rX /opt/cairn /opt/cairn/network /opt/cairn/network/hosts

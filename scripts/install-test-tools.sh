@@ -10,11 +10,12 @@ python_pins=$(dirname "$0")/python-tools.txt
 litellm_pin='litellm[proxy]==1.108.22'
 conda_pins=(biome=2.4.10 buf=1.66.0 esbuild=0.28.0 gitea=1.25.5 grpcurl=1.9.3 minio-server=2025.01.20 seaweedfs=4.18
     typescript=5.9.3)
+kubernetes_pins=(etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 kubernetes-server=1.34.3 prometheus=2.34.0)
 console_libraries=(node-csstype node-markdown-it node-prismjs node-prop-types node-punycode node-react node-react-dom
     node-scheduler)
 
 has() {
-    command -v "$1" >/dev/null
+    PATH=$PATH:/usr/sbin command -v "$1" >/dev/null
 }
 
 as_root() {
@@ -27,11 +28,15 @@ install_debian_packages() {
     local missing=()
     has bsdtar || missing+=(libarchive-tools)
     has bzip2 || missing+=(bzip2)
+    has busybox || missing+=(busybox-static)
     has chromium || missing+=(chromium)
     has xz || missing+=(xz-utils)
     has pzstd || missing+=(zstd)
     has git || missing+=(git)
     has ip || missing+=(iproute2)
+    has iptables || missing+=(iptables)
+    has pgbouncer || missing+=(pgbouncer)
+    [[ -e /usr/lib/cni/ptp ]] || missing+=(containernetworking-plugins)
     has jq || missing+=(jq)
     has openssl || missing+=(openssl)
     has script || missing+=(bsdutils)
@@ -69,18 +74,20 @@ install_litellm() {
     echo "$litellm_pin" >"$tools/litellm/pin"
 }
 
+# install_conda_tools FOLDER PIN...
 install_conda_tools() {
-    [[ $(cat "$tools/conda/pins" 2>/dev/null) != "${conda_pins[*]}" ]] || return 0
-    local installer
+    local prefix=$tools/$1 installer
+    shift
+    [[ $(cat "$prefix/pins" 2>/dev/null) != "$*" ]] || return 0
     if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
-        has buf && has gitea && has grpcurl && has minio && has weed && return
-        echo "install micromamba, or put buf, gitea, grpcurl, minio and weed (SeaweedFS) on PATH, then try again" >&2
+        has buf && has gitea && has grpcurl && has helm && has minio && has prometheus && has weed && return
+        echo "install micromamba, or put buf, gitea, grpcurl, helm, minio, prometheus and weed on PATH, then try again" >&2
         exit 1
     fi
-    echo "installing ${conda_pins[*]}"
-    rm -rf "$tools/conda"
-    "$installer" create --quiet --yes --prefix "$tools/conda" --override-channels --channel conda-forge "${conda_pins[@]}"
-    echo "${conda_pins[*]}" >"$tools/conda/pins"
+    echo "installing $*"
+    rm -rf "$prefix"
+    "$installer" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@"
+    echo "$*" >"$prefix/pins"
 }
 
 # They are unpacked and not installed, since they would bring Node.js along.
@@ -106,7 +113,8 @@ install_console_libraries() {
 
 link_programs() {
     local program
-    for program in conda/bin/{buf,gitea,grpcurl,minio,weed} litellm/bin/litellm venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
+    for program in conda/bin/{buf,gitea,grpcurl,minio,weed} kubernetes/bin/{helm,kubectl,prometheus} \
+        litellm/bin/litellm venv/bin/{mypy,protoc-gen-mypy,protoc-gen-mypy_grpc,ruff}; do
         [[ ! -e $tools/$program ]] || ln -sf "../$program" "$tools/bin/"
     done
     # Python would not find its environment through a link, and PATH has a `python3` of its own.
@@ -121,6 +129,7 @@ flock 9
 install_debian_packages
 install_python_tools
 install_litellm
-install_conda_tools
+install_conda_tools conda "${conda_pins[@]}"
+install_conda_tools kubernetes "${kubernetes_pins[@]}"
 install_console_libraries
 link_programs

@@ -2,14 +2,17 @@
 //!
 //! 1. The supervisor sends a [`Greeting`]: the magic bytes, one byte for its protocol version, and one byte that is 1
 //!    if it has been claimed and 0 if not.
-//! 2. The coordinator sends one [`Purpose`] byte, which asks either to claim the sandbox or to start TLS.
+//! 2. The coordinator sends one [`Purpose`] byte, which asks to claim the sandbox, to probe its network or to start TLS.
 //! 3. For a claim, the coordinator sends a `Claim` and the supervisor a `ClaimReply`, each after its length as a 32-bit
-//!    big-endian number. Then step 2 is repeated.
+//!    big-endian number. A `Probe` and its `ProbeReply` go the same way, and only after a claim. Then step 2 is repeated.
 
 use std::io;
 
 use prost::Message;
+use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::proto::supervisor::v1::Claim;
 
 /// The protocol version. It must stay 1, because released coordinators refuse a higher one. Announce a new feature as a
 /// [`Capability`] instead.
@@ -19,6 +22,11 @@ pub const VERSION: u8 = 1;
 /// label `cairn.layout`. Since 2, the supervisor has the modes `attached` and `hold`, and `/opt/cairn` has the folders
 /// for layers and a hosts file.
 pub const IMAGE_LAYOUT: u32 = 2;
+
+/// Where a supervisor listens in a pod.
+pub const POD_PORT: u16 = 7410;
+/// The folder that the supervisor makes in each of a pod's volumes, to be mounted in its place.
+pub const POD_SUBFOLDER: &str = "own";
 
 const MAGIC: &[u8; 6] = b"cairn\n";
 const MESSAGE_BYTES: u32 = 16 * 1024;
@@ -87,6 +95,7 @@ pub struct Greeting {
 #[repr(u8)]
 pub enum Purpose {
     Claim = b'C',
+    Probe = b'P',
     Tls = b'T',
 }
 
@@ -113,11 +122,16 @@ impl Purpose {
 
     pub async fn receive(pipe: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         let byte = pipe.read_u8().await?;
-        [Self::Claim, Self::Tls]
+        [Self::Claim, Self::Probe, Self::Tls]
             .into_iter()
             .find(|purpose| *purpose as u8 == byte)
-            .ok_or_else(|| invalid("expected a claim or the start of TLS"))
+            .ok_or_else(|| invalid("expected a claim, a probe or the start of TLS"))
     }
+}
+
+/// A supervisor that others can reach before its coordinator does is started with this, and accepts no other claim.
+pub fn claim_digest(claim: &Claim) -> String {
+    hex::encode(Sha256::new().chain_update(&claim.nonce).chain_update(&claim.client_certificate).finalize())
 }
 
 pub async fn send_message(pipe: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {

@@ -48,7 +48,7 @@ pub async fn serve_attached(supervisor: Arc<Supervisor>) -> io::Result<()> {
 
 /// Serves one pipe until it closes. If the handshake fails, the pipe is just dropped.
 async fn serve_pipe(supervisor: Arc<Supervisor>, pipe: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
-    if let Ok(connection) = supervisor.authenticate(pipe, true).await {
+    if let Ok(connection) = supervisor.authenticate(pipe, |_| true).await {
         service::serve(supervisor, connection).await;
     }
 }

@@ -5,9 +5,10 @@ use std::{env, io};
 
 use cairn_shared::handshake;
 use cairn_supervisor::interaction::client_tools;
-use cairn_supervisor::{Supervisor, agentcore, docker, holder, process, procfs, relay};
+use cairn_supervisor::{Supervisor, agentcore, docker, holder, pod, process, procfs, relay};
 
-const USAGE: &str = "usage: cairn-supervisor docker | attached | agentcore | relay | hold | version";
+const USAGE: &str =
+    "usage: cairn-supervisor docker | attached | agentcore | pod | pod-folders | relay | hold | version";
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
@@ -16,6 +17,8 @@ fn main() -> ExitCode {
         Some("attached") => supervise(docker::serve_attached),
         Some("hold") => holder::run(arguments),
         Some("agentcore") => supervise(agentcore::serve),
+        Some("pod") => supervise(async |supervisor| pod::serve(supervisor, arguments.next().unwrap_or_default()).await),
+        Some("pod-folders") => pod::make_folders(arguments),
         Some("relay") => relay::run(docker::SOCKET),
         Some(client_tools::RELAY_MODE) => relay::run(client_tools::SOCKET),
         Some(process::LAUNCH_MODE) => {

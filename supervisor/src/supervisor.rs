@@ -12,7 +12,7 @@ use std::time::Duration;
 use cairn_shared::failure::chain;
 use cairn_shared::handshake::{self, Greeting, Purpose};
 use cairn_shared::identity::{Identity, IdentityError};
-use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
+use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply, Probe, ProbeReply};
 use cairn_shared::{Failure, Reason};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::watch;
@@ -20,6 +20,7 @@ use tokio::time::MissedTickBehavior;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
+use crate::pod;
 use crate::sandbox::Sandbox;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -79,12 +80,12 @@ impl Supervisor {
         Ok(winner.certificate.clone())
     }
 
-    /// Runs the handshake on a new byte pipe: the greeting, a claim if the peer sends one, and then mutual TLS. If
-    /// `may_claim` is false, claims on this pipe are refused.
+    /// Runs the handshake on a new byte pipe: the greeting, a claim and probes if the peer sends them, and then mutual
+    /// TLS. `may_claim` says which claims this pipe accepts.
     pub(crate) async fn authenticate<P: AsyncRead + AsyncWrite + Unpin>(
         &self,
         pipe: P,
-        may_claim: bool,
+        may_claim: impl Fn(&Claim) -> bool,
     ) -> io::Result<TlsStream<P>> {
         tokio::time::timeout(HANDSHAKE_TIMEOUT, self.handshake(pipe, may_claim)).await?
     }
@@ -92,15 +93,31 @@ impl Supervisor {
     async fn handshake<P: AsyncRead + AsyncWrite + Unpin>(
         &self,
         mut pipe: P,
-        may_claim: bool,
+        may_claim: impl Fn(&Claim) -> bool,
     ) -> io::Result<TlsStream<P>> {
         Greeting { version: handshake::VERSION, claimed: self.claimed.get().is_some() }.send(&mut pipe).await?;
-        while Purpose::receive(&mut pipe).await? == Purpose::Claim {
-            let claim = handshake::receive_message(&mut pipe).await?;
-            let refused =
-                || ClaimReply { refusal: "this connection does not accept claims".to_owned(), ..ClaimReply::default() };
-            let reply = if may_claim { self.claim(&claim) } else { refused() };
-            handshake::send_message(&mut pipe, &reply).await?;
+        let mut has_claimed = false;
+        loop {
+            match Purpose::receive(&mut pipe).await? {
+                Purpose::Claim => {
+                    let claim = handshake::receive_message(&mut pipe).await?;
+                    let refusal = "this connection does not accept claims like this one".to_owned();
+                    let reply = if may_claim(&claim) {
+                        self.claim(&claim)
+                    } else {
+                        ClaimReply { refusal, ..ClaimReply::default() }
+                    };
+                    has_claimed = reply.refusal.is_empty();
+                    handshake::send_message(&mut pipe, &reply).await?;
+                }
+                Purpose::Probe if has_claimed => {
+                    let Probe { address } = handshake::receive_message(&mut pipe).await?;
+                    let reached = pod::can_reach(address.parse().map_err(io::Error::other)?).await;
+                    handshake::send_message(&mut pipe, &ProbeReply { reached }).await?;
+                }
+                Purpose::Probe => return Err(io::ErrorKind::PermissionDenied.into()),
+                Purpose::Tls => break,
+            }
         }
         self.claimed.get().ok_or(io::ErrorKind::PermissionDenied)?.acceptor.accept(pipe).await
     }

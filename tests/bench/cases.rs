@@ -15,6 +15,7 @@ use crate::{alone, peers, prepared, starts};
 const WARM_TURNS: usize = 40;
 const COLD_TURNS: usize = 5;
 const CAPTURES: usize = 3;
+pub const MOVE_IN: &str = "shopt -s dotglob; mv .incoming/* . && rmdir .incoming";
 
 pub struct Workspace {
     pub name: &'static str,
@@ -32,7 +33,7 @@ impl Workspace {
 }
 
 /// The defaults, but for one excluded folder that a workspace is copied into before the clock starts.
-fn setup() -> Setup {
+pub fn setup() -> Setup {
     Setup::postgres().config("lease = '15s'").every_agent("exclude = ['/.incoming']")
 }
 
@@ -212,7 +213,7 @@ async fn text_delay(results: &mut Results, rig: &Rig) {
 }
 
 /// A new session `s` whose second turn brings in a whole workspace, by renaming.
-async fn capture(rig: &Rig, workspace: &Workspace) -> Timed {
+pub async fn capture(rig: &Rig, workspace: &Workspace) -> Timed {
     rig.shell("s", "mkdir .incoming").await;
     let container = paused(rig).await;
     let copy = format!(
@@ -221,7 +222,7 @@ async fn capture(rig: &Rig, workspace: &Workspace) -> Timed {
     );
     peers::shell(&format!("docker unpause {container} && {copy} && docker pause {container}")).await;
     let filled = rig.logs().matches("a layer is ready").count();
-    let turn = timed(rig, "shell", "s", "shopt -s dotglob; mv .incoming/* . && rmdir .incoming").await;
+    let turn = timed(rig, "shell", "s", MOVE_IN).await;
     rig.until_logged("a layer is ready", filled + 1).await;
     assert!(turn.run.checkpoint.as_ref().unwrap().changed_files > 25_000);
     turn

@@ -10,9 +10,11 @@ mod console;
 mod interaction;
 mod overview;
 mod peers;
+mod pods;
 mod project;
 mod report;
 mod samples;
+mod sizing;
 mod starts;
 mod team;
 
@@ -24,6 +26,8 @@ use samples::Results;
 /// Agno comes between the groups that are compared with it, since a machine's speed drifts.
 const GROUPS: &str = "empty usual agno starts starts-large stored captures bulk forks nothing first-turns \
                       s3 large insert clis load interaction waiting checkout team metering console tools";
+/// These need the test node, so they run only when they are named.
+const NODE_GROUPS: [&str; 2] = ["pods", "sizing"];
 
 /// Where prepare.sh put a workspace or a peer.
 fn prepared(name: &str) -> PathBuf {
@@ -33,10 +37,13 @@ fn prepared(name: &str) -> PathBuf {
 #[tokio::main]
 async fn main() {
     let asked: Vec<String> = std::env::args().skip(1).collect();
-    assert!(asked.iter().all(|name| GROUPS.split(' ').any(|group| group == name)), "the groups are: {GROUPS}");
+    let all: Vec<_> = GROUPS.split(' ').chain(NODE_GROUPS).collect();
+    assert!(asked.iter().all(|name| all.contains(&&**name)), "the groups are: {}", all.join(" "));
+    let is_asked =
+        |group: &&str| asked.iter().any(|it| it == group) || asked.is_empty() && !NODE_GROUPS.contains(group);
     let (mut results, folder) = (Results::default(), cairn_tests::rig::binary("cairn").with_file_name("bench"));
     std::fs::create_dir_all(&folder).unwrap();
-    for group in GROUPS.split(' ').filter(|group| asked.is_empty() || asked.iter().any(|name| name == group)) {
+    for group in all.into_iter().filter(is_asked) {
         eprintln!("measuring: {group}");
         match group {
             "empty" => cases::empty(&mut results).await,
@@ -66,6 +73,8 @@ async fn main() {
             "team" => team::full_database(&mut results).await,
             "metering" => team::metering(&mut results).await,
             "console" => console::pages(&mut results).await,
+            "pods" => pods::beside_docker(&mut results).await,
+            "sizing" => sizing::many_sessions(&mut results).await,
             "tools" => peers::tools(&mut results).await,
             _ => peers::agno(&mut results).await,
         }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use cairn_tests::rig::v1::Phase;
 
 use crate::samples::{Results, Unit, percentile};
-use crate::{captures, console, overview, starts, team};
+use crate::{captures, console, overview, pods, starts, team};
 
 const KIB: f64 = 1024.0;
 const MIB: f64 = KIB * KIB;
@@ -62,6 +62,7 @@ fn targets(results: &Results) -> Vec<(String, String, bool)> {
     }
     daily.extend(captures::CASES[1..].iter().map(|(case, ..)| capture(case)));
     daily.extend(team::LISTINGS.map(|name| at_most(&format!("a page of {name}"), 95, 0.1)));
+    daily.extend(pods::TARGETS.map(|(case, times)| within(&format!("{case}, pod"), &format!("{case}, Docker"), times)));
     for view in console::LARGE_VIEWS {
         daily.push(at_most(&format!("opening {view}"), 95, 1.0));
         // The browser draws 60 frames a second, so this allows one to be dropped.

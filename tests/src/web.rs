@@ -22,6 +22,9 @@ use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::kubernetes::NODE_ADDRESS;
+use crate::relay::PROXIED_HOST;
+
 pub type Reply = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 #[derive(Clone, Debug)]
@@ -43,11 +46,11 @@ pub struct WebServer {
     _serving: AbortOnDropHandle<()>,
 }
 
-/// A certificate authority, and its certificate for 127.0.0.1.
+/// A certificate authority, and its certificate for 127.0.0.1, the test node and `PROXIED_HOST`.
 pub struct Authority {
     pub pem: String,
     file: NamedTempFile,
-    acceptor: TlsAcceptor,
+    pub acceptor: TlsAcceptor,
 }
 
 impl WebServer {
@@ -117,8 +120,10 @@ impl Authority {
         own.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         own.distinguished_name.push(DnType::CommonName, "Cairn's tests");
         let issuer = CertifiedIssuer::self_signed(own, KeyPair::generate().unwrap()).unwrap();
-        let (mut server, key) =
-            (CertificateParams::new(["127.0.0.1".to_owned()]).unwrap(), KeyPair::generate().unwrap());
+        let (mut server, key) = (
+            CertificateParams::new(["127.0.0.1", NODE_ADDRESS, PROXIED_HOST].map(str::to_owned)).unwrap(),
+            KeyPair::generate().unwrap(),
+        );
         server.use_authority_key_identifier_extension = true;
         let certificate = server.signed_by(&key, &issuer).unwrap();
         let config = rustls::ServerConfig::builder_with_provider(Arc::new(crypto()))

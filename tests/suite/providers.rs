@@ -15,12 +15,15 @@ use cairn_shared::proto::supervisor::v1::supervisor_service_client::SupervisorSe
 use cairn_shared::proto::supervisor::v1::{Claim, PingRequest, ReadEventsRequest};
 use cairn_shared::{Failure, handshake};
 use cairn_tests::agentcore::{Emulator, Event, RUNTIME_ARN, on_runtime};
-use cairn_tests::{rig, s3};
+use cairn_tests::rig::{self, Rig};
+use cairn_tests::s3;
 use futures::FutureExt;
 use futures::future::try_join_all;
 use hyper_util::rt::TokioIo;
 use tonic::transport::{Channel, Endpoint};
 use uuid::Uuid;
+
+use crate::harnesses::CLIS;
 
 /// The default settings of a Docker sandbox of the test image.
 pub async fn on_docker(storage: WorkspaceStorage) -> ProviderSettings {
@@ -73,7 +76,7 @@ pub async fn connect(
 const PING: PingRequest = PingRequest { epoch: 1 };
 
 /// `peer` is the same provider in another replica.
-async fn contract(provider: &dyn Provider, peer: &dyn Provider, settings: &ProviderSettings) -> Result<()> {
+pub async fn contract(provider: &dyn Provider, peer: &dyn Provider, settings: &ProviderSettings) -> Result<()> {
     let records = [Record::new(provider, settings).await?, Record::new(provider, settings).await?];
     let outcome = std::panic::AssertUnwindSafe(exercise(provider, peer, settings, &records)).catch_unwind().await;
     try_join_all(records.iter().map(|record| provider.destroy(&record.address))).await?;
@@ -139,6 +142,46 @@ async fn docker_keeps_the_contract() -> Result<()> {
     let deployment = Uuid::new_v4().simple().to_string();
     let [provider, peer] = [(); 2].map(|()| Docker::new(&DockerConfig::default(), &deployment));
     contract(&provider, &peer, &settings).await
+}
+
+/// What a session needs of any provider, from a rig whose agents all use it.
+pub async fn whole_turns(rig: &Rig) {
+    let facts =
+        "git init -q; git status -s; stat -c '%u %a' . ~ /state; id -u; grep CapBnd /proc/self/status; hostname";
+    assert_eq!(rig.shell("s", facts).await, "1000 755\n1000 755\n1000 755\n1000\nCapBnd:\t0000000000000000\nsandbox");
+    let writable = "find / -writable \\( -type d -o -type f \\) -prune -print -o \\( -path /proc -o -path /sys \\) -prune 2>/dev/null | sort";
+    assert_eq!(
+        rig.shell("s", &format!("{writable} | grep -v '^/dev/mqueue'")).await,
+        "/dev/shm\n/home/agent\n/state\n/tmp\n/workspace"
+    );
+
+    // The write moves no timestamp on tmpfs, and its file is closed before it.
+    rig.shell("s", "echo before >mapped; chmod 700 .").await;
+    let write =
+        "import mmap; f = open('mapped', 'r+b'); m = mmap.mmap(f.fileno(), 0); f.close(); m[0]; m[:6] = b'after!'";
+    rig.shell("s", &format!("python3 -c \"{write}\"")).await;
+    assert_eq!(rig.read("s", "mapped").await.unwrap(), b"after!\n");
+    rig.stop("s").await;
+    assert_eq!(rig.shell("s", "cat mapped; stat -c %a .").await, "after!\n700");
+    assert_eq!(rig.exec("s@4", "cat mapped").await.trim(), "after!");
+
+    for harness in CLIS {
+        rig.turn(harness, harness, "Remember the heron\nRUN: echo kept >file").await.completed();
+        rig.stop(harness).await;
+        let answer = rig.turn(harness, harness, "RUN: cat file\nRECALL").await.completed().run.answer;
+        assert!(answer.contains("kept") && answer.contains("heron"), "{answer}");
+        rig.stop(harness).await;
+    }
+}
+
+/// The last turn has a new replica rejoin a sandbox, which needs the engine to keep its identity.
+#[tokio::test]
+async fn whole_turns_on_docker() {
+    let mut rig = Rig::start().await;
+    whole_turns(&rig).await;
+    rig.restart().await;
+    assert!(rig.turn("shell", "s", "true").await.completed().run.warm);
+    rig.finish().await;
 }
 
 /// On the emulator, unless `make test-agentcore` names a real runtime.

@@ -8,7 +8,7 @@ use tonic::Status;
 
 use crate::db::signed;
 use crate::files::changes::ChangedFile;
-use crate::model::{Agent, Name, ProviderSettings, Role, Session, SessionSandbox, Token};
+use crate::model::{Agent, Name, Role, Session, SessionSandbox, Token};
 use crate::storage::{Change, CheckSummary, CollectionReport, Damage};
 use crate::support::error::{ErrorKind, LayerError};
 use crate::support::time::Millis;
@@ -26,11 +26,7 @@ pub fn agent(name: &Name, agent: &Agent) -> v1::Agent {
         harness: v1::Harness::from(agent.harness.kind).into(),
         model: agent.harness.model.clone().unwrap_or_default(),
         provider: agent.provider.kind().name().to_owned(),
-        image: if let ProviderSettings::Docker(docker) = &agent.provider {
-            docker.image.clone()
-        } else {
-            String::new()
-        },
+        image: agent.provider.container().map(|container| container.image.clone()).unwrap_or_default(),
         timeout: agent.timeout.0.try_into().ok(),
         warm: agent.warm.0.try_into().ok(),
         allow_hosts: agent.access.public_hosts.entries().map(str::to_owned).collect(),

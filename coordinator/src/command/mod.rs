@@ -114,7 +114,10 @@ impl Command {
             Self::Client(command) => command.run(connector, output).await,
 
             Self::Doctor { file, models } => doctor::run(file.path().as_deref(), models, output).await,
-            Self::Image(command) => command.run(output),
+            Self::Image(command) => {
+                let config = config_from_environment().map(|file| Config::load(Some(&file))).transpose()?;
+                command.run(config.and_then(|config| config.docker.host), output)
+            }
             Self::Completions { shell } => print_completions(shell, output),
         }
     }

@@ -12,7 +12,7 @@ use toml::de::{DeTable, DeValue};
 use url::Url;
 
 use super::{AgentFile, Config, InvalidSetting, ModelApi, check, default_data_dir, is_http_url, read_extensions};
-use crate::model::Name;
+use crate::model::{Name, ProviderKind};
 use crate::support::units::Size;
 
 impl Config {
@@ -73,6 +73,7 @@ impl Config {
                 url.ok_or_else(|| InvalidSetting::new("store.url", "must be s3://bucket/prefix or a folder"))?.into();
         }
         self.secrets = self.secrets.as_ref().map(|path| resolve(folder, path));
+        self.ca_certificates = self.ca_certificates.as_ref().map(|path| resolve(folder, path));
         for api in [ModelApi::Anthropic, ModelApi::OpenAi] {
             self.models.entry(api.name().to_owned()).or_default();
         }
@@ -105,6 +106,12 @@ impl Config {
         };
         let message = "must be an IPv4 range, such as \"172.29.240.0/20\"";
         check(self.docker.isolated_subnet.split_once('/').is_some_and(is_subnet), "docker.isolated_subnet", message)?;
+        let is_label = |name: &str| {
+            (1..64).contains(&name.len()) && name.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        };
+        let message = "must be a namespace's name, of lower-case letters, digits and '-'";
+        check(self.kubernetes.namespace.as_deref().is_none_or(is_label), "kubernetes.namespace", message)?;
+        check(!self.kubernetes.start_timeout.0.is_zero(), "kubernetes.start_timeout", "must be more than 0s")?;
         check(!self.gc_interval.0.is_zero(), "gc_interval", "must be more than 0s")?;
         for (key, url) in [
             ("store.endpoint", self.store.endpoint.as_deref()),
@@ -156,11 +163,15 @@ impl Config {
     fn parse_agents(&mut self) -> Result<(), InvalidSetting> {
         for (name, file) in &self.agent_files {
             let is_name = Name::parse("agents", name).is_ok_and(|parsed| parsed.as_str() == name);
+            let has_cluster = file.provider != ProviderKind::Kubernetes || self.kubernetes.namespace.is_some();
             let agent =
                 check(is_name, "harness", "belongs to an agent whose name is not letters, digits, '.', '_' and '-'")
                     .and_then(|()| check(file.harness.is_some(), "harness", "must be claude, codex or shell"))
                     .and_then(|()| file.validate())
                     .and_then(|()| self.validate_references(file))
+                    .and_then(|()| {
+                        check(has_cluster, "provider", "needs kubernetes.namespace, where its pods will run")
+                    })
                     .and_then(|()| file.parse())
                     .map_err(|invalid| invalid.within("agents", name))?;
             self.agents.insert(Name::trusted(name.clone()), agent.into());

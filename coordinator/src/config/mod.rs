@@ -52,6 +52,8 @@ pub struct Config {
     pub store: StoreConfig,
     /// A file of `NAME=value` lines, or a folder with a file for each name. They win over the environment.
     pub secrets: Option<PathBuf>,
+    /// A PEM file of authorities to trust beside the host's own.
+    pub ca_certificates: Option<PathBuf>,
     pub models: BTreeMap<String, ModelServer>,
     pub prices: Prices,
     pub spending: Spending,
@@ -61,6 +63,7 @@ pub struct Config {
     pub services: BTreeMap<String, Service>,
     pub docker: DockerConfig,
     pub agentcore: AgentCoreConfig,
+    pub kubernetes: KubernetesConfig,
     pub limits: Limits,
     pub default_agents: bool,
     /// The `[agents]` tables as they were written.
@@ -108,6 +111,19 @@ pub struct AgentCoreConfig {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
+pub struct KubernetesConfig {
+    /// Without one, no cluster is contacted.
+    pub namespace: Option<String>,
+    /// A context of the kubeconfig. The default is the account of the pod that the coordinator runs in.
+    pub context: Option<String>,
+    /// Whether pods are reached at their own addresses, and not through the API server. By default, only in the cluster.
+    pub direct: Option<bool>,
+    /// How long a pod may wait for its quota, a node and its image.
+    pub start_timeout: Span,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub prompt_size: Size,
     pub attachments: usize,
@@ -148,6 +164,7 @@ impl Default for Config {
             gc_interval: Span::seconds(300),
             store: StoreConfig::default(),
             secrets: None,
+            ca_certificates: None,
             models: BTreeMap::new(),
             prices: Prices::default(),
             spending: Spending::default(),
@@ -157,12 +174,19 @@ impl Default for Config {
             services: BTreeMap::new(),
             docker: DockerConfig::default(),
             agentcore: AgentCoreConfig::default(),
+            kubernetes: KubernetesConfig::default(),
             limits: Limits::default(),
             default_agents: true,
             agent_files: BTreeMap::new(),
             agents: BTreeMap::new(),
             file: None,
         }
+    }
+}
+
+impl Default for KubernetesConfig {
+    fn default() -> Self {
+        Self { namespace: None, context: None, direct: None, start_timeout: Span::seconds(300) }
     }
 }
 

@@ -11,7 +11,8 @@ pub type DbError = LayerError<DbErrorKind>;
 pub enum DbErrorKind {
     /// The database is down, full or out of reach. A write may or may not have happened.
     Unavailable,
-    InvalidUrl,
+    /// Its URL is invalid, or leads to a database that Cairn cannot use as it is set up.
+    Misconfigured,
     SchemaTooNew,
     /// A row or a feature needs replicas of a newer release.
     UpgradeUnfinished,
@@ -55,7 +56,7 @@ impl ErrorKind for DbErrorKind {
     fn reason(self) -> Reason {
         match self {
             Self::Unavailable => Reason::DatabaseUnavailable,
-            Self::InvalidUrl => Reason::ConfigInvalid,
+            Self::Misconfigured => Reason::ConfigInvalid,
             Self::SchemaTooNew => Reason::DatabaseTooNew,
             Self::UpgradeUnfinished => Reason::UpgradeUnfinished,
             Self::LeaseLost => Reason::Superseded,

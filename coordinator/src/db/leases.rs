@@ -21,7 +21,7 @@ use super::{Crashes, Database, HeldRequest, Progress, Row, Signal, StoredSandbox
 use crate::db::{DbError, DbErrorKind};
 use crate::model::repository::Revision;
 use crate::model::{
-    Agent, Build, DamageCount, Epoch, Name, Run, RunId, RunState, Session, SessionId, Submission, Work,
+    Agent, Build, DamageCount, Epoch, Name, ProviderKind, Run, RunId, RunState, Session, SessionId, Submission, Work,
 };
 use crate::support::error::ErrorKind;
 use crate::support::time;
@@ -44,8 +44,6 @@ pub struct Lease {
 pub struct Applicant {
     /// The place of the sandboxes that only replicas on this host reach: the id of its Docker daemon.
     pub here: String,
-    /// The place of the sandboxes that every replica reaches.
-    pub everywhere: String,
     /// Whether this replica has been in contact with the database for a whole lease period. Just after an outage, all
     /// heartbeats have expired, so live replicas look dead.
     pub trusts_heartbeats: bool,
@@ -117,8 +115,8 @@ impl Database {
         applicant: &Applicant,
     ) -> Result<Option<LeasedRun>, DbError> {
         let candidates = match wanted {
-            Wanted::Any { .. } => "owner = $8",
-            Wanted::Running => "id IN (SELECT session_id FROM runs WHERE owner = $8 AND state = 'running')",
+            Wanted::Any { .. } => "owner = $4",
+            Wanted::Running => "id IN (SELECT session_id FROM runs WHERE owner = $4 AND state = 'running')",
         };
         // The CASE says when a due session is left to a replica that can make better use of its sandbox:
         // 1. A live replica reaches the sandbox and this one does not. A turn in progress would fail here, so it is
@@ -128,7 +126,7 @@ impl Database {
         let acquire = "
             UPDATE sessions SET epoch = epoch + 1, due_at = {now} + $1 WHERE id = (
                 SELECT id FROM sessions s WHERE {candidates} AND due_at IS NOT NULL AND due_at <= {now} AND NOT EXISTS (
-                    SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place <> $4 AND CASE
+                    SELECT 1 FROM sandboxes b WHERE b.session_id = s.id AND b.place NOT IN ({everywhere}) AND CASE
                         WHEN b.place <> $3 AND b.place IN (SELECT place FROM replicas WHERE expires_at > {now})
                             THEN b.state = 'active' OR s.due_at > {now} - $5
                         WHEN b.place <> $3 THEN b.state = 'active' AND (NOT $7 OR s.due_at > {now} - 2 * $1)
@@ -137,18 +135,19 @@ impl Database {
                 ORDER BY due_at LIMIT 1 {skip_locked})
             RETURNING id, owner, name, epoch, damage_seen,
                 (SELECT damage FROM lineages WHERE lineages.id = lineage_id) AS damage";
-        let Applicant { here, everywhere, trusts_heartbeats, saw_outage, .. } = applicant;
+        let Applicant { here, trusts_heartbeats, saw_outage, .. } = applicant;
+        let everywhere = ProviderKind::ALL.into_iter().filter(|kind| kind.is_everywhere());
+        let everywhere: Vec<_> = everywhere.map(|kind| format!("'{}'", kind.name())).collect();
         let mut tx = self.begin().await?;
         let values = sql!(
-            acquire.replace("{candidates}", candidates),
+            acquire.replace("{candidates}", candidates).replace("{everywhere}", &everywhere.join(", ")),
             self.lease,
             self.replica,
             &**here,
-            &**everywhere,
+            owner,
             WAIT_FOR_PLACE,
             WAIT_FOR_PIPE,
-            *trusts_heartbeats,
-            owner
+            *trusts_heartbeats
         );
         let Some(acquired) = tx.run(values).await?.pop() else { return tx.commit().await.map(|()| None) };
 

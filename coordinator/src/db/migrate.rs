@@ -43,6 +43,7 @@ const MIGRATIONS: [(&str, &str); 20] = [
 /// The timeout is below Postgres's usual `deadlock_timeout`, so that a serving replica is never a deadlock's victim.
 const LOCK_TIMEOUT: &str = "SET lock_timeout = '500ms'";
 const LOCK_NOT_AVAILABLE: &str = "55P03";
+const INSUFFICIENT_PRIVILEGE: &str = "42501";
 const RETRY_FOR: Duration = Duration::from_secs(600);
 
 /// Migrates a Postgres database. The migrator takes an advisory lock, so replicas that start together go one by one.
@@ -53,7 +54,18 @@ pub(super) async fn postgres(options: &PgConnectOptions) -> Result<(), DbError> 
         with_timeout(sqlx::raw_sql(LOCK_TIMEOUT).execute(&mut connection)).await?;
         let migrated = migrator().run(&mut connection).await;
         let closed = with_timeout(connection.close()).await;
-        if !migrated.as_ref().is_err_and(is_blocked) {
+        if migrated.as_ref().is_err_and(|error| has_code(error, INSUFFICIENT_PRIVILEGE)) {
+            let user = options.get_username();
+            return migrated.map_err(|error| {
+                DbErrorKind::Misconfigured
+                    .because(format!("{user} may not make or change Cairn's tables"))
+                    .caused_by(error)
+                    .with_remedy(format!(
+                        "in that database, have its owner run: GRANT CREATE, USAGE ON SCHEMA public TO \"{user}\""
+                    ))
+            });
+        }
+        if !migrated.as_ref().is_err_and(|error| has_code(error, LOCK_NOT_AVAILABLE)) {
             return migrated.map_err(explain).and(closed);
         }
         if started.elapsed() > RETRY_FOR {
@@ -95,9 +107,9 @@ fn migrator() -> Migrator {
     migrator
 }
 
-fn is_blocked(error: &MigrateError) -> bool {
+fn has_code(error: &MigrateError, wanted: &str) -> bool {
     let (MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) = error else { return false };
-    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == LOCK_NOT_AVAILABLE)
+    error.as_database_error().and_then(|error| error.code()).is_some_and(|code| code == wanted)
 }
 
 fn explain(error: MigrateError) -> DbError {

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::postgres::{PgConnectOptions, PgConnection, PgPoolOptions};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{AssertSqlSafe, ConnectOptions, Connection};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Row};
 use tokio::sync::Semaphore;
 
 use super::sql::with_timeout;
@@ -57,9 +57,12 @@ impl Database {
 
 async fn postgres(url: &str, lease: Duration) -> Result<Pools, DbError> {
     let options: PgConnectOptions = url.parse().map_err(|error: sqlx::Error| {
-        DbErrorKind::InvalidUrl.because("database is not a valid Postgres URL").caused_by(error)
+        DbErrorKind::Misconfigured.because("database is not a valid Postgres URL").caused_by(error)
     })?;
-    let options = options.disable_statement_logging().statement_cache_capacity(PREPARED_STATEMENTS);
+    // PgBouncer refuses a connection that sets `extra_float_digits`, which only matters to floats sent as text.
+    let options =
+        options.disable_statement_logging().statement_cache_capacity(PREPARED_STATEMENTS).extra_float_digits(None);
+    require_own_sessions(&options).await?;
     migrate::postgres(&options).await?;
 
     // The idle timeout frees the row locks of a frozen replica. The planner's settings make it use the index that each
@@ -83,6 +86,29 @@ async fn postgres(url: &str, lease: Duration) -> Result<Pools, DbError> {
             Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
         });
     Ok(Pools::Postgres(pool.connect_lazy_with(options)))
+}
+
+/// Fails behind a pooler that lends a connection's session to others between transactions. Cairn keeps settings,
+/// prepared statements, `LISTEN` and the migration's lock in its sessions.
+async fn require_own_sessions(options: &PgConnectOptions) -> Result<(), DbError> {
+    let (mut ours, mut other) = (with_timeout(options.connect()).await?, with_timeout(options.connect()).await?);
+    let before = backend(&mut ours, "SELECT pg_backend_pid()").await?;
+    let others = backend(&mut other, "BEGIN; SELECT pg_backend_pid()").await?;
+    let is_own = others != before && backend(&mut ours, "SELECT pg_backend_pid()").await? == before;
+    with_timeout(sqlx::raw_sql("ROLLBACK").execute(&mut other)).await?;
+    with_timeout(async { ours.close().await.and(other.close().await) }).await?;
+    is_own.then_some(()).ok_or_else(|| {
+        DbErrorKind::Misconfigured
+            .because("the database is behind a pooler in transaction mode, such as PgBouncer, which Cairn cannot use")
+            .with_remedy("set its pool_mode to session, or connect to Postgres directly")
+    })
+}
+
+async fn backend(connection: &mut PgConnection, query: &'static str) -> Result<i32, DbError> {
+    with_timeout(async {
+        sqlx::raw_sql(query).fetch_all(connection).await?.first().ok_or(sqlx::Error::RowNotFound)?.try_get(0)
+    })
+    .await
 }
 
 async fn sqlite(data_dir: &Path) -> Result<Pools, DbError> {

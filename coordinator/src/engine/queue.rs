@@ -28,7 +28,6 @@ pub async fn work(coordinator: Arc<Coordinator>) {
         // heartbeats only once it has itself been connected, without a gap, for a whole lease.
         let applicant = Applicant {
             here: coordinator.sandboxes.place(ProviderKind::Docker).await,
-            everywhere: coordinator.sandboxes.place(ProviderKind::AgentCore).await,
             trusts_heartbeats: connected_since.elapsed() > lease && last_answer.elapsed() < lease / 2,
             saw_outage: last_outage.is_some_and(|time| time.elapsed() < 2 * lease),
             running_per_owner: coordinator.config().limits.running_per_owner,

@@ -26,8 +26,8 @@ pub use ids::*;
 pub use layer::{Layer, LayerContents, NAME_BYTES};
 pub use name::Name;
 pub use provider::{
-    Address, AgentCoreRuntime, AgentCoreSettings, Capacity, DockerSettings, ProviderKind, ProviderSettings,
-    WorkspaceStorage,
+    Address, AgentCoreRuntime, AgentCoreSettings, Capacity, ContainerSettings, PodSettings, ProviderKind,
+    ProviderSettings, Toleration, WorkspaceStorage,
 };
 pub use reload::Reload;
 pub use request::{Delivery, Input, Request, Resolution};

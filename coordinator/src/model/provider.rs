@@ -1,5 +1,6 @@
 //! What each provider needs to know to make an agent's sandbox, and to find it again.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use crate::support::units::Size;
 pub enum ProviderKind {
     Docker,
     AgentCore,
+    Kubernetes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,19 +29,20 @@ pub struct Address {
     pub provider: ProviderKind,
     /// 32 random hexadecimal digits, never reused.
     pub id: String,
-    /// What else the provider needs to find it: the image's id on Docker, and the runtime on AgentCore.
+    /// What else the provider needs to find it: its image, or its runtime on AgentCore.
     pub locator: String,
 }
 
 #[derive(Clone, Debug)]
 pub enum ProviderSettings {
-    Docker(DockerSettings),
+    Docker(ContainerSettings),
     AgentCore(AgentCoreSettings),
+    Kubernetes(ContainerSettings, Box<PodSettings>),
 }
 
 /// docs/configuration.md describes the keys of the same names.
 #[derive(Clone, Debug)]
-pub struct DockerSettings {
+pub struct ContainerSettings {
     pub image: String,
     pub cpus: f64,
     pub memory: Size,
@@ -50,6 +53,31 @@ pub struct DockerSettings {
     pub state_size: Size,
     pub tmp_size: Size,
     pub network: String,
+}
+
+/// An agent's `pod` table.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PodSettings {
+    pub runtime_class: Option<String>,
+    pub node_selector: BTreeMap<String, String>,
+    pub tolerations: Vec<Toleration>,
+    pub labels: BTreeMap<String, String>,
+    pub pull_secrets: Vec<String>,
+    /// What the scheduler sets aside. `cpus` and `memory` are the limits.
+    pub cpu_request: f64,
+    pub memory_request: Size,
+    /// Skips the proof that `network = "none"` is enforced.
+    pub accept_open_network: bool,
+}
+
+/// Without a `value` or an `effect`, it tolerates any.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Toleration {
+    pub key: String,
+    pub value: Option<String>,
+    pub effect: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -72,18 +100,43 @@ pub struct AgentCoreRuntime {
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub memory: Size,
-    /// On tmpfs, files count against the memory and against these sizes. On disk they count against none of them.
+    /// On tmpfs, files count against the memory.
     pub storage: WorkspaceStorage,
+    /// Whether the sizes below are enforced. Docker cannot do that on disk.
+    pub has_sizes: bool,
     pub workspace_size: Size,
     pub home_size: Size,
     pub state_size: Size,
 }
 
+impl Default for PodSettings {
+    fn default() -> Self {
+        Self {
+            runtime_class: None,
+            node_selector: BTreeMap::new(),
+            tolerations: Vec::new(),
+            labels: BTreeMap::new(),
+            pull_secrets: Vec::new(),
+            cpu_request: 0.1,
+            memory_request: Size::mib(512),
+            accept_open_network: false,
+        }
+    }
+}
+
 impl ProviderKind {
+    pub const ALL: [Self; 3] = [Self::Docker, Self::AgentCore, Self::Kubernetes];
+
+    /// Whether every replica reaches its sandboxes. Its name is then their place.
+    pub fn is_everywhere(self) -> bool {
+        self != Self::Docker
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Docker => "docker",
             Self::AgentCore => "agentcore",
+            Self::Kubernetes => "kubernetes",
         }
     }
 }
@@ -93,17 +146,30 @@ impl ProviderSettings {
         match self {
             Self::Docker(_) => ProviderKind::Docker,
             Self::AgentCore(_) => ProviderKind::AgentCore,
+            Self::Kubernetes(..) => ProviderKind::Kubernetes,
         }
     }
 
-    /// How much a sandbox with these settings can hold. `None` where Cairn does not choose its size.
-    pub fn capacity(&self) -> Option<Capacity> {
-        match *self {
-            Self::Docker(DockerSettings { memory, storage, workspace_size, home_size, state_size, .. }) => {
-                Some(Capacity { memory, storage, workspace_size, home_size, state_size })
-            }
+    /// `None` where Cairn chooses neither a sandbox's image nor its size.
+    pub fn container(&self) -> Option<&ContainerSettings> {
+        match self {
+            Self::Docker(container) | Self::Kubernetes(container, _) => Some(container),
             Self::AgentCore(_) => None,
         }
+    }
+
+    /// A protection that the administrator has given up. It completes a sentence that begins with the agent's name.
+    pub fn caveat(&self) -> Option<&'static str> {
+        let is_open =
+            matches!(self, Self::Kubernetes(container, pod) if container.network == "none" && pod.accept_open_network);
+        is_open
+            .then_some("has pod.accept_open_network, so its pods may reach any host although it has network = \"none\"")
+    }
+
+    pub fn capacity(&self) -> Option<Capacity> {
+        let ContainerSettings { memory, storage, workspace_size, home_size, state_size, .. } = *self.container()?;
+        let has_sizes = storage == WorkspaceStorage::Tmpfs || self.kind() != ProviderKind::Docker;
+        Some(Capacity { memory, storage, has_sizes, workspace_size, home_size, state_size })
     }
 }
 

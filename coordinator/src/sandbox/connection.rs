@@ -4,7 +4,7 @@
 
 use std::error::Error;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cairn_shared::Failure;
 use cairn_shared::handshake::Capability;
@@ -39,6 +39,7 @@ const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// The same for `call_patiently`. It is longer than a long poll, so a sandbox that answers is never asked about.
 const PATIENT_POLL_INTERVAL: Duration = Duration::from_secs(8);
+const TIME_TO_SALVAGE: Duration = Duration::from_secs(35);
 
 pub struct SupervisorConnection {
     pub address: Address,
@@ -188,6 +189,12 @@ impl SupervisorConnection {
         tokio::spawn(async move { connection.resume().await });
     }
 
+    /// Fails if the provider will end the sandbox so soon that its work must be saved now.
+    pub fn require_time_to_salvage(&self) -> Result<(), SandboxError> {
+        let eviction = self.provider.eviction(&self.address);
+        eviction.filter(|it| it.ends_at < SystemTime::now() + TIME_TO_SALVAGE).map_or(Ok(()), |it| Err(it.error))
+    }
+
     pub fn has_pipe(&self) -> bool {
         self.client.try_lock().is_ok_and(|client| client.is_some())
     }
@@ -255,7 +262,10 @@ impl SupervisorConnection {
     async fn check_condition(&self) -> Result<(), SandboxError> {
         match self.provider.condition(&self.address).await {
             Ok(Condition::Gone { out_of_memory: true }) => Err(SandboxError::out_of_memory()),
-            Ok(Condition::Gone { out_of_memory: false }) => Err(SandboxError::lost("it was stopped or removed")),
+            Ok(Condition::Gone { out_of_memory: false }) => Err(match self.provider.eviction(&self.address) {
+                Some(eviction) => eviction.error,
+                None => SandboxError::lost("it was stopped or removed"),
+            }),
             Ok(Condition::Paused) => self.provider.resume(&self.address).await.or(Ok(())),
             Ok(Condition::Running) | Err(_) => Ok(()),
         }

@@ -26,6 +26,11 @@ pub enum SandboxErrorKind {
     Lost,
     /// The sandbox was killed for using more than its memory.
     OutOfMemory,
+    /// The provider is ending the sandbox, or has ended it, for reasons of its own.
+    Evicted,
+    /// No node has room for the sandbox.
+    Unschedulable,
+    QuotaExceeded,
     /// The layer that it was to mount has been removed.
     LayerMissing,
     Misconfigured,
@@ -56,6 +61,9 @@ impl ErrorKind for SandboxErrorKind {
             Self::Unreachable => Reason::SandboxUnreachable,
             Self::Lost | Self::LayerMissing => Reason::SandboxLost,
             Self::OutOfMemory => Reason::OutOfMemory,
+            Self::Evicted => Reason::SandboxEvicted,
+            Self::Unschedulable => Reason::SandboxUnschedulable,
+            Self::QuotaExceeded => Reason::SandboxQuotaExceeded,
             Self::Misconfigured => Reason::ConfigInvalid,
             Self::Reported(reason) => reason,
             Self::Database(kind) => kind.reason(),
@@ -106,6 +114,7 @@ impl SandboxErrorKind {
         matches!(
             self,
             Self::Lost
+                | Self::Evicted
                 | Self::Database(DbErrorKind::SandboxRetired)
                 | Self::Reported(Reason::HarnessCrashed | Reason::SandboxLost | Reason::SandboxStale)
         )

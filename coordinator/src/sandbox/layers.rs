@@ -112,7 +112,7 @@ impl Sandboxes {
 
     /// Readies the provider to start sandboxes on layers without delay.
     pub async fn prepare_for_layers(&self, plan: &Plan<'_>) -> Result<(), SandboxError> {
-        self.docker.prepare_for_layers(plan.image(), &plan.agent.provider).await
+        self.providers.docker.prepare_for_layers(plan.image(), &plan.agent.provider).await
     }
 
     pub fn note_layer_worked(&self, layer: &Layer) {
@@ -148,7 +148,7 @@ impl Sandboxes {
     }
 
     async fn remove_layer(&self, id: &str) -> Result<bool, SandboxError> {
-        let is_removed = self.docker.remove_layer(id).await?;
+        let is_removed = self.providers.docker.remove_layer(id).await?;
         if is_removed {
             self.db.forget_layer(id).await?;
         }
@@ -164,7 +164,7 @@ impl Sandboxes {
                 next_tidy = Instant::now() + interval;
             }
             sleep(HOLDER_POLL_INTERVAL).await;
-            task.report(self.docker.renew_holders().await);
+            task.report(self.providers.docker.renew_holders().await);
         }
     }
 
@@ -174,7 +174,7 @@ impl Sandboxes {
             return Ok(());
         }
         // A layer is recorded before it is created, so one that is listed and has no row afterwards is a leak.
-        let mut unwanted = self.docker.list_layers().await?;
+        let mut unwanted = self.providers.docker.list_layers().await?;
         let recorded = self.db.recorded_layers().await?;
         unwanted.retain(|id| !recorded.contains(id));
         if !recorded.is_empty() {
@@ -184,6 +184,6 @@ impl Sandboxes {
         for id in unwanted {
             self.remove_layer(&id).await?;
         }
-        self.docker.remove_leaked_holders().await
+        self.providers.docker.remove_leaked_holders().await
     }
 }

@@ -26,9 +26,8 @@ pub use visit::{LONE_EPOCH, VisitSandbox};
 use crate::config::Config;
 use crate::db::{Database, Lease, NewSandbox, StoredSandbox, failpoint, retry_while_down};
 use crate::model::{Address, Agent, Epoch, Generation, Layer, Name, ProviderKind};
-use crate::sandbox::provider::agentcore::AgentCore;
-use crate::sandbox::provider::docker::{Docker, LayerUse};
-use crate::sandbox::provider::{Blueprint, Provider};
+use crate::sandbox::provider::docker::LayerUse;
+use crate::sandbox::provider::{Blueprint, Provider, Providers};
 use crate::support::error::ErrorKind;
 use crate::support::units::Size;
 
@@ -42,8 +41,7 @@ const BUSY_PAUSE_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Sandboxes {
     db: Database,
-    docker: Arc<Docker>,
-    agentcore: Arc<dyn Provider>,
+    providers: Providers,
     /// `limits.warm_memory`, which a reload can change.
     pub warm_memory: ArcSwapOption<Size>,
     connections: Mutex<HashMap<String, Arc<SupervisorConnection>>>,
@@ -80,8 +78,7 @@ impl Sandboxes {
     pub fn new(config: &Config, db: Database, deployment: &str) -> Self {
         Self {
             db,
-            docker: Arc::new(Docker::new(&config.docker, deployment)),
-            agentcore: Arc::new(AgentCore::new(&config.agentcore)),
+            providers: Providers::new(config, deployment),
             warm_memory: ArcSwapOption::from_pointee(config.limits.warm_memory),
             connections: Mutex::default(),
             spares: spares::Spares::default(),
@@ -91,18 +88,18 @@ impl Sandboxes {
 
     /// The place of the sandboxes that this replica reaches through a provider. Empty if the provider is unavailable.
     pub async fn place(&self, kind: ProviderKind) -> String {
-        self.provider(kind).place().await.unwrap_or_default()
+        self.providers.get(kind).place().await.unwrap_or_default()
     }
 
     pub async fn plan<'a>(&self, agent_name: &'a Name, agent: &'a Agent) -> Result<Plan<'a>, SandboxError> {
-        let provider = self.provider(agent.provider.kind());
+        let provider = self.providers.get(agent.provider.kind());
         let (place, blueprint) = (provider.place().await?, provider.blueprint(&agent.provider).await?);
         Ok(Plan { agent_name, agent, provider, place, blueprint })
     }
 
     /// Resumes a sandbox that already exists, for the holder of this epoch.
     pub async fn resume(&self, stored: &StoredSandbox, epoch: Epoch) -> Result<Sandbox, SandboxError> {
-        let provider = self.provider(stored.address.provider);
+        let provider = self.providers.get(stored.address.provider);
         if provider.place().await? != stored.place {
             return Err(SandboxErrorKind::Unreachable.because(
                 "the sandbox is on a Docker daemon that no running replica reaches; send the prompt again, and the \
@@ -169,7 +166,7 @@ impl Sandboxes {
             idle_seconds: u32::try_from((plan.agent.warm.0 + ABANDONED_TIMEOUT).as_secs()).unwrap_or(u32::MAX),
         };
         let (reply, pipe) = match layer_use {
-            Some(_) => self.docker.create_with(&address, &plan.agent.provider, &claim, layer_use).await?,
+            Some(_) => self.providers.docker.create_with(&address, &plan.agent.provider, &claim, layer_use).await?,
             None => plan.provider.create(&address, &plan.agent.provider, &claim).await?,
         };
         failpoint::hit("after_create_sandbox").await?;
@@ -217,13 +214,6 @@ impl Sandboxes {
         Ok(self.db.cap_warm_memory(&connection.provider.place().await?, limit).await?)
     }
 
-    fn provider(&self, kind: ProviderKind) -> Arc<dyn Provider> {
-        match kind {
-            ProviderKind::Docker => self.docker.clone(),
-            ProviderKind::AgentCore => self.agentcore.clone(),
-        }
-    }
-
     fn connections(&self) -> MutexGuard<'_, HashMap<String, Arc<SupervisorConnection>>> {
         lock(&self.connections)
     }
@@ -249,6 +239,7 @@ impl Plan<'_> {
         let needed = timeout + (timeout / 4).min(Duration::from_secs(900));
         sandbox.place == self.place
             && sandbox.fingerprint == self.blueprint.fingerprint
+            && self.provider.eviction(&sandbox.address).is_none()
             && sandbox.life_left.is_none_or(|left| left > needed)
     }
 }

@@ -49,6 +49,7 @@ impl Sandboxes {
 
     /// Before a replica exits: destroys what is retired, and with that the replica's spares and visits.
     pub async fn destroy_unwanted(&self) -> Result<(), SandboxError> {
+        self.providers.close().await;
         let unwanted = self.unwanted(false, true).await?;
         futures::stream::iter(unwanted)
             .map(async |address| self.destroy(&address).await)
@@ -71,8 +72,8 @@ impl Sandboxes {
             // A sandbox is recorded before it is created. So the providers are listed first and the rows read second: a
             // listed sandbox that has no row by then is a leak, and not one that is still being created.
             let mut seen: Vec<_> = self.connections().values().map(|connection| connection.address.clone()).collect();
-            for kind in [ProviderKind::Docker, ProviderKind::AgentCore] {
-                seen.extend(self.provider(kind).list().await.unwrap_or_default());
+            for kind in ProviderKind::ALL {
+                seen.extend(self.providers.get(kind).list().await.unwrap_or_default());
             }
             let recorded = self.db.recorded_sandboxes().await?;
             unwanted.extend(seen.into_iter().filter(|address| !recorded.contains(&address.id)));
@@ -97,7 +98,7 @@ impl Sandboxes {
             drop(connection.pausing.lock().await);
         }
         failpoint::hit("before_destroy").await?;
-        self.provider(address.provider).destroy(address).await?;
+        self.providers.get(address.provider).destroy(address).await?;
         failpoint::hit("after_destroy").await?;
         Ok(self.db.forget_sandbox(&address.id).await?)
     }

@@ -117,14 +117,14 @@ pub async fn require_restorable(
     )))
 }
 
-/// Fails if the workspace or the home is too large for its tmpfs. A sandbox on a layer can hold more than that.
+/// Fails if the workspace or the home is too large for its volume. A sandbox on a layer can hold more than that.
 pub async fn require_room(
     reader: &Reader,
     manifest: &Manifest,
     parent: Option<&Manifest>,
     capacity: Option<Capacity>,
 ) -> Result<(), StorageError> {
-    let Some(capacity) = capacity.filter(|it| it.storage == WorkspaceStorage::Tmpfs) else { return Ok(()) };
+    let Some(capacity) = capacity.filter(|it| it.has_sizes) else { return Ok(()) };
     let pages = |footprint: Footprint| u64::try_from(footprint.page_bytes).unwrap_or(u64::MAX);
     for (index, (key, size)) in
         [("workspace_size", capacity.workspace_size), ("home_size", capacity.home_size)].into_iter().enumerate()

@@ -13,12 +13,15 @@ use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
-use aws_smithy_http_client::tls::Provider;
+use aws_smithy_http_client::Connector;
+use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
-use cairn_shared::failure::chain;
+use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore};
 use tokio::sync::Mutex;
 
 use crate::support::backoff::Backoff;
+use crate::support::tcp::HttpsProxy;
+use crate::support::tls;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Credentials are fetched again this long before they expire.
@@ -39,8 +42,15 @@ impl Account {
     pub async fn settings(&self, region: Option<Region>) -> SdkConfig {
         // A fixed version, so that a newer SDK does not bring new timeouts or headers unnoticed.
         let behavior = BehaviorVersion::v2026_12_14();
-        let http =
-            aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
+        let http = aws_smithy_http_client::Builder::new().build_with_connector_fn(|timeouts, components| {
+            let mut connector =
+                Connector::builder().tls_provider(Provider::Rustls(CryptoMode::Ring)).tls_context(trust());
+            connector.set_proxy_config(proxy());
+            connector
+                .set_connector_settings(timeouts.cloned())
+                .set_sleep_impl(components.and_then(|it| it.sleep_impl()));
+            connector.build()
+        });
         let settings = match self {
             Self::Ambient => {
                 let loader = aws_config::defaults(behavior).http_client(http);
@@ -65,6 +75,16 @@ impl Account {
         let environment = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new());
         environment.or_else(ProfileFileRegionProvider::new()).region().await
     }
+}
+
+fn trust() -> TlsContext {
+    let store = tls::added_authorities().into_iter().fold(TrustStore::default(), TrustStore::with_pem_certificate);
+    TlsContext::builder().with_trust_store(store).build().unwrap_or_default()
+}
+
+fn proxy() -> Option<ProxyConfig> {
+    let HttpsProxy { url, exceptions } = HttpsProxy::from_environment()?;
+    Some(ProxyConfig::https(url).ok()?.no_proxy(exceptions))
 }
 
 /// Credentials for requests that are signed by hand. The SDK's cache serves only its own calls, and each fetch may be a
@@ -97,9 +117,8 @@ pub fn remedy_for_unsent(error: &(dyn Error + 'static)) -> Option<&'static str> 
     });
     if lacks_credentials {
         Some("give the coordinator AWS credentials, for example in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    } else if chain(error).contains("invalid peer certificate") {
-        // Matched as text, because the `io::Error` around it hides rustls's error from `source`.
-        Some("check the endpoint's name, or name its certificate authority in SSL_CERT_FILE")
+    } else if tls::is_untrusted(error) {
+        Some(tls::UNTRUSTED_REMEDY)
     } else {
         None
     }

@@ -6,6 +6,7 @@ pub mod metrics;
 pub mod quota;
 pub mod reply;
 pub mod secret;
+pub mod tcp;
 pub mod time;
 pub mod tls;
 pub mod units;

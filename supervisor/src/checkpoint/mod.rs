@@ -24,7 +24,8 @@
 //! - A file could be written twice within one tick of the clock, and keep its timestamps. So a capture trusts a `stat`
 //!   only if the clock had already passed the file's change time when the file was last read.
 //! - A process could write through a descriptor or a mapping that it keeps across turns, with no event and no new
-//!   timestamp. `writers` finds such files, and they are read again at this capture and the next.
+//!   timestamp. `writers` finds such files, and they are read again at this capture and the next. `trial` checks that
+//!   the kernel shows them.
 //! - A file could be written through another hard link, or events could be lost. Either falls back to a slower way, as
 //!   `changes` and `watch` explain.
 //! - A capture could be abandoned, or never committed. Its objects count as stored only once the next turn names it as
@@ -44,6 +45,7 @@ mod search;
 mod strategy;
 mod transcripts;
 mod tree;
+mod trial;
 mod walk;
 mod watch;
 mod writers;
@@ -217,6 +219,7 @@ impl Disk {
     fn set_native(&mut self, native: &Path) {
         if self.roots[2].path != native {
             self.roots[2] = Root::new(RootKind::Native, native.to_owned());
+            self.roots[2].shows_mapped_writes = self.roots[1].shows_mapped_writes;
         }
     }
 
@@ -323,6 +326,13 @@ impl Disk {
         if self.watcher.is_none() {
             // A failure is not fatal: without a watcher, every capture scans.
             self.watcher = Watcher::start().ok();
+            let [workspace, home, native] = &mut self.roots;
+            for root in [workspace, &mut *home] {
+                let tried = self.watcher.as_ref().map(|watcher| trial::shows_mapped_writes(root, watcher));
+                root.shows_mapped_writes = matches!(tried, Some(Ok(true)));
+            }
+            // The transcripts' folder may not exist yet. It is on the same kind of storage as the home.
+            native.shows_mapped_writes = home.shows_mapped_writes;
         }
         if let Some(pool) = &self.pool {
             return Ok(pool.clone());

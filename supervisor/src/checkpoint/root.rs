@@ -29,6 +29,8 @@ pub struct Root {
     pub tree: Option<Item>,
     /// Whether every folder in the tree has a watch.
     pub is_watched: bool,
+    /// Whether `trial` has shown that a write through `mmap` can be noticed without a timestamp.
+    pub shows_mapped_writes: bool,
     /// Whether a captured file may also have a hard link at an excluded path, through which a write would go unnoticed.
     pub has_excluded_alias: bool,
     /// Whether the root may have a path that the exclusions keep out of the mirror.
@@ -55,6 +57,7 @@ impl Root {
             groups: Mutex::default(),
             tree: None,
             is_watched: false,
+            shows_mapped_writes: false,
             has_excluded_alias: false,
             has_excluded_path: false,
             needs_scan: false,

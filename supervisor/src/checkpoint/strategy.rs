@@ -82,7 +82,8 @@ impl Strategy {
         let needs_events = is_turn && !SYSTEMS_THAT_STAMP_MAPPED_WRITES.contains(&system);
         let is_unknown = |it: &&Writers| it.are_unknown || (system == OVERLAY && it.map_nameless_file(&root.path));
         let has_unknown_writers = writers.iter().any(is_unknown);
-        let proof = if has_unknown_writers || (needs_events && lacks_events) { Proof::Content } else { least_proof };
+        let may_miss_write = has_unknown_writers || (needs_events && (lacks_events || !root.shows_mapped_writes));
+        let proof = if may_miss_write { Proof::Content } else { least_proof };
 
         // Hard links cannot cross mounts. If the root is not a mount of its own, its files may have names outside it.
         let has_unwatched_names = is_turn && (root.has_excluded_alias || !is_mount(&root.path));

@@ -145,6 +145,11 @@ impl Watcher {
         lock(&self.0.state).watches.insert(watch, Position { root_kind, parent, name: name.into() });
     }
 
+    /// Ignores a watch's events again.
+    pub fn forget(&self, watch: WatchId) {
+        lock(&self.0.state).watches.remove(&watch);
+    }
+
     /// Acts as if `name` had been written.
     pub fn touch(&self, watch: WatchId, name: &[u8]) {
         lock(&self.0.state).record(watch, Some(name), ReadFlags::MODIFY, 0);

@@ -54,6 +54,13 @@ impl Writers {
         writers
     }
 
+    /// The files that this process has mapped.
+    pub fn own_mappings() -> io::Result<Self> {
+        let mut writers = Self::default();
+        writers.add_mappings(&fs::read(procfs::path("self/maps"))?);
+        Ok(writers)
+    }
+
     /// The inode numbers of the files that may be in one root. A file counts if its device or its path matches, since
     /// either test alone can miss it: overlayfs reports a different device here than in `stat`, and a hard link may
     /// have been opened by a path outside the root.
@@ -66,6 +73,10 @@ impl Writers {
     /// since some kernels give its mapping another inode number than `stat` does.
     pub fn map_nameless_file(&self, root: &Path) -> bool {
         self.nameless_mappings.iter().any(|path| path.starts_with(root))
+    }
+
+    fn add_mappings(&mut self, maps: &[u8]) {
+        maps.split(|byte| *byte == b'\n').filter_map(shared_mapping).for_each(|it| self.add_mapping(it));
     }
 
     fn add_mapping(&mut self, mapping: OpenFile) {
@@ -97,7 +108,7 @@ impl Writers {
         if !seen.has_mappings {
             let maps = fs::read(thread.join("maps"))?;
             seen.has_mappings = !maps.is_empty();
-            maps.split(|byte| *byte == b'\n').filter_map(shared_mapping).for_each(|it| self.add_mapping(it));
+            self.add_mappings(&maps);
             let program = thread.join("exe");
             // A running program cannot be open for writing, so it counts only once it has lost its name.
             unless_gone(

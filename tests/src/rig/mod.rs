@@ -17,7 +17,7 @@ use std::time::Duration;
 pub use cairn_shared::proto::v1;
 pub use client::{Client, Turn, Watch, reason, submission};
 pub use interaction::{Visit, visit_of};
-pub use postgres::Postgres;
+pub use postgres::{Pooler, Postgres};
 pub use programs::{binary, build_image, image, tool};
 pub use replica::{Replica, free_port};
 use tempfile::TempDir;
@@ -57,6 +57,7 @@ pub struct Rig {
     pub postgres: Option<Postgres>,
     /// The `cairn.deployment` label of its containers.
     pub deployment: String,
+    _pooler: Option<Pooler>,
     folder: TempDir,
     is_finished: bool,
 }
@@ -141,7 +142,12 @@ impl Setup {
         let folder = TempDir::with_prefix("cairn-rig-").unwrap();
         let model = ScriptedModel::start().await;
         let postgres = if self.wants_postgres { Some(Postgres::start().await) } else { None };
-        let database = postgres.as_ref().map(|postgres| format!("database = '{}'", postgres.url())).unwrap_or_default();
+        let pooler = match postgres.as_ref().filter(|_| std::env::var_os("CAIRN_TEST_PGBOUNCER").is_some()) {
+            Some(postgres) => Some(postgres.pooler("session").await),
+            None => None,
+        };
+        let url = pooler.as_ref().map(|pooler| pooler.url.clone()).or(postgres.as_ref().map(Postgres::url));
+        let database = url.map(|url| format!("database = '{url}'")).unwrap_or_default();
         let (root, url) = (folder.path().display(), model.url());
         let mut setup =
             Self::default().config(&format!("{database}\ndata_dir = '{root}/data'\nstore.url = 'file://{root}/store'"));
@@ -156,7 +162,7 @@ impl Setup {
         let setup = Self { config: setup.config, every_agent: setup.every_agent, ..self };
         let first = Replica::start(folder.path(), &setup).await.unwrap_or_else(|log| panic!("no start: {log}"));
         let deployment = first.logged("deployment").expect("the log names the deployment");
-        Rig { first, setup, model, postgres, deployment, folder, is_finished: false }
+        Rig { first, setup, model, postgres, deployment, _pooler: pooler, folder, is_finished: false }
     }
 
     fn render(&self) -> String {

@@ -20,6 +20,13 @@ pub struct Postgres {
     server: Option<Child>,
 }
 
+/// PgBouncer. It stops when it is dropped.
+pub struct Pooler {
+    pub url: String,
+    _process: tokio::process::Child,
+    _folder: TempDir,
+}
+
 impl Postgres {
     pub async fn start() -> Self {
         let folder = new_folder();
@@ -37,6 +44,29 @@ impl Postgres {
 
     pub async fn connect(&self) -> PgConnection {
         PgConnection::connect(&self.url()).await.unwrap()
+    }
+
+    /// `mode` is `session` or `transaction`.
+    pub async fn pooler(&self, mode: &str) -> Pooler {
+        let (folder, port) = (new_folder(), super::replica::free_port());
+        let settings = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} user=cairn\n[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\n\
+             unix_socket_dir =\nauth_type = any\npool_mode = {mode}\ndefault_pool_size = 100\nserver_login_retry = 1\n",
+            self.port
+        );
+        std::fs::write(folder.path().join("pgbouncer.ini"), settings).unwrap();
+        let mut command = tokio::process::Command::new(tool("pgbouncer"));
+        command.arg("pgbouncer.ini").current_dir(folder.path()).env_clear().stderr(Stdio::null()).kill_on_drop(true);
+        if geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        let process = command.spawn().unwrap();
+        until("PgBouncer to start", async || tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+        Pooler {
+            url: self.url().replace(&self.port.to_string(), &port.to_string()),
+            _process: process,
+            _folder: folder,
+        }
     }
 
     /// Every row of every table, as text. Binary columns show in hexadecimal.
@@ -92,6 +122,8 @@ async fn empty_cluster() -> &'static [u8] {
         for template in ["data/base/1", "data/base/4"].into_iter().filter(|_| is_small) {
             std::fs::remove_dir_all(folder.path().join(template)).unwrap();
         }
+        // The test node passes its pods' connections on to loopback.
+        std::fs::write(folder.path().join("data/pg_hba.conf"), "host all all all trust\n").unwrap();
         let mut archive = tar::Builder::new(Vec::new());
         archive.append_dir_all("data", folder.path().join("data")).unwrap();
         archive.into_inner().unwrap()

@@ -24,15 +24,24 @@ pub fn tool(name: &str) -> PathBuf {
     let installed = env::home_dir().map(|home| home.join(".cache/cairn/tools/bin"));
     let postgres =
         std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
-    let found =
-        env::split_paths(&path).chain(installed).chain(postgres).map(|it| it.join(name)).find(|it| it.is_file());
+    let found = env::split_paths(&path)
+        .chain(installed)
+        .chain(postgres)
+        .chain(["/usr/sbin".into()])
+        .map(|it| it.join(name))
+        .find(|it| it.is_file());
     found.unwrap_or_else(|| panic!("{name} is not installed; run scripts/install-test-tools.sh"))
 }
 
-/// The sandbox image with the supervisor under test, built on first use.
+/// The sandbox image with the supervisor under test, built on first use unless `CAIRN_TEST_IMAGE` names it.
 pub async fn image() -> &'static str {
     static IMAGE: OnceCell<String> = OnceCell::const_new();
-    IMAGE.get_or_init(async || build_image(&binary("cairn")).await).await
+    IMAGE
+        .get_or_init(async || match env::var("CAIRN_TEST_IMAGE") {
+            Ok(tag) => tag,
+            Err(_) => build_image(&binary("cairn")).await,
+        })
+        .await
 }
 
 /// Returns the tag of the image of this `cairn` and the supervisor beside it. The tag is a hash of the supervisor and

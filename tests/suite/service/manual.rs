@@ -46,7 +46,7 @@ fn every_key_is_documented_with_its_true_default() {
     let set = "ask = ['*']\nask_hosts = true\nanswer_within = '1s'\nkeep_salvage = '1s'\ncontext_window = 1\n\
                project_settings = true\nextensions = 'x'\ncodex_config.KEY = 1\nservices = ['x']\n\
                setup = 'x'\nsetup_hosts = ['x']\nsetup_private_hosts = ['x']\nsetup_env_from = ['x']\n\
-               setup_files = ['x']\nsetup_max_age = '1s'\nstart = 'x'\nmodel_server = 'x'";
+               setup_files = ['x']\nsetup_max_age = '1s'\nstart = 'x'\nmodel_server = 'x'\npod = {}";
     let mut agent = json!(toml::from_str::<AgentFile>(set).unwrap());
     (agent["repository"], agent["mcp_servers"]) =
         (json!(RepositoryFile::default()), json!({"NAME": McpServerFile::default()}));

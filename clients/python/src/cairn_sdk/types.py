@@ -262,7 +262,7 @@ class Agent(Message):
     model: str = ""
     """The model. Empty means the harness's default."""
     provider: str = ""
-    """Where its sandboxes run: `docker` or `agentcore`."""
+    """Where its sandboxes run: `docker`, `kubernetes` or `agentcore`."""
     image: str = ""
     """The sandbox image, on Docker."""
     timeout: Duration | None = None

@@ -3,9 +3,8 @@
 mod keys;
 mod sandbox;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,11 +16,11 @@ use tokio::time::timeout;
 
 use crate::config::Config;
 use crate::db::Database;
-use crate::model::{Name, ProviderSettings};
-use crate::sandbox::provider::Provider;
-use crate::sandbox::provider::docker::Docker;
+use crate::model::{Name, ProviderKind, ProviderSettings};
+use crate::sandbox::provider::Providers;
 use crate::storage::store::StoreError;
 use crate::storage::{MARKER, Storage, StorageError, store};
+use crate::support::tls;
 use crate::support::units::Span;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -57,7 +56,8 @@ pub async fn run(file: Option<&Path>, tries_models: bool, output: Output) -> Res
             config.store.retry_for = STORE_RETRY_TIME;
             let source = file.map_or("the defaults".to_owned(), |file| file.display().to_string());
             let agents = config.agents.keys().map(Name::as_str).collect::<Vec<_>>().join(", ");
-            let listening = super::serve::check_listener(&config).await;
+            let trusted = tls::add_authorities(config.ca_certificates.as_deref()).await;
+            let listening = trusted.and(super::serve::check_listener(&config).await);
             report.add("configuration", listening.map(|()| format!("{source}, with the agents {agents}")))?;
             check_sandboxes(&config, &mut report).await?;
             check_data(&config, &mut report).await?;
@@ -67,45 +67,64 @@ pub async fn run(file: Option<&Path>, tries_models: bool, output: Output) -> Res
     if report.all_passed { Ok(()) } else { Err(Error::Reported) }
 }
 
+/// Tries each provider that an agent uses, and each different sandbox.
 async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
-    let mut images = BTreeMap::new();
-    for (name, agent) in &config.agents {
-        match &agent.provider {
-            ProviderSettings::Docker(docker) => _ = images.entry(&docker.image).or_insert(&agent.provider),
-            ProviderSettings::AgentCore(_) => {
-                let message = format!("the runtime of {name} is not tried, since that would start a microVM");
-                report.print(Finding { check: "agentcore", status: Status::Warning, reason: None, message })?;
+    // A deployment id of its own, so that no running replica's reconciler destroys the test sandboxes.
+    let providers = Providers::new(config, &format!("doctor-{}", Name::random()));
+    for kind in ProviderKind::ALL {
+        let (provider, mut tried) = (providers.get(kind), BTreeSet::new());
+        let (agents, untried): (Vec<_>, Vec<_>) = (config.agents.iter())
+            .filter(|(_, agent)| agent.provider.kind() == kind)
+            .partition(|(_, agent)| agent.provider.container().is_some());
+        for (name, _) in untried {
+            report.warn(
+                kind.name(),
+                None,
+                format!("the runtime of {name} is not tried, since that would start a microVM"),
+            )?;
+        }
+        if agents.is_empty() {
+            continue;
+        }
+        let checked = with_timeout(Reason::ProviderUnavailable, provider.check()).await;
+        let is_up = checked.is_ok();
+        report.add(kind.name(), checked)?;
+        for (name, agent) in agents.into_iter().filter(|_| is_up) {
+            if let Some(caveat) = agent.provider.caveat() {
+                report.warn("network", None, format!("{name} {caveat}"))?;
+            }
+            if tried.insert(format!("{:?}", agent.provider)) {
+                check_sandbox(config, &providers, &agent.provider, report).await?;
             }
         }
     }
-    if images.is_empty() {
+    providers.close().await;
+    Ok(())
+}
+
+async fn check_sandbox(
+    config: &Config,
+    providers: &Providers,
+    settings: &ProviderSettings,
+    report: &mut Report,
+) -> Result {
+    let image = settings.container().map_or("", |container| &container.image);
+    let started = sandbox::try_image(providers, image, settings).await;
+    let may_have_layers = started.is_ok() && settings.kind() == ProviderKind::Docker && config.docker.layers_size.0 > 0;
+    report.add("image", started)?;
+    if !may_have_layers {
         return Ok(());
     }
-    // A deployment id of its own, so that no running replica's reconciler destroys the test container.
-    let docker = Arc::new(Docker::new(&config.docker, &format!("doctor-{}", Name::random())));
-    let daemon = with_timeout(Reason::ProviderUnavailable, docker.place()).await;
-    let is_up = daemon.is_ok();
-    report.add("docker", daemon.map(|_| "the daemon answers".to_owned()))?;
-    for (image, settings) in images.into_iter().filter(|_| is_up) {
-        let started = sandbox::try_image(&docker, image, settings).await;
-        let has_layers = started.is_ok() && config.docker.layers_size.0 > 0;
-        report.add("image", started)?;
-        if has_layers {
-            report.print(match sandbox::try_layer(&docker, settings).await {
-                Ok(()) => {
-                    let message =
-                        format!("{image} can share files through overlays, in up to {}", config.docker.layers_size);
-                    Finding { check: "layers", status: Status::Ok, reason: None, message }
-                }
-                Err(Failure { reason, message }) => {
-                    let message =
-                        format!("{image} gets no overlays, so each new sandbox restores all of its files: {message}");
-                    Finding { check: "layers", status: Status::Warning, reason: Some(reason.name()), message }
-                }
-            })?;
+    match sandbox::try_layer(providers, settings).await {
+        Ok(()) => report.add(
+            "layers",
+            Ok(format!("{image} can share files through overlays, in up to {}", config.docker.layers_size)),
+        ),
+        Err(Failure { reason, message }) => {
+            let message = format!("{image} gets no overlays, so each new sandbox restores all of its files: {message}");
+            report.warn("layers", Some(reason), message)
         }
     }
-    Ok(())
 }
 
 async fn check_data(config: &Config, report: &mut Report) -> Result {

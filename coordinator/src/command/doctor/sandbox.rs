@@ -1,27 +1,26 @@
-//! Tries an image in real containers, which need no database.
-
-use std::sync::Arc;
+//! Tries an image in real sandboxes, which need no database.
 
 use cairn_shared::format::{Body, Digest, Entry, Node, Object, Roots};
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::identity::Identity;
 use cairn_shared::proto::supervisor::v1::{Claim, RestoreRequest};
-use cairn_shared::{Failure, handshake};
+use cairn_shared::{Failure, Reason, handshake};
 
-use crate::model::{Address, ProviderKind, ProviderSettings};
-use crate::sandbox::provider::Provider;
-use crate::sandbox::provider::docker::{Docker, LayerUse};
-use crate::sandbox::{CALL_TIMEOUT, LONE_EPOCH, SandboxError, SupervisorConnection};
+use crate::model::{Address, ProviderSettings};
+use crate::sandbox::provider::docker::LayerUse;
+use crate::sandbox::provider::{Provider, Providers};
+use crate::sandbox::{CALL_TIMEOUT, LONE_EPOCH, SupervisorConnection};
 
-pub async fn try_image(docker: &Arc<Docker>, image: &str, settings: &ProviderSettings) -> Result<String, Failure> {
-    let protocol = try_sandbox(docker, settings, None).await?;
+pub async fn try_image(providers: &Providers, image: &str, settings: &ProviderSettings) -> Result<String, Failure> {
+    let protocol = try_sandbox(providers, settings, None).await?;
     Ok(format!("{image} starts confined, and its supervisor speaks protocol {protocol}"))
 }
 
 /// Fills a layer with one file, and has another sandbox mount it and check it.
-pub async fn try_layer(docker: &Arc<Docker>, settings: &ProviderSettings) -> Result<(), Failure> {
-    if !docker.blueprint(settings).await?.has_layers {
-        return Err(SandboxError::image_too_old("use layers").into());
+pub async fn try_layer(providers: &Providers, settings: &ProviderSettings) -> Result<(), Failure> {
+    if !providers.docker.blueprint(settings).await?.has_layers {
+        return Err(Reason::ImageIncompatible
+            .because("they need Docker and not Podman, and an image from this release's `cairn image build`"));
     }
     let listing = Node::Directory(vec![Entry { name: b"file".into(), body: Body::File(None), ..Roots::empty_root() }]);
     let (content, empty, id) = (listing.encode(), Roots::empty_root(), random_id());
@@ -36,22 +35,23 @@ pub async fn try_layer(docker: &Arc<Docker>, settings: &ProviderSettings) -> Res
         ..request.clone()
     };
     let open = RestoreRequest { only_difference: true, open_layer: id.clone(), ..request };
-    let mut tried = try_sandbox(docker, settings, Some((LayerUse::Fill(&id), &fill))).await;
+    let mut tried = try_sandbox(providers, settings, Some((LayerUse::Fill(&id), &fill))).await;
     if tried.is_ok() {
-        tried = try_sandbox(docker, settings, Some((LayerUse::Mount(&id), &open))).await;
+        tried = try_sandbox(providers, settings, Some((LayerUse::Mount(&id), &open))).await;
     }
-    let removed = docker.remove_layer(&id).await;
+    let removed = providers.docker.remove_layer(&id).await;
     tried.and(removed.map_err(Failure::from)).map(drop)
 }
 
 /// Starts a sandbox, sends it the request if it has a layer, and destroys it. Returns its protocol's version.
 async fn try_sandbox(
-    docker: &Arc<Docker>,
+    providers: &Providers,
     settings: &ProviderSettings,
     layer: Option<(LayerUse<'_>, &RestoreRequest)>,
 ) -> Result<u32, Failure> {
+    let provider = providers.get(settings.kind());
     let address =
-        Address { provider: ProviderKind::Docker, id: random_id(), locator: docker.blueprint(settings).await?.locator };
+        Address { provider: settings.kind(), id: random_id(), locator: provider.blueprint(settings).await?.locator };
     let identity = Identity::generate().map_err(Failure::internal)?;
     let claim = Claim {
         version: handshake::VERSION.into(),
@@ -60,11 +60,13 @@ async fn try_sandbox(
         idle_seconds: 60,
     };
     let tried = async {
-        let (reply, pipe) =
-            docker.create_with(&address, settings, &claim, layer.map(|(layer_use, _)| layer_use)).await?;
+        let (reply, pipe) = match layer {
+            Some((layer_use, _)) => providers.docker.create_with(&address, settings, &claim, Some(layer_use)).await?,
+            None => provider.create(&address, settings, &claim).await?,
+        };
         if let Some(((_, request), pipe)) = layer.zip(pipe) {
             let connection =
-                SupervisorConnection::new(address.clone(), docker.clone(), identity, reply.server_certificate);
+                SupervisorConnection::new(address.clone(), provider.clone(), identity, reply.server_certificate);
             connection.adopt(pipe).await;
             connection
                 .call_once(CALL_TIMEOUT, |mut client| async move { client.restore(request.clone()).await })
@@ -72,7 +74,7 @@ async fn try_sandbox(
         }
         Ok(reply.version)
     };
-    let (tried, destroyed) = (tried.await, docker.destroy(&address).await);
+    let (tried, destroyed) = (tried.await, provider.destroy(&address).await);
     Ok(tried.and_then(|version| destroyed.map(|()| version))?)
 }
 

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use cairn_cli::{Output, Result};
 
+use super::command::HOST;
 use super::{Build, Platform};
+use crate::sandbox::provider::docker::find_host;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,7 +28,10 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self, output: Output) -> Result {
+    /// `configured_host` is `docker.host`. The image is built where the server will look for it.
+    pub fn run(self, configured_host: Option<String>, output: Output) -> Result {
+        let host = find_host(configured_host);
+        HOST.get_or_init(|| if host.starts_with('/') { format!("unix://{host}") } else { host });
         let Self::Build { base, tag, platform, supervisor } = self;
         let announce = &|step: &str| output.note(step);
         let built =

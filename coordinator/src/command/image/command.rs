@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 use std::process::Command;
+use std::sync::OnceLock;
 
 use cairn_shared::Failure;
 
@@ -11,9 +12,12 @@ use super::{cannot, failed};
 /// How many of a failed program's last lines of output are shown.
 const LAST_LINES: usize = 12;
 
+/// The daemon that every `docker` command is sent to.
+pub static HOST: OnceLock<String> = OnceLock::new();
+
 pub fn docker<const N: usize>(arguments: [&str; N]) -> Command {
     let mut command = Command::new("docker");
-    command.args(arguments);
+    command.args(arguments).envs(HOST.get().map(|host| ("DOCKER_HOST", host))).env_remove("DOCKER_CONTEXT");
     command
 }
 

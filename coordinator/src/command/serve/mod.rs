@@ -19,6 +19,7 @@ use crate::api::Dispatcher;
 use crate::config::{Config, Tls};
 use crate::db::Action;
 use crate::engine::{Coordinator, queue, reload};
+use crate::support::tls;
 
 /// The time allowed for each step of shutdown after the drain: handing sessions over, and then cleaning up.
 const SHUTDOWN_STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,6 +31,7 @@ pub async fn run(config: Config) -> Result<(), Failure> {
     let hangups = signal(SignalKind::hangup()).map_err(Failure::internal)?;
     let mut asked_to_stop = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
 
+    tls::add_authorities(config.ca_certificates.as_deref()).await?;
     let max_connections = descriptors::raise_limit(config.limits.connections);
     let listener = listener::Listener::bind(&config).await?;
     let sqlite_lock = local::lock_sqlite(&config).await?;

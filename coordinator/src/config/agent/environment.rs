@@ -56,6 +56,7 @@ impl AgentFile {
             state_size: own.state_size,
             tmp_size: own.tmp_size,
             network: own.network,
+            pod: own.pod,
             runtime_arn: own.runtime_arn,
             runtime_qualifier: own.runtime_qualifier,
             runtime_lifetime: own.runtime_lifetime,

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::ModelApi;
 use crate::model::repository::GitHubApp;
-use crate::model::{ProviderKind, WorkspaceStorage};
+use crate::model::{PodSettings, ProviderKind, WorkspaceStorage};
 use crate::support::units::{Size, Span};
 
 const DEFAULT_ANSWER_SECONDS: u64 = 24 * 3600;
@@ -102,6 +102,8 @@ pub struct AgentFile {
     pub start: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model_server: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<PodSettings>,
     /// It is checked when a run is submitted, so runs do not store it.
     #[serde(skip_serializing)]
     pub owners: Vec<String>,
@@ -194,6 +196,7 @@ impl Default for AgentFile {
             setup_max_age: Span::seconds(DEFAULT_SETUP_AGE_SECONDS),
             start: None,
             model_server: None,
+            pod: None,
             owners: Vec::new(),
         }
     }

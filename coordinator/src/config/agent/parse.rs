@@ -7,7 +7,7 @@ use super::{AgentFile, McpServerFile, RepositoryFile};
 use crate::config::{InvalidSetting, check};
 use crate::model::repository::{RepositoryPolicy, RepositoryUrl, UrlPattern, parse_branch};
 use crate::model::{
-    AccessPolicy, Agent, AgentCoreRuntime, AgentCoreSettings, DockerSettings, HarnessSettings, HostList, McpServer,
+    AccessPolicy, Agent, AgentCoreRuntime, AgentCoreSettings, ContainerSettings, HarnessSettings, HostList, McpServer,
     Name, ProviderKind, ProviderSettings,
 };
 
@@ -32,6 +32,7 @@ impl AgentFile {
                 .map_err(|failure: Failure| InvalidSetting::new("owners", format!("is wrong: {}", failure.message)))?,
             needs_current_replicas: !self.ask.is_empty()
                 || self.model_server.is_some()
+                || self.provider == ProviderKind::Kubernetes
                 || (self.harness == Some(HarnessKind::Codex)
                     && (self.max_steps.is_some() || self.budget_usd.is_some()))
                 || self.ask_hosts
@@ -101,19 +102,23 @@ impl AgentFile {
     }
 
     fn provider_settings(&self) -> Result<ProviderSettings, InvalidSetting> {
+        let container = ContainerSettings {
+            image: self.image.clone(),
+            cpus: self.cpus,
+            memory: self.memory,
+            processes: self.processes,
+            storage: self.storage,
+            workspace_size: self.workspace_size,
+            home_size: self.home_size,
+            state_size: self.state_size,
+            tmp_size: self.tmp_size,
+            network: self.network.clone(),
+        };
         match self.provider {
-            ProviderKind::Docker => Ok(ProviderSettings::Docker(DockerSettings {
-                image: self.image.clone(),
-                cpus: self.cpus,
-                memory: self.memory,
-                processes: self.processes,
-                storage: self.storage,
-                workspace_size: self.workspace_size,
-                home_size: self.home_size,
-                state_size: self.state_size,
-                tmp_size: self.tmp_size,
-                network: self.network.clone(),
-            })),
+            ProviderKind::Docker => Ok(ProviderSettings::Docker(container)),
+            ProviderKind::Kubernetes => {
+                Ok(ProviderSettings::Kubernetes(container, self.pod.clone().unwrap_or_default().into()))
+            }
             ProviderKind::AgentCore => {
                 let qualifier = self.runtime_qualifier.as_deref().unwrap_or(DEFAULT_QUALIFIER);
                 let message = "must be the name of one of the runtime's endpoints, such as DEFAULT";

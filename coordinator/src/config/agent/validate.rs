@@ -173,8 +173,14 @@ impl AgentFile {
         let message =
             "must be \"none\", \"isolated\" or the name of a Docker network, and not the host's or a container's";
         check(!is_shared && !self.network.is_empty(), "network", message)?;
+        if let Some(pod) = &self.pod {
+            check(self.provider == ProviderKind::Kubernetes, "pod", "needs provider = \"kubernetes\"")?;
+            check((0.001..=4096.0).contains(&pod.cpu_request), "pod.cpu_request", "must be between 0.001 and 4096")?;
+            let is_own = |label: &String| label.starts_with("cairn.");
+            check(!pod.labels.keys().any(is_own), "pod.labels", "cannot begin with \"cairn.\", as Cairn's own do")?;
+        }
         match self.provider {
-            ProviderKind::Docker => {
+            ProviderKind::Docker | ProviderKind::Kubernetes => {
                 let message = "needs a network to reach the model; set network = \"isolated\"";
                 check(!self.direct_model || self.network != "none", "direct_model", message)
             }

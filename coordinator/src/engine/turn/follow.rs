@@ -126,6 +126,7 @@ impl<'a> Follower<'a> {
                         self.turn.log.append_last(batch).await;
                         return Ok((outcome, self.deadline));
                     }
+                    self.connection.require_time_to_salvage()?;
                     // `output_size` ends a flood of events, but nothing limits empty reads, so those are slowed down.
                     if batch.is_empty() {
                         sleep_until(woken_at + EMPTY_READ_INTERVAL).await;

@@ -6,7 +6,7 @@ use cairn_shared::limits::MIB;
 use cairn_shared::{Failure, Reason};
 
 use crate::config::Limits;
-use crate::model::{Capacity, WorkspaceStorage};
+use crate::model::Capacity;
 use crate::support::units::Size;
 
 /// tmpfs allocates memory in whole pages.
@@ -17,7 +17,7 @@ const LINK_TEXT_BYTES: u64 = 256 * MIB as u64;
 /// What the agent's sandbox and the server's limits allow, and how much of it is taken.
 pub struct ImportLimits {
     /// The sandbox's capacity, if its files are on tmpfs and so use its memory.
-    tmpfs: Option<Capacity>,
+    sizes: Option<Capacity>,
     limits: Limits,
     data_bytes: u64,
     names: u64,
@@ -28,8 +28,8 @@ pub struct ImportLimits {
 
 impl ImportLimits {
     pub fn new(capacity: Option<Capacity>, limits: &Limits) -> Self {
-        let (tmpfs, limits) = (capacity.filter(|capacity| capacity.storage == WorkspaceStorage::Tmpfs), limits.clone());
-        Self { tmpfs, limits, data_bytes: 0, names: 0, link_text_bytes: 0, workspace_bytes: 0, state_bytes: 0 }
+        let (sizes, limits) = (capacity.filter(|capacity| capacity.has_sizes), limits.clone());
+        Self { sizes, limits, data_bytes: 0, names: 0, link_text_bytes: 0, workspace_bytes: 0, state_bytes: 0 }
     }
 
     /// Counts a member, and fails if that exceeds a limit. Call it before reading the data, so that a refusal is quick.
@@ -56,7 +56,7 @@ impl ImportLimits {
                 format!("does not fit the agent's `{key}` of {limit}; raise that, set its `storage` to \"disk\"")
             })
         };
-        if let Some(Capacity { workspace_size, state_size, memory, .. }) = self.tmpfs {
+        if let Some(Capacity { workspace_size, state_size, memory, .. }) = self.sizes {
             fit(self.workspace_bytes, workspace_size, "workspace_size")?;
             fit(self.state_bytes, state_size, "state_size")?;
             fit(self.workspace_bytes.saturating_add(self.state_bytes), memory, "memory")?;

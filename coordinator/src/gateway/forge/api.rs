@@ -47,7 +47,7 @@ impl JsonApi {
         }
         let unreachable =
             || RemoteErrorKind::Unreachable.because(format!("cannot reach {}", self.base)).with_remedy("try again");
-        let broken = |error: reqwest::Error| unreachable().caused_by(error.without_url());
+        let broken = |error: reqwest::Error| RemoteError::unreachable(&self.base, error.without_url().into());
         let answer = request.send().await.map_err(broken)?;
         let status = answer.status();
         let header = |name| answer.headers().get(name).map(|value| value.as_bytes());

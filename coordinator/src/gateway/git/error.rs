@@ -3,6 +3,7 @@
 use cairn_shared::Reason;
 
 use crate::support::error::{ErrorKind, LayerError};
+use crate::support::tls;
 
 pub type RemoteError = LayerError<RemoteErrorKind>;
 
@@ -15,11 +16,24 @@ pub enum RemoteErrorKind {
     /// The server wants a token, or another one.
     Denied,
     Unreachable,
+    /// Its certificate was refused.
+    Untrusted,
     BranchNotFound,
     CommitNotFound,
     /// The host's API would not do what was asked about a pull request.
     Refused,
     Internal,
+}
+
+impl RemoteError {
+    pub fn unreachable(server: impl std::fmt::Display, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        let (kind, remedy) = if tls::is_untrusted(&*cause) {
+            (RemoteErrorKind::Untrusted, tls::UNTRUSTED_REMEDY)
+        } else {
+            (RemoteErrorKind::Unreachable, "check the URL and the coordinator's network")
+        };
+        kind.because(format!("cannot reach {server}")).caused_by(cause).with_remedy(remedy)
+    }
 }
 
 impl ErrorKind for RemoteErrorKind {
@@ -34,7 +48,7 @@ impl ErrorKind for RemoteErrorKind {
             Self::NotAllowed => Reason::RepositoryNotAllowed,
             Self::Invalid => Reason::RepositoryInvalid,
             Self::Denied => Reason::RepositoryDenied,
-            Self::Unreachable => Reason::RepositoryUnreachable,
+            Self::Unreachable | Self::Untrusted => Reason::RepositoryUnreachable,
             Self::BranchNotFound => Reason::BranchNotFound,
             Self::CommitNotFound => Reason::CommitNotFound,
             Self::Refused => Reason::PullRequestFailed,

@@ -208,10 +208,7 @@ impl Remote {
     }
 
     pub(super) fn unreachable(&self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> RemoteError {
-        RemoteErrorKind::Unreachable
-            .because(format!("cannot reach {}", self.location))
-            .caused_by(cause)
-            .with_remedy("check the URL and the coordinator's network")
+        RemoteError::unreachable(&self.location, cause.into())
     }
 }
 

@@ -32,6 +32,7 @@ use super::message::{self, Rejection, Request, Response};
 use super::notice::Notices;
 use super::upstreams::CurrentUpstreams;
 use crate::support::backoff::Backoff;
+use crate::support::tls;
 use crate::support::units::Span;
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -208,7 +209,12 @@ impl Inference {
         charge(true);
         let answer = request.send().await.map_err(|error| {
             charge(error.is_timeout() && !error.is_connect());
-            let cause = format!("could not be reached ({})", chain(&error.without_url()));
+            let error = error.without_url();
+            let cause = format!("could not be reached ({})", chain(&error));
+            if tls::is_untrusted(&error) {
+                let message = format!("{} {cause}; {}", server.origin(), tls::UNTRUSTED_REMEDY);
+                return AttemptError::Permanent(Reason::ModelUnavailable.because(message));
+            }
             AttemptError::Transient { cause, retry_after: None }
         })?;
         let status = answer.status();

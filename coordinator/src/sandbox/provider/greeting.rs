@@ -1,11 +1,13 @@
 //! The coordinator's side of the plaintext handshake that precedes TLS on a new pipe, for every provider.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use cairn_shared::handshake;
 use cairn_shared::handshake::{Greeting, Purpose, VERSION};
-use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
+use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply, Probe, ProbeReply};
+use prost::Message;
 
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
@@ -13,17 +15,36 @@ use crate::support::error::ErrorKind;
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Claims the supervisor at the other end, and leaves the pipe ready for TLS.
+/// Claims the supervisor at the other end. Probes may follow, and then `begin_tls`.
 pub async fn claim(pipe: &mut impl Pipe, claim: &Claim) -> Result<ClaimReply, SandboxError> {
-    check_version(run_step(Greeting::receive(pipe)).await?.version.into())?;
-    let reply = run_step(async {
-        Purpose::Claim.send(pipe).await?;
-        handshake::send_message(pipe, claim).await?;
+    greet(pipe).await?;
+    check_reply(ask(pipe, Purpose::Claim, claim).await?)
+}
+
+pub async fn greet(pipe: &mut impl Pipe) -> Result<(), SandboxError> {
+    check_version(run_step(Greeting::receive(pipe)).await?.version.into())
+}
+
+/// Whether the sandbox can connect to `address`.
+pub async fn probe(pipe: &mut impl Pipe, address: SocketAddr) -> Result<bool, SandboxError> {
+    Ok(ask::<ProbeReply>(pipe, Purpose::Probe, &Probe { address: address.to_string() }).await?.reached)
+}
+
+pub async fn begin_tls(pipe: &mut impl Pipe) -> Result<(), SandboxError> {
+    run_step(Purpose::Tls.send(pipe)).await
+}
+
+async fn ask<Reply: Message + Default>(
+    pipe: &mut impl Pipe,
+    purpose: Purpose,
+    message: &impl Message,
+) -> Result<Reply, SandboxError> {
+    let exchange = async {
+        purpose.send(pipe).await?;
+        handshake::send_message(pipe, message).await?;
         handshake::receive_message(pipe).await
-    });
-    let reply = check_reply(reply.await?)?;
-    run_step(Purpose::Tls.send(pipe)).await?;
-    Ok(reply)
+    };
+    run_step(exchange).await
 }
 
 /// Greets a supervisor that was claimed earlier, and leaves the pipe ready for TLS.
@@ -35,7 +56,7 @@ pub async fn rejoin(pipe: &mut impl Pipe) -> Result<(), SandboxError> {
     if !greeting.claimed {
         return Err(SandboxErrorKind::Lost.because("the sandbox was replaced by an empty one"));
     }
-    run_step(Purpose::Tls.send(pipe)).await
+    begin_tls(pipe).await
 }
 
 /// Passes on the reply to a claim only if it is an acceptance, in a version that this coordinator speaks.

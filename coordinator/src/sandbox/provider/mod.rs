@@ -3,22 +3,36 @@
 pub mod agentcore;
 pub mod docker;
 pub mod greeting;
+pub mod kubernetes;
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use cairn_shared::proto::supervisor::v1::{Claim, ClaimReply};
 
-use crate::model::{Address, ProviderSettings};
+use self::agentcore::AgentCore;
+use self::docker::Docker;
+use self::kubernetes::Kubernetes;
+use crate::config::Config;
+use crate::model::{Address, ProviderKind, ProviderSettings};
 use crate::sandbox::SandboxError;
 use crate::support::Pipe;
+
+/// One of each. None contacts its platform until it is used.
+pub struct Providers {
+    /// Only Docker has layers.
+    pub docker: Arc<Docker>,
+    agentcore: Arc<AgentCore>,
+    kubernetes: Arc<Kubernetes>,
+}
 
 /// What a provider would make for an agent right now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Blueprint {
     /// Differs whenever a sandbox would: another image, other limits, another network.
     pub fingerprint: String,
-    /// What the provider starts the sandbox from: a Docker image's id, or an AgentCore runtime.
+    /// What the provider starts the sandbox from: an image, or an AgentCore runtime.
     pub locator: String,
     /// How long after its creation the provider ends a sandbox by itself.
     pub lifetime: Option<Duration>,
@@ -36,11 +50,21 @@ pub enum Condition {
     },
 }
 
+/// A platform's notice that it is ending a sandbox.
+#[derive(Clone, Debug)]
+pub struct Eviction {
+    pub error: SandboxError,
+    pub ends_at: SystemTime,
+}
+
 /// A platform that runs sandboxes. Every call has a timeout, and an error's kind says whether a retry may help.
 #[async_trait]
 pub trait Provider: Send + Sync {
     /// Names where this provider's sandboxes can be reached from. Replicas with the same place reach the same ones.
     async fn place(&self) -> Result<String, SandboxError>;
+
+    /// Tries the platform without starting a sandbox, and describes it.
+    async fn check(&self) -> Result<String, SandboxError>;
 
     /// The memory of the host that warm sandboxes share, if they share one.
     async fn host_memory(&self) -> Result<Option<u64>, SandboxError>;
@@ -60,6 +84,11 @@ pub trait Provider: Send + Sync {
 
     async fn condition(&self, address: &Address) -> Result<Condition, SandboxError>;
 
+    /// It makes no call, so it can be asked often.
+    fn eviction(&self, _: &Address) -> Option<Eviction> {
+        None
+    }
+
     /// Whether a pipe may stay open while its sandbox is paused.
     fn keeps_pipes(&self) -> bool;
 
@@ -74,6 +103,33 @@ pub trait Provider: Send + Sync {
 
     /// This deployment's sandboxes, and those that left only volumes behind, where the provider can tell.
     async fn list(&self) -> Result<Vec<Address>, SandboxError>;
+
+    /// Before the replica exits: removes what the provider keeps for its own use.
+    async fn close(&self) {}
+}
+
+impl Providers {
+    pub fn new(config: &Config, deployment: &str) -> Self {
+        Self {
+            docker: Arc::new(Docker::new(&config.docker, deployment)),
+            agentcore: Arc::new(AgentCore::new(&config.agentcore)),
+            kubernetes: Arc::new(Kubernetes::new(&config.kubernetes, deployment)),
+        }
+    }
+
+    pub fn get(&self, kind: ProviderKind) -> Arc<dyn Provider> {
+        match kind {
+            ProviderKind::Docker => self.docker.clone(),
+            ProviderKind::AgentCore => self.agentcore.clone(),
+            ProviderKind::Kubernetes => self.kubernetes.clone(),
+        }
+    }
+
+    pub async fn close(&self) {
+        for kind in ProviderKind::ALL {
+            self.get(kind).close().await;
+        }
+    }
 }
 
 /// The error for settings that were given to the wrong provider.

@@ -2,16 +2,14 @@
 
 use std::error::Error;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use aws_credential_types::provider::SharedCredentialsProvider;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
 use cairn_shared::Failure;
 use cairn_shared::agentcore::websocket;
-use rustix::net::sockopt;
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
@@ -22,15 +20,12 @@ use url::{Position, Url};
 use super::retry::AttemptError;
 use crate::model::AgentCoreRuntime;
 use crate::sandbox::{SandboxError, SandboxErrorKind};
-use crate::support::Pipe;
 use crate::support::aws::{CONNECT_TIMEOUT, CachedCredentials};
 use crate::support::error::ErrorKind;
 use crate::support::tls::trusting_this_hosts_roots;
+use crate::support::{Pipe, tcp};
 
 const SESSION_HEADER: &str = "x-amzn-bedrock-agentcore-runtime-session-id";
-const PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// How long sent data or keepalive probes may go unacknowledged before the connection is dropped.
-const TCP_USER_TIMEOUT_MILLIS: u32 = 40_000;
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
@@ -93,23 +88,13 @@ impl Dialer {
 
     async fn connect(&self) -> Result<Box<dyn Pipe>, AnyError> {
         let host = self.endpoint.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let port = self.endpoint.port_or_known_default().unwrap_or_default();
-        let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect((host, port))).await??;
-        stream.set_nodelay(true)?;
-        enable_keepalive(&stream)?;
+        // Unlike WebSocket pings, the probes of TCP do not count as activity for AgentCore.
+        let stream = timeout(CONNECT_TIMEOUT, tcp::connect(self.endpoint.as_str().parse()?)).await??;
         Ok(match &self.tls {
             Some(tls) => Box::new(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?),
             None => Box::new(stream),
         })
     }
-}
-
-/// Has the kernel detect a dead connection. Unlike WebSocket pings, TCP probes do not count as activity for AgentCore.
-fn enable_keepalive(stream: &TcpStream) -> rustix::io::Result<()> {
-    sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, PROBE_INTERVAL)?;
-    sockopt::set_tcp_keepintvl(stream, PROBE_INTERVAL)?;
-    sockopt::set_tcp_user_timeout(stream, TCP_USER_TIMEOUT_MILLIS)
 }
 
 fn handshake_error(error: tungstenite::Error) -> AttemptError {

@@ -22,7 +22,7 @@ use self::dial::Dialer;
 use self::retry::{AttemptError, retry};
 use super::{Blueprint, Condition, Provider, greeting};
 use crate::config::AgentCoreConfig;
-use crate::model::{Address, AgentCoreRuntime, ProviderSettings};
+use crate::model::{Address, AgentCoreRuntime, ProviderKind, ProviderSettings};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
 use crate::support::aws::Account;
@@ -130,7 +130,11 @@ impl RuntimeSession {
 #[async_trait]
 impl Provider for AgentCore {
     async fn place(&self) -> Result<String, SandboxError> {
-        Ok("agentcore".to_owned())
+        Ok(ProviderKind::AgentCore.name().to_owned())
+    }
+
+    async fn check(&self) -> Result<String, SandboxError> {
+        Ok("it has no call that starts no microVM, so none was made".to_owned())
     }
 
     async fn host_memory(&self) -> Result<Option<u64>, SandboxError> {

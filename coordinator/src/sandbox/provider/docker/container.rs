@@ -10,7 +10,9 @@ use bollard::models::{
 use cairn_shared::handshake::IMAGE_LAYOUT;
 use sha2::{Digest, Sha256};
 
-use crate::model::{Address, DockerSettings, WorkspaceStorage};
+use super::daemon::Daemon;
+use super::engine::Engine;
+use crate::model::{Address, ContainerSettings, WorkspaceStorage};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::error::ErrorKind;
 use crate::support::units::Size;
@@ -25,6 +27,9 @@ pub const AGENT_USER: &str = "1000:1000";
 /// Fixed, so that the agent sees the same host name in every sandbox of its session.
 const HOST_NAME: &str = "sandbox";
 const HOSTS_FILE: &str = "/etc/hosts";
+const PODMANS_CAPABILITIES: &str =
+    "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT";
+const PODMANS_MOUNT_OPTIONS: [&str; 5] = ["", "rprivate", "nosuid", "nodev", "tmpcopyup"];
 
 /// A folder that the agent can write to.
 #[derive(Debug)]
@@ -76,8 +81,8 @@ pub fn name(address: &Address) -> String {
 }
 
 /// A hash of all that shapes a container. A warm or spare sandbox is reused only while this stays the same.
-pub fn fingerprint(image: &str, network: &str, settings: &DockerSettings) -> String {
-    let DockerSettings { cpus, memory, processes, .. } = settings;
+pub fn fingerprint(image: &str, network: &str, settings: &ContainerSettings) -> String {
+    let ContainerSettings { cpus, memory, processes, .. } = settings;
     let folders = writable(settings).map(|folder| (folder.storage == WorkspaceStorage::Disk, folder.size.0));
     hex::encode(Sha256::digest(format!("{image} {network} {cpus} {} {processes} {folders:?}", memory.0)))
 }
@@ -86,10 +91,10 @@ pub fn fingerprint(image: &str, network: &str, settings: &DockerSettings) -> Str
 pub fn describe(
     address: &Address,
     deployment: &str,
-    settings: &DockerSettings,
+    settings: &ContainerSettings,
     image: &ImageInspect,
     network: String,
-    host_cpus: i64,
+    daemon: &Daemon,
     Extras { mounts, hosts_file }: Extras,
 ) -> Result<ContainerCreateBody, SandboxError> {
     let (labels, is_attached) = (labels(address, deployment), is_current(image));
@@ -105,12 +110,16 @@ pub fn describe(
     #[allow(clippy::cast_possible_truncation, reason = "the configuration keeps it under 4,096")]
     let nano_cpus = (settings.cpus * 1e9) as i64;
     let memory = i64::try_from(settings.memory.0).unwrap_or(i64::MAX);
+    let tmpfs = in_memory.iter().map(|folder| (folder.path.to_owned(), folder.tmpfs_options(&daemon.engine)));
+    // Podman would make these writable, and as large as the memory.
+    let masks = ["/run", "/var/tmp"].into_iter().filter(|_| daemon.engine.is_podman);
+    let masks = masks.map(|path| (path.to_owned(), "ro,size=1m".to_owned()));
     let host_config = HostConfig {
         readonly_rootfs: Some(true),
         cap_drop: Some(vec!["ALL".to_owned()]),
         security_opt: Some(vec!["no-new-privileges".to_owned()]),
         // Docker refuses a limit that is above what the host has.
-        nano_cpus: Some(nano_cpus.min(host_cpus.saturating_mul(1_000_000_000))),
+        nano_cpus: Some(nano_cpus.min(daemon.cpus.saturating_mul(1_000_000_000))),
         memory: Some(memory),
         memory_swap: Some(memory),
         pids_limit: Some(settings.processes.into()),
@@ -121,7 +130,7 @@ pub fn describe(
         // The supervisor must be PID 1, whatever the daemon's default is.
         init: Some(false),
         log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
-        tmpfs: Some(in_memory.iter().map(|folder| (folder.path.to_owned(), folder.tmpfs_options())).collect()),
+        tmpfs: Some(tmpfs.chain(masks).collect()),
         mounts: Some(volumes.chain(mounts).collect()),
         binds: hosts_file.as_ref().map(|file| vec![format!("{file}:{HOSTS_FILE}:ro")]),
         ..Default::default()
@@ -144,7 +153,7 @@ pub fn describe(
     })
 }
 
-fn writable(settings: &DockerSettings) -> [Writable; 5] {
+fn writable(settings: &ContainerSettings) -> [Writable; 5] {
     [
         Writable { path: "/workspace", storage: settings.storage, size: settings.workspace_size, mode: "755" },
         Writable { path: "/home/agent", storage: settings.storage, size: settings.home_size, mode: "755" },
@@ -157,16 +166,18 @@ fn writable(settings: &DockerSettings) -> [Writable; 5] {
 impl Writable {
     /// The memory limit bounds the number of files, so the default `nr_inodes`, which depends on the host, is lifted.
     /// The supervisors of older images need `strictatime` to notice writes through `mmap`.
-    fn tmpfs_options(&self) -> String {
-        format!(
-            "rw,exec,nosuid,nodev,strictatime,size={},nr_inodes=0,uid=1000,gid=1000,mode={}",
-            self.size.0, self.mode
-        )
+    /// Podman refuses both, and has `U` for the owner.
+    fn tmpfs_options(&self, engine: &Engine) -> String {
+        let particular = if engine.is_podman { "U" } else { "strictatime,nr_inodes=0,uid=1000,gid=1000" };
+        format!("rw,exec,nosuid,nodev,size={},{particular},mode={}", self.size.0, self.mode)
     }
 }
 
 /// The image's own `VOLUME`s, to be mounted read-only. Otherwise each would be unbounded space on the host's disk.
-fn declared_volumes<'a>(image: &'a ImageInspect, settings: &DockerSettings) -> Result<BTreeSet<&'a str>, SandboxError> {
+fn declared_volumes<'a>(
+    image: &'a ImageInspect,
+    settings: &ContainerSettings,
+) -> Result<BTreeSet<&'a str>, SandboxError> {
     let mut volumes = BTreeSet::new();
     for volume in image.config.iter().flat_map(|config| config.volumes.iter().flatten()) {
         match writable(settings).iter().find(|folder| Path::new(volume).starts_with(folder.path)) {
@@ -188,7 +199,7 @@ fn declared_volumes<'a>(image: &'a ImageInspect, settings: &DockerSettings) -> R
 pub fn confirm(
     wanted: &ContainerCreateBody,
     found: &ContainerInspectResponse,
-    limits_swap: bool,
+    engine: &Engine,
 ) -> Result<(), SandboxError> {
     let asked = wanted.host_config.clone().unwrap_or_default();
     let given = found.host_config.clone().unwrap_or_default();
@@ -205,20 +216,30 @@ pub fn confirm(
     let only_our_mounts =
         found.mounts.iter().flatten().all(|mount| is_ours(&mount.name, mount.rw) || is_hosts_file(mount));
     let only_our_binds = given.binds.iter().flatten().eq(asked.binds.iter().flatten());
+    // Podman spells out the capabilities that it would have given, and adds to a mount's options.
+    let dropped = given.cap_drop.clone().unwrap_or_default();
+    let drops_all = given.cap_drop == asked.cap_drop
+        || (engine.is_podman && PODMANS_CAPABILITIES.split(' ').all(|name| dropped.iter().any(|it| it == name)));
+    let (our_tmpfs, its_tmpfs) = (asked.tmpfs.clone().unwrap_or_default(), given.tmpfs.clone().unwrap_or_default());
+    let adds_little = |added: &str| added.split(',').all(|option| PODMANS_MOUNT_OPTIONS.contains(&option));
+    let has_our_tmpfs = our_tmpfs.len() == its_tmpfs.len()
+        && our_tmpfs
+            .iter()
+            .all(|(path, ours)| its_tmpfs.get(path).and_then(|its| its.strip_prefix(ours)).is_some_and(adds_little));
 
     let protections = [
         ("uid 1000", config.user == wanted.user),
         ("the supervisor as its first process", config.entrypoint == wanted.entrypoint && given.init != Some(true)),
         ("a read-only root", given.readonly_rootfs == Some(true)),
         ("an unprivileged mode", given.privileged != Some(true)),
-        ("all capabilities dropped", given.cap_drop == asked.cap_drop && is_empty(&given.cap_add)),
+        ("all capabilities dropped", drops_all && is_empty(&given.cap_add)),
         ("no-new-privileges", options.iter().any(|option| option == "no-new-privileges")),
         ("its system call filter", !options.iter().any(|option| option.ends_with("unconfined"))),
         ("a CPU limit", given.nano_cpus == asked.nano_cpus),
         ("a memory limit", given.memory == asked.memory),
-        ("swap turned off", given.memory_swap == asked.memory_swap || !limits_swap),
+        ("swap turned off", given.memory_swap == asked.memory_swap || !engine.limits_swap),
         ("a process limit", given.pids_limit == asked.pids_limit),
-        ("bounded tmpfs mounts", given.tmpfs == asked.tmpfs),
+        ("bounded tmpfs mounts", has_our_tmpfs),
         ("only its own mounts", only_our_mounts && only_our_binds && is_empty(&given.devices)),
         ("the network that was asked for", given.network_mode == asked.network_mode),
         ("its own namespaces", [&given.pid_mode, &given.ipc_mode, &given.uts_mode].into_iter().all(is_private)),

@@ -3,31 +3,27 @@
 use bollard::errors::Error;
 use cairn_shared::failure::chain;
 
+use super::engine::Engine;
+use super::host::{DEFAULT_HOST, find_host};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::error::ErrorKind;
 
 pub const NOT_FOUND: u16 = 404;
 pub const CONFLICT: u16 = 409;
 
-const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 const CALL_TIMEOUT_SECONDS: u64 = 120;
 
 pub struct Daemon {
     pub api: bollard::Docker,
-    pub id: String,
+    pub engine: Engine,
     pub memory: Option<u64>,
     pub cpus: i64,
-    /// False on a kernel that does not account for swap.
-    pub limits_swap: bool,
-    /// Whether it is a Docker that starts a second copy of itself to set up each container's network, even an empty one.
-    pub has_slow_networks: bool,
-    host: String,
+    pub host: String,
 }
 
 impl Daemon {
-    pub async fn connect(configured: Option<&str>) -> Result<Self, SandboxError> {
-        let from_environment = || std::env::var("DOCKER_HOST").ok().filter(|host| !host.is_empty());
-        let host = configured.map(str::to_owned).or_else(from_environment).unwrap_or_else(|| DEFAULT_HOST.to_owned());
+    pub async fn connect(configured: Option<String>) -> Result<Self, SandboxError> {
+        let host = tokio::task::spawn_blocking(|| find_host(configured)).await?;
         if !host.starts_with("unix://") && !host.starts_with('/') {
             return Err(SandboxErrorKind::ProviderRefused.because(format!(
                 "Cairn reaches Docker only through a Unix socket, not {host}; set docker.host = \"{DEFAULT_HOST}\""
@@ -36,19 +32,11 @@ impl Daemon {
         let connected = async {
             let api = bollard::Docker::connect_with_unix(&host, CALL_TIMEOUT_SECONDS, bollard::API_DEFAULT_VERSION)?;
             let api = api.negotiate_version().await?;
-            api.info().await.map(|info| (api, info))
+            Ok((api.info().await?, api.version().await?, api))
         };
-        let (api, info) = connected.await.map_err(|error| unavailable(&host, error))?;
-        let major_version = info.server_version.and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-        Ok(Self {
-            api,
-            id: info.id.unwrap_or_default(),
-            memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()),
-            cpus: info.ncpu.unwrap_or(1),
-            limits_swap: info.swap_limit == Some(true),
-            has_slow_networks: major_version.is_some_and(|major| (20..28).contains(&major)),
-            host,
-        })
+        let (info, version, api) = connected.await.map_err(|error| unavailable(&host, error))?;
+        let (engine, memory) = (Engine::of(&info, &version), info.mem_total.and_then(|bytes| bytes.try_into().ok()));
+        Ok(Self { api, engine, memory, cpus: info.ncpu.unwrap_or(1), host })
     }
 
     /// Converts an error of Docker's. `action` completes the sentence "Docker could not ...".

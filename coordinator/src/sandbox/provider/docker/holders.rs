@@ -22,7 +22,7 @@ use super::container::{AGENT_USER, DEPLOYMENT_LABEL, SUPERVISOR};
 use super::daemon::Daemon;
 use super::layers::mounted_volume;
 use super::{labelled, relay};
-use crate::model::DockerSettings;
+use crate::model::ContainerSettings;
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
 use crate::support::error::ErrorKind;
@@ -64,7 +64,7 @@ impl Holder {
 }
 
 impl Shape {
-    pub fn new(image: &str, settings: &DockerSettings) -> Self {
+    pub fn new(image: &str, settings: &ContainerSettings) -> Self {
         Self(image.to_owned(), [settings.workspace_size.0, settings.home_size.0])
     }
 }

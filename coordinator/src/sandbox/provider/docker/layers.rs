@@ -11,7 +11,7 @@ use super::container::{self, DEPLOYMENT_LABEL, LAYER_LABEL};
 use super::daemon::{CONFLICT, NOT_FOUND, status};
 use super::holders::{Shape, Uppers};
 use super::{Docker, docker_settings};
-use crate::model::{Address, DockerSettings, ProviderSettings, WorkspaceStorage};
+use crate::model::{Address, ContainerSettings, ProviderSettings, WorkspaceStorage};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::error::ErrorKind;
 
@@ -30,7 +30,7 @@ impl Docker {
     pub(super) async fn layer_mounts(
         &self,
         address: &Address,
-        settings: &DockerSettings,
+        settings: &ContainerSettings,
         layer_use: LayerUse<'_>,
     ) -> Result<(Vec<Mount>, Option<Uppers>), SandboxError> {
         let daemon = self.daemon().await?;

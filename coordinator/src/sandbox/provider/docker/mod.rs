@@ -2,7 +2,9 @@
 
 mod container;
 mod daemon;
+mod engine;
 mod holders;
+mod host;
 mod layers;
 mod network;
 mod relay;
@@ -22,10 +24,11 @@ use tokio::sync::OnceCell;
 use self::container::{DEPLOYMENT_LABEL, Extras, SANDBOX_LABEL};
 use self::daemon::{CONFLICT, Daemon, NOT_FOUND, status};
 use self::holders::{Holders, Shape};
+pub use self::host::find_host;
 pub use self::layers::LayerUse;
 use super::{Blueprint, Condition, Provider, greeting};
 use crate::config::DockerConfig;
-use crate::model::{Address, DockerSettings, ProviderKind, ProviderSettings};
+use crate::model::{Address, ContainerSettings, ProviderKind, ProviderSettings};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
 use crate::support::error::ErrorKind;
@@ -52,11 +55,11 @@ impl Docker {
     }
 
     async fn daemon(&self) -> Result<&Daemon, SandboxError> {
-        self.daemon.get_or_try_init(|| Daemon::connect(self.config.host.as_deref())).await
+        self.daemon.get_or_try_init(|| Daemon::connect(self.config.host.clone())).await
     }
 
     /// Inspects the agent's image. `reference` is its name or its id.
-    async fn image(&self, reference: &str, settings: &DockerSettings) -> Result<ImageInspect, SandboxError> {
+    async fn image(&self, reference: &str, settings: &ContainerSettings) -> Result<ImageInspect, SandboxError> {
         let daemon = self.daemon().await?;
         daemon.api.inspect_image(reference).await.map_err(|error| match status(&error) {
             Some(NOT_FOUND) => SandboxErrorKind::ImageMissing.because(format!(
@@ -90,7 +93,8 @@ impl Docker {
                 Some(pipe) => pipe,
                 None => relay::open(self.daemon().await?, &container::name(address)).await?,
             };
-            Ok((greeting::claim(&mut pipe, claim).await?, Some(pipe)))
+            let reply = greeting::claim(&mut pipe, claim).await?;
+            greeting::begin_tls(&mut pipe).await.map(|()| (reply, Some(pipe)))
         };
         match claimed.await {
             Err(error) => Err(self.explain_failed_claim(address, error).await?),
@@ -120,20 +124,21 @@ impl Docker {
     async fn start(
         &self,
         address: &Address,
-        settings: &DockerSettings,
+        settings: &ContainerSettings,
         mounts: Vec<Mount>,
     ) -> Result<Option<Box<dyn Pipe>>, SandboxError> {
         let (daemon, name) = (self.daemon().await?, container::name(address));
+        daemon.engine.require_limits()?;
         let (image, network) = tokio::try_join!(
             self.image(&address.locator, settings),
             network::prepare(daemon, &settings.network, &self.config.isolated_subnet)
         )?;
         let mut extras = Extras { mounts, hosts_file: None };
         // All that Docker would do for an empty network is write a hosts file, and that takes half of the start.
-        if network == "none" && daemon.has_slow_networks && container::is_current(&image) {
+        if network == "none" && daemon.engine.has_slow_networks && container::is_current(&image) {
             extras.hosts_file = Some(self.add_volume(address, "network", &mut extras.mounts).await? + "/hosts");
         }
-        let wanted = container::describe(address, &self.deployment, settings, &image, network, daemon.cpus, extras)?;
+        let wanted = container::describe(address, &self.deployment, settings, &image, network, daemon, extras)?;
         let options = CreateContainerOptions { name: Some(name.clone()), ..Default::default() };
         match daemon.api.create_container(Some(options), wanted.clone()).await {
             // A conflict means that an earlier attempt made it.
@@ -142,14 +147,16 @@ impl Docker {
         }
         let found = daemon.api.inspect_container(&name, None).await;
         let found = found.map_err(|error| daemon.container_error("inspect a container", error))?;
-        container::confirm(&wanted, &found, daemon.limits_swap)?;
+        container::confirm(&wanted, &found, &daemon.engine)?;
         if found.state.and_then(|state| state.status) != Some(Status::CREATED) {
             return Ok(None);
         }
         let pipe = if container::is_current(&image) { Some(relay::attach(daemon, &name).await?) } else { None };
         daemon.api.start_container(&name, None).await.map_err(|error| match status(&error) {
             Some(_) if error.to_string().contains(container::SUPERVISOR) => {
-                greeting::no_supervisor(format!("{} cannot run {}", settings.image, container::SUPERVISOR))
+                let unfit =
+                    || greeting::no_supervisor(format!("{} cannot run {}", settings.image, container::SUPERVISOR));
+                daemon.engine.explain_no_start().unwrap_or_else(unfit)
             }
             _ => daemon.container_error("start a container", error),
         })?;
@@ -177,7 +184,8 @@ impl Docker {
             Some(ContainerState { oom_killed: Some(true), .. }) => SandboxErrorKind::OutOfMemory
                 .because("the sandbox ran out of memory as it started; raise the agent's `memory`"),
             Some(ContainerState { exit_code: Some(code), .. }) if code != SIGKILL_EXIT_CODE => {
-                greeting::no_supervisor(format!("it exited at once, with status {code}"))
+                let unfit = || greeting::no_supervisor(format!("it exited at once, with status {code}"));
+                self.daemon().await?.engine.explain_no_start().unwrap_or_else(unfit)
             }
             _ => gone(false),
         })
@@ -227,7 +235,13 @@ impl Docker {
 #[async_trait]
 impl Provider for Docker {
     async fn place(&self) -> Result<String, SandboxError> {
-        Ok(self.daemon().await?.id.clone())
+        Ok(self.daemon().await?.engine.id.clone())
+    }
+
+    async fn check(&self) -> Result<String, SandboxError> {
+        let daemon = self.daemon().await?;
+        daemon.engine.require_limits()?;
+        Ok(format!("{} answers at {}", daemon.engine.name, daemon.host))
     }
 
     async fn host_memory(&self) -> Result<Option<u64>, SandboxError> {
@@ -237,7 +251,11 @@ impl Provider for Docker {
     async fn blueprint(&self, settings: &ProviderSettings) -> Result<Blueprint, SandboxError> {
         let settings = docker_settings(settings)?;
         let image = self.image(&settings.image, settings).await?;
-        let (has_layers, image) = (container::is_current(&image), image.id.unwrap_or_default());
+        let (is_current, is_podman) = (container::is_current(&image), self.daemon().await?.engine.is_podman);
+        if is_podman && !is_current {
+            return Err(SandboxError::image_too_old("notice every write on Podman's tmpfs"));
+        }
+        let (has_layers, image) = (is_current && !is_podman, image.id.unwrap_or_default());
         let network = network::name(&settings.network, &self.config.isolated_subnet);
         Ok(Blueprint {
             fingerprint: container::fingerprint(&image, &network, settings),
@@ -327,7 +345,7 @@ impl Provider for Docker {
     }
 }
 
-fn docker_settings(settings: &ProviderSettings) -> Result<&DockerSettings, SandboxError> {
+fn docker_settings(settings: &ProviderSettings) -> Result<&ContainerSettings, SandboxError> {
     if let ProviderSettings::Docker(settings) = settings { Ok(settings) } else { Err(super::foreign_settings()) }
 }
 

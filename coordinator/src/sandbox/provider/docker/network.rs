@@ -25,6 +25,12 @@ pub async fn prepare(daemon: &Daemon, setting: &str, subnet: &str) -> Result<Str
     let name = name(setting, subnet);
     match setting {
         NONE => {}
+        ISOLATED if daemon.engine.is_podman => {
+            let message = "Podman cannot keep the containers of one network apart, as \"isolated\" must";
+            return Err(SandboxErrorKind::ProviderRefused
+                .because(message)
+                .with_remedy("use \"none\" with allow_hosts, or name a network"));
+        }
         ISOLATED => confirm_isolated(&name, &find_or_make(daemon, &name, subnet).await?, subnet)?,
         _ => confirm_named(&name, find(daemon, &name).await?)?,
     }

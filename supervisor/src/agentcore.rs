@@ -4,14 +4,12 @@
 //! The agent's processes can reach this port too, which is harmless. They start only after the sandbox is claimed, so
 //! their claims are refused, and they lack the coordinator's key, so they cannot complete the TLS handshake.
 
-mod unauthenticated;
-
 use std::convert::Infallible;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use cairn_shared::agentcore::{self, INVOCATION_BYTES, websocket};
@@ -25,19 +23,16 @@ use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
-use tokio::net::{TcpSocket, TcpStream};
-use tokio::time::sleep;
+use tokio::net::TcpStream;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
-use self::unauthenticated::{Slot, UnauthenticatedConnections};
 use crate::service;
 use crate::supervisor::Supervisor;
+use crate::unauthenticated::{Listener, Slot};
 
 const PORT: u16 = 8080;
-const BACKLOG: u32 = 4096;
-const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
 struct Server {
     supervisor: Arc<Supervisor>,
@@ -48,19 +43,11 @@ struct Server {
 
 /// Accepts connections forever. It returns only if it cannot listen on the port.
 pub async fn serve(supervisor: Arc<Supervisor>) -> io::Result<()> {
-    let socket = TcpSocket::new_v4()?;
-    socket.set_reuseaddr(true)?;
-    socket.bind((Ipv4Addr::UNSPECIFIED, PORT).into())?;
-    let listener = socket.listen(BACKLOG)?;
+    let mut listener = Listener::bind((Ipv4Addr::UNSPECIFIED, PORT).into())?;
     let server = Arc::new(Server { supervisor, last_active: AtomicU64::new(0) });
-    let mut unauthenticated = UnauthenticatedConnections::new(PORT);
     loop {
-        match listener.accept().await {
-            Ok((socket, peer)) => {
-                _ = tokio::spawn(server.clone().serve_socket(socket, unauthenticated.admit(peer).await))
-            }
-            Err(_) => sleep(ACCEPT_RETRY_DELAY).await,
-        }
+        let (socket, slot) = listener.accept().await;
+        tokio::spawn(server.clone().serve_socket(socket, slot));
     }
 }
 
@@ -68,12 +55,11 @@ impl Server {
     /// Answers HTTP requests on one connection, and serves gRPC if it is upgraded to a WebSocket. The connection can be
     /// evicted until the TLS handshake has proved that the peer is the coordinator.
     async fn serve_socket(self: Arc<Self>, socket: TcpStream, mut slot: Slot) -> Option<()> {
-        socket.set_nodelay(true).ok();
         let socket = slot.unless_evicted(self.answer_until_upgraded(socket)).await??;
         let socket = WebSocketStream::from_raw_socket(socket, Role::Server, Some(websocket::config())).await;
         let (pipe, carry) = websocket::pipe(socket);
         let serve = async {
-            let handshake = self.supervisor.authenticate(pipe, false);
+            let handshake = self.supervisor.authenticate(pipe, |_| false);
             let connection = slot.unless_evicted(handshake).await?.ok()?;
             drop(slot);
             self.note_activity();

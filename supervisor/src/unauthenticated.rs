@@ -1,46 +1,62 @@
-//! Limits how many connections may be open without having proved that they come from the coordinator.
+//! A TCP listener that limits how many connections may be open without having proved that they come from the coordinator.
 //!
 //! The agent can reach the supervisor's port too. If new connections were refused at the limit, it could lock the
 //! coordinator out, so existing ones are closed instead: first the agent's, then the oldest, until at most half of the
-//! limit remains. AgentCore's connections also come over loopback, so the agent's are recognised by the uid of the
+//! limit remains. The coordinator's may also come over loopback, so the agent's are recognised by the uid of the
 //! client's socket and not by its address.
 
 use std::collections::{HashSet, VecDeque};
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
+use std::time::Duration;
 
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::oneshot;
 
 const MAX_CONNECTIONS: usize = 128;
+const BACKLOG: u32 = 4096;
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(20);
 
-pub struct UnauthenticatedConnections {
-    /// The port that the supervisor listens on.
+pub struct Listener {
+    listener: TcpListener,
     port: u16,
-    /// Each peer's address, oldest first. Dropping the sender evicts that connection.
-    connections: VecDeque<(SocketAddr, oneshot::Sender<()>)>,
+    /// Oldest first, each with its client's port if it comes from within the sandbox. Dropping the sender evicts it.
+    connections: VecDeque<(Option<u16>, oneshot::Sender<()>)>,
 }
 
 /// Counts one connection against the limit, until it is dropped.
 pub struct Slot(oneshot::Receiver<()>);
 
-impl UnauthenticatedConnections {
-    pub fn new(port: u16) -> Self {
-        Self { port, connections: VecDeque::new() }
+impl Listener {
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        Ok(Self { listener: socket.listen(BACKLOG)?, port: address.port(), connections: VecDeque::new() })
     }
 
-    /// Registers a new connection, evicting others if the limit has been reached.
-    pub async fn admit(&mut self, peer: SocketAddr) -> Slot {
+    /// Waits for a connection, and evicts others if the limit has been reached.
+    pub async fn accept(&mut self) -> (TcpStream, Slot) {
+        let (socket, peer) = loop {
+            match self.listener.accept().await {
+                Ok(accepted) => break accepted,
+                Err(_) => tokio::time::sleep(ACCEPT_RETRY_DELAY).await,
+            }
+        };
+        socket.set_nodelay(true).ok();
         self.connections.retain(|(_, sender)| !sender.is_closed());
         if self.connections.len() >= MAX_CONNECTIONS {
             let port = self.port;
             let from_agent = tokio::task::spawn_blocking(move || agent_ports(port)).await.unwrap_or_default();
-            self.connections.retain(|(peer, _)| !from_agent.contains(&peer.port()));
+            self.connections.retain(|(port, _)| !port.is_some_and(|port| from_agent.contains(&port)));
             self.connections.drain(..self.connections.len().saturating_sub(MAX_CONNECTIONS / 2));
         }
+        let is_local =
+            peer.ip().to_canonical().is_loopback() || socket.local_addr().is_ok_and(|own| own.ip() == peer.ip());
         let (sender, receiver) = oneshot::channel();
-        self.connections.push_back((peer, sender));
-        Slot(receiver)
+        self.connections.push_back((is_local.then_some(peer.port()), sender));
+        (socket, Slot(receiver))
     }
 }
 

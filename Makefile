@@ -63,11 +63,11 @@ test-long: tools debug ## The long forms of the tests that `make test` runs with
 test-kubernetes: tools debug ## The provider and the chart, on a real node. It needs root and cgroup v1.
 	RUST_TEST_THREADS=3 scripts/with-test-node.sh $(CARGO) test --locked --workspace --test suite -- --ignored kubernetes::
 
-test-engines: tools debug ## The provider suite and some whole turns on Podman and on Docker 26. It needs root.
-	for engine in podman docker-26; do \
-		scripts/with-test-engine.sh $$engine $(CARGO) test --locked --workspace --test suite -- \
-		providers::docker providers::whole_turns_on_docker || exit; \
-	done
+test-engines: ENGINE = scripts/with-test-engine.sh $(1) $(CARGO) test --locked --workspace --test suite -- --include-ignored
+test-engines: tools debug ## The provider suite, whole turns and random histories on Podman, Docker 26 and gVisor. It needs root.
+	$(call ENGINE,podman) providers:: --skip agentcore
+	$(call ENGINE,docker-26) providers:: --skip agentcore
+	$(call ENGINE,gvisor) providers::whole_turns providers::random_histories
 
 test-pgbouncer: tools debug ## The tests of replicas and teams, with PgBouncer in front of Postgres
 	CAIRN_TEST_PGBOUNCER=1 $(SUITE) replicas:: team:: limits::database:: --skip chaos

@@ -4,9 +4,9 @@
 # The engine is installed into ~/.cache/cairn/engines, and runs with the command in a network namespace of their own. The
 # machine's Docker builds the sandbox image for it.
 #
-# Usage: with-test-engine.sh podman|docker-26 COMMAND...
+# Usage: with-test-engine.sh podman|docker-26|gvisor COMMAND...
 set -euo pipefail
-engine=${1:?usage: with-test-engine.sh podman|docker-26 COMMAND...}
+engine=${1:?usage: with-test-engine.sh podman|docker-26|gvisor COMMAND...}
 shift
 home=$HOME/.cache/cairn/engines/$engine runtime=$(mktemp --directory)
 mkdir -p "$home"
@@ -27,18 +27,22 @@ TOML
     daemon=(env HOME="$home" CONTAINERS_CONF="$home/.config/containers/containers.conf" PATH="$home/programs/bin:$PATH"
         podman --root "$home/root" system service --time 0 "unix://$runtime/socket")
     ;;
-docker-26)
-    # It is Debian 13's, fetched with a copy of this Debian 12's own list of sources.
+docker-26 | gvisor)
+    # They are Debian 13's, fetched with a copy of this Debian 12's own list of sources.
     if [[ ! -e $home/programs ]]; then
         sed 's/bookworm/trixie/g' /etc/apt/sources.list.d/debian.sources >"$runtime/trixie.sources"
-        options=(-qq -o "Dir::Etc::SourceParts=$runtime" -o Dir::Etc::SourceList=- -o "Dir::State::Lists=$runtime" -o Dir::Cache=- -o APT::Sandbox::User=root)
-        mkdir "$runtime/partial"
-        (cd "$runtime" && apt-get "${options[@]}" update && apt-get "${options[@]}" download docker.io && dpkg --extract docker.io*.deb "$home/programs")
+        options=(-qq -o "Dir::Etc::SourceParts=$runtime" -o Dir::Etc::SourceList=- -o "Dir::State::Lists=$runtime/lists" -o Dir::Cache=- -o APT::Sandbox::User=root)
+        mkdir -p "$runtime/lists/partial"
+        (cd "$runtime" && apt-get "${options[@]}" update && apt-get "${options[@]}" download docker.io runsc)
+        for package in "$runtime"/*.deb; do dpkg --extract "$package" "$home/programs"; done
     fi
     echo '{}' >"$runtime/daemon.json"
+    [[ $engine != gvisor ]] || cat >"$runtime/daemon.json" <<JSON
+{ "default-runtime": "runsc", "runtimes": { "runsc": { "path": "$home/programs/usr/bin/runsc", "runtimeArgs": ["--network=none"] } } }
+JSON
     daemon=("$home/programs/usr/sbin/dockerd" --config-file "$runtime/daemon.json" --data-root "$home/root" --host "unix://$runtime/socket")
     ;;
-*) echo "the engines are podman and docker-26" >&2 && exit 2 ;;
+*) echo "the engines are podman, docker-26 and gvisor" >&2 && exit 2 ;;
 esac
 
 cargo fetch --locked --quiet --target "$(rustc --print host-tuple)"

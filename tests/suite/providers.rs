@@ -174,14 +174,38 @@ pub async fn whole_turns(rig: &Rig) {
     }
 }
 
-/// The last turn has a new replica rejoin a sandbox, which needs the engine to keep its identity.
 #[tokio::test]
 async fn whole_turns_on_docker() {
-    let mut rig = Rig::start().await;
+    let rig = Rig::start().await;
     whole_turns(&rig).await;
+    rig.finish().await;
+}
+
+/// The engine must keep its identity, and tell the supervisor the uid of a relay.
+#[tokio::test]
+async fn docker_lets_a_new_replica_rejoin() {
+    let mut rig = Rig::start().await;
+    rig.shell("s", "true").await;
     rig.restart().await;
     assert!(rig.turn("shell", "s", "true").await.completed().run.warm);
     rig.finish().await;
+}
+
+/// This program runs again in a container, whose tmpfs may be Podman's or gVisor's.
+#[tokio::test]
+#[ignore = "for other engines: make test-engines"]
+async fn random_histories_hold_on_the_engines_tmpfs() {
+    let roots = ["a", "b"].map(|machine| ["workspace", "home", "state"].map(|root| format!("/roots/{machine}/{root}")));
+    let mounts =
+        roots.concat().iter().map(|root| format!("--tmpfs={root}:exec,mode=755")).collect::<Vec<_>>().join(" ");
+    let (program, image) = (std::env::current_exe().unwrap(), rig::image().await);
+    let arguments = format!(
+        "run --rm --network=none --user=0 --cap-drop=ALL --env=CAIRN_TEST_MOUNTS=/roots {mounts} --volume={}:/program:ro \
+         --entrypoint=/program {image} --ignored --exact disk::histories::on_given_mounts",
+        program.display()
+    );
+    let report = rig::docker::run(&arguments.split(' ').collect::<Vec<_>>()).await;
+    assert!(report.contains("test result: ok. 1 passed"), "{report}");
 }
 
 /// On the emulator, unless `make test-agentcore` names a real runtime.

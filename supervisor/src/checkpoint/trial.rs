@@ -1,14 +1,17 @@
 //! Finds out, by trying it, whether a write through `mmap` can be noticed in a root.
 //!
-//! On tmpfs such a write moves no timestamp. A capture then relies on two signs: `/proc` lists the mapping while it
-//! lasts, and inotify reports the file once it is closed and unmapped. Linux gives both, but a sandbox's kernel may be
-//! another, such as gVisor. If either is missing, every capture reads every file.
+//! On tmpfs such a write moves no timestamp. A capture then relies on three signs: `/proc` lists the mapping while it
+//! lasts, inotify reports the file once it is closed and unmapped, and a hard link that it could have been mapped through
+//! moves its change time. Linux gives them all, but gVisor lacks the last. If any is missing, every capture reads every
+//! file.
 
 use std::fs::{self, File, FileTimes};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::OnceLock;
+use std::time::Duration;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
@@ -17,6 +20,8 @@ use super::watch::Watcher;
 use super::writers::Writers;
 
 const NAME: &str = ".cairn-trial";
+/// The clock of timestamps ticks at least this often.
+const TICK_MILLIS: usize = 10;
 
 /// Call it before the root has a mirror. It leaves the root as it was.
 pub fn shows_mapped_writes(root: &Root, watcher: &Watcher) -> io::Result<bool> {
@@ -29,11 +34,28 @@ pub fn shows_mapped_writes(root: &Root, watcher: &Watcher) -> io::Result<bool> {
     watcher.locate(watch, root.kind, None, b"");
     let is_listed = is_sized.and_then(|()| is_listed_while_mapped(&path, &root.path));
     let is_reported = watcher.take(root.kind).names(Some(watch)).any(|name| name == NAME.as_bytes());
+    // It is the kernel's habit and not the root's, and trying it may take a tick.
+    static STAMPS_LINKS: OnceLock<bool> = OnceLock::new();
+    let stamps_links = *STAMPS_LINKS.get_or_init(|| does_link_move_change_time(&path).unwrap_or(false));
     fs::remove_file(path)?;
     folder.set_times(times)?;
     watcher.take(root.kind);
     watcher.forget(watch);
-    Ok(is_listed? && is_reported)
+    Ok(is_listed? && is_reported && stamps_links)
+}
+
+fn does_link_move_change_time(path: &Path) -> io::Result<bool> {
+    let changed_at = || path.metadata().map(|facts| (facts.ctime(), facts.ctime_nsec()));
+    let (before, alias) = (changed_at()?, path.with_extension("link"));
+    for _ in 0..2 * TICK_MILLIS {
+        fs::hard_link(path, &alias)?;
+        fs::remove_file(&alias)?;
+        if changed_at()? != before {
+            return Ok(true);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(false)
 }
 
 #[allow(unsafe_code, reason = "no safe call maps a file")]

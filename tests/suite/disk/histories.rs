@@ -55,6 +55,17 @@ fn on_overlays_on_disk() -> Result<()> {
     as_root(|folders| search(&folders, 7, [true; 2], Some(UPPER_ON_DISK)))
 }
 
+/// A test of another engine runs this in its container, whose kernel may allow no shortcut.
+#[test]
+#[ignore = "for other engines: make test-engines"]
+fn on_given_mounts() -> Result<()> {
+    with_mounts(TMPFS, |folders| {
+        (8 << 32..).take(40).map(Editor::new).try_for_each(|mut editor| {
+            history(&folders, &mut editor, None).map(drop).with_context(|| editor.log.join("\n"))
+        })
+    })
+}
+
 fn check(mount: &str, series: u64, is_tracked: [bool; 2]) -> Result<()> {
     with_mounts(mount, |folders| search(&folders, series, is_tracked, None))
 }

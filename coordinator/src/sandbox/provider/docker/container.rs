@@ -222,10 +222,12 @@ pub fn confirm(
         || (engine.is_podman && PODMANS_CAPABILITIES.split(' ').all(|name| dropped.iter().any(|it| it == name)));
     let (our_tmpfs, its_tmpfs) = (asked.tmpfs.clone().unwrap_or_default(), given.tmpfs.clone().unwrap_or_default());
     let adds_little = |added: &str| added.split(',').all(|option| PODMANS_MOUNT_OPTIONS.contains(&option));
-    let has_our_tmpfs = our_tmpfs.len() == its_tmpfs.len()
-        && our_tmpfs
-            .iter()
-            .all(|(path, ours)| its_tmpfs.get(path).and_then(|its| its.strip_prefix(ours)).is_some_and(adds_little));
+    let is_as_asked = |(path, ours): (&String, &String)| {
+        // Once the container has started, Podman spells out `U`.
+        let spellings = [ours.clone(), ours.replace(",U,", ",uid=1000,gid=1000,")];
+        spellings.iter().any(|ours| its_tmpfs.get(path).and_then(|its| its.strip_prefix(ours)).is_some_and(adds_little))
+    };
+    let has_our_tmpfs = our_tmpfs.len() == its_tmpfs.len() && our_tmpfs.iter().all(is_as_asked);
 
     let protections = [
         ("uid 1000", config.user == wanted.user),

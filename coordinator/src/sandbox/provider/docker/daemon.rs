@@ -63,6 +63,12 @@ impl Daemon {
 /// The HTTP status of Docker's answer, if it gave one.
 pub fn status(error: &Error) -> Option<u16> {
     match error {
+        // Podman's answer for a name that is taken.
+        Error::DockerResponseServerError { status_code: 500, message }
+            if message.contains("name is already in use") =>
+        {
+            Some(CONFLICT)
+        }
         Error::DockerResponseServerError { status_code, .. } => Some(*status_code),
         _ => None,
     }

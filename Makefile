@@ -24,7 +24,7 @@ QUICK = \
 	team::access:: \
 	supervisor::an_older_epoch_is_refused_on_every_call_and_loses_its_tunnels
 
-.PHONY: build image coordinator-image test-kubernetes test-engines test-pgbouncer console generate demo quick test test-long test-upgrade properties lint chaos bench bench-kubernetes dist test-agentcore test-models tools debug
+.PHONY: build image coordinator-image test-kubernetes test-engines test-cgroup-v2 test-pgbouncer console generate demo quick test test-long test-upgrade properties lint chaos bench bench-kubernetes dist test-agentcore test-models tools debug
 
 build: ## target/release/cairn and its supervisor
 	$(CARGO) build --locked --workspace --release --bin cairn --bin cairn-supervisor
@@ -68,6 +68,9 @@ test-engines: tools debug ## The provider suite, whole turns and random historie
 	$(call ENGINE,podman) providers:: --skip agentcore
 	$(call ENGINE,docker-26) providers:: --skip agentcore
 	$(call ENGINE,gvisor) providers::whole_turns providers::random_histories
+
+test-cgroup-v2: tools debug ## The supervisor on a kernel with cgroup v2. It needs qemu-system-x86_64.
+	$(CARGO) test --locked --workspace --test suite -- --ignored cgroup_v2
 
 test-pgbouncer: tools debug ## The tests of replicas and teams, with PgBouncer in front of Postgres
 	CAIRN_TEST_PGBOUNCER=1 $(SUITE) replicas:: team:: limits::database:: --skip chaos

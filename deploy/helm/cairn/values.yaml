@@ -28,13 +28,16 @@ drainSeconds: 20
 sandboxes:
   # The sandbox image, which `cairn image build` builds. Give each new one a new tag.
   image: ""
+  # Secrets in their namespace.
+  imagePullSecrets: []
   # By default, the release's namespace and name, and "-sandboxes".
   namespace: ""
   createNamespace: true
-  # A ResourceQuota's `hard`, such as {pods: 200}.
+  # A ResourceQuota's `hard`, for pods, CPU and memory. For example, {pods: 200}.
   quota: {}
-  # The addresses that an agent with network = "isolated" cannot reach. It can reach all others over IPv4.
-  closedRanges: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
+  # The addresses that an agent with network = "isolated" cannot reach, except on port 53. It can reach all others over
+  # IPv4. The third is Azure's agent for its nodes.
+  closedRanges: [10.0.0.0/8, 100.64.0.0/10, 168.63.129.16/32, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
 
 tls:
   # An existing Secret of type kubernetes.io/tls. Without one, the API is plaintext within the cluster.

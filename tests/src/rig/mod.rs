@@ -257,7 +257,10 @@ impl Rig {
     /// Likewise, in every container that is not paused.
     pub async fn open_gates(&self) {
         for id in self.running_containers().await {
-            docker::run(&["exec", &id, "touch", "/tmp/gate"]).await;
+            let opened =
+                tokio::process::Command::new("docker").args(["exec", &id, "touch", "/tmp/gate"]).output().await;
+            // One whose turn has just ended may have been paused since it was listed.
+            assert!(opened.as_ref().unwrap().status.success() || docker::is_paused(&id).await, "{opened:?}");
         }
     }
 

@@ -16,7 +16,7 @@ pub async fn only_what_is_allowed_runs(rig: &Rig, harness: &str) {
     let mut watch = rig.begin(agent, agent, script).await;
     let first = watch.until_request().await;
     assert_eq!(approval(&first).command, "echo once >> log");
-    assert_eq!(rig.open_requests().await, std::slice::from_ref(&first));
+    assert_eq!(rig.open_requests().await, [Request { owner: "admin".into(), ..first.clone() }]);
     let waiting = rig.run(&watch.run).await;
     assert_eq!((waiting.state(), waiting.waiting), (RunState::Running, true));
     assert_eq!(reason(rig.answer(&first, Decision::Reply, "sure").await), "invalid_argument");

@@ -16,6 +16,7 @@ pub fn fullest_values() -> Value {
     let mut values = least_values();
     values["tls"] = json!({ "secretName": "certificate" });
     values["sandboxes"]["quota"] = json!({ "pods": 200 });
+    values["sandboxes"]["imagePullSecrets"] = json!(["pulls"]);
     values["metrics"] = json!({ "dashboard": true });
     values["ingress"] =
         json!({ "className": "c", "grpc": { "host": "api.example.org" }, "console": { "host": "cairn.example.org" } });
@@ -36,6 +37,7 @@ async fn it_passes_lint_renders_a_valid_configuration_and_refuses_bad_values() {
     let rendered = render(&fullest, &[]).await.unwrap();
     assert_has(&rendered, "terminationGracePeriodSeconds: 125");
     assert_lacks(&rendered, "allow_plaintext");
+    assert_eq!(rendered.matches(r#"pull_secrets = ["pulls"]"#).count(), 4);
     let lines = rendered.lines().skip_while(|line| !line.ends_with("cairn.toml: |")).skip(1);
     let text: Vec<_> = lines.map_while(|line| line.strip_prefix("    ").or(line.is_empty().then_some(""))).collect();
     let config = Config::parse(&text.join("\n"), Path::new("/")).unwrap();

@@ -1,9 +1,10 @@
 //! What a cluster can do to a pod, each with its reason and its remedy.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use cairn_tests::kubernetes::{apply, kubectl, node_folder, run};
+use cairn_tests::kubernetes::{apply, kubectl, least_values, node_folder, render, run};
 use cairn_tests::rig::{GATE, until};
 use cairn_tests::web::{Authority, WebServer, reply};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use super::*;
@@ -33,6 +34,31 @@ async fn a_pod_that_cannot_start_says_why() {
     let check = async |(agent, reason, words)| assert_has(rig.turn(agent, agent, "true").await.failed(reason), words);
     futures::future::join_all(cases.map(check)).await;
     namespace.until_none("cairn.role").await;
+    rig.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "needs the test node: make test-kubernetes"]
+async fn a_pod_that_waits_for_a_node_holds_up_no_other_and_goes_with_an_interrupted_doctor() {
+    let namespace = Namespace::enforced().await;
+    let setup = Setup::default().config("agents.absent = { harness = 'shell', pod.node_selector.pool = 'absent' }");
+    let rig = namespace.host(setup).await.start().await;
+    let mut doctor = rig.command(&["doctor", "--config", rig.config_file.to_str().unwrap()]);
+    let mut doctor = doctor.env("KUBECONFIG", node_folder().join("kubeconfig")).spawn().unwrap();
+    namespace.pod().await;
+    kill_process(Pid::from_raw(doctor.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
+    assert_eq!(doctor.wait().await.unwrap().code(), Some(130));
+    namespace.until_none("cairn.role").await;
+
+    // The quota has room for these two sandboxes, and does not count the pods of the proof.
+    let mut values = least_values();
+    values["sandboxes"] = json!({ "image": "b", "namespace": namespace.name, "quota": { "pods": 2 } });
+    apply(&render(&values, &["--show-only=templates/sandboxes.yaml"]).await.unwrap()).await;
+    let waiting = rig.begin("absent", "waiting", "true").await;
+    namespace.pod().await;
+    assert_eq!(rig.shell("s", "echo proved").await, "proved");
+    assert!(rig.run(&waiting.run).await.error.is_none());
+    rig.cancel(&waiting.run).await;
     rig.finish().await;
 }
 

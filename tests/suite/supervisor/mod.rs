@@ -1,5 +1,6 @@
 //! The supervisor's protocol, including calls that a sound coordinator would never make.
 
+mod cgroup_v2;
 mod client;
 
 use std::time::Duration;

@@ -12,6 +12,7 @@ use cairn_cli::{Error, Output, Result, text};
 use cairn_shared::{Failure, Reason};
 use console::style;
 use serde::Serialize;
+use tokio::signal::ctrl_c;
 use tokio::time::timeout;
 
 use crate::config::Config;
@@ -59,18 +60,26 @@ pub async fn run(file: Option<&Path>, tries_models: bool, output: Output) -> Res
             let trusted = tls::add_authorities(config.ca_certificates.as_deref()).await;
             let listening = trusted.and(super::serve::check_listener(&config).await);
             report.add("configuration", listening.map(|()| format!("{source}, with the agents {agents}")))?;
-            check_sandboxes(&config, &mut report).await?;
-            check_data(&config, &mut report).await?;
-            keys::check(&config, tries_models, &mut report).await?;
+            // A deployment id of its own, so that no running replica's reconciler destroys the test sandboxes.
+            let providers = Providers::new(&config, &format!("doctor-{}", Name::random()));
+            let checks = async {
+                check_sandboxes(&config, &providers, &mut report).await?;
+                check_data(&config, &mut report).await?;
+                keys::check(&config, tries_models, &mut report).await
+            };
+            let checked = tokio::select! { checked = checks => checked, _ = ctrl_c() => Err(Error::Exit(130)) };
+            if checked.is_err() {
+                timeout(CHECK_TIMEOUT, destroy_sandboxes(&config, &providers)).await.ok();
+            }
+            providers.close().await;
+            checked?;
         }
     }
     if report.all_passed { Ok(()) } else { Err(Error::Reported) }
 }
 
 /// Tries each provider that an agent uses, and each different sandbox.
-async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
-    // A deployment id of its own, so that no running replica's reconciler destroys the test sandboxes.
-    let providers = Providers::new(config, &format!("doctor-{}", Name::random()));
+async fn check_sandboxes(config: &Config, providers: &Providers, report: &mut Report) -> Result {
     for kind in ProviderKind::ALL {
         let (provider, mut tried) = (providers.get(kind), BTreeSet::new());
         let (agents, untried): (Vec<_>, Vec<_>) = (config.agents.iter())
@@ -94,12 +103,21 @@ async fn check_sandboxes(config: &Config, report: &mut Report) -> Result {
                 report.warn("network", None, format!("{name} {caveat}"))?;
             }
             if tried.insert(format!("{:?}", agent.provider)) {
-                check_sandbox(config, &providers, &agent.provider, report).await?;
+                check_sandbox(config, providers, &agent.provider, report).await?;
             }
         }
     }
-    providers.close().await;
     Ok(())
+}
+
+/// Nothing else would remove the sandbox of a check that was cut short.
+async fn destroy_sandboxes(config: &Config, providers: &Providers) {
+    let is_used = |kind: &ProviderKind| config.agents.values().any(|agent| agent.provider.kind() == *kind);
+    for provider in ProviderKind::ALL.into_iter().filter(is_used).map(|kind| providers.get(kind)) {
+        for address in provider.list().await.unwrap_or_default() {
+            provider.destroy(&address).await.ok();
+        }
+    }
 }
 
 async fn check_sandbox(

@@ -26,6 +26,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 {{- range $agents }}
 {{- $_ := merge . (dict "provider" "kubernetes" "image" $.Values.sandboxes.image) }}
+{{- if and (eq .provider "kubernetes") $.Values.sandboxes.imagePullSecrets }}
+{{- $_ := merge . (dict "pod" (dict "pull_secrets" $.Values.sandboxes.imagePullSecrets)) }}
+{{- end }}
 {{- end }}
 
 {{- $store := dict "url" .Values.store.url "cache_size" (printf "%dGiB" (int .Values.store.cacheSize)) }}

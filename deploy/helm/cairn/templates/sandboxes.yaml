@@ -13,6 +13,8 @@ apiVersion: v1
 kind: ResourceQuota
 metadata: { name: cairn, namespace: {{ $namespace }} }
 spec:
+  # It leaves out the small pods that prove the policy, which alone have a deadline. Sandboxes could crowd them out.
+  scopes: [NotTerminating]
   hard: {{ toJson . }}
 {{- end }}
 ---
@@ -31,7 +33,7 @@ spec:
           podSelector:
             matchLabels: {{- include "cairn.selector" . | nindent 14 }}
 ---
-# Cairn proves that a pod has no way out by having it try the listener, so the listener itself must be open.
+# Cairn proves that a pod has no way out by having it try the listener, so nothing on the listener's side may stop it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: { name: cairn-listener, namespace: {{ $namespace }} }
@@ -41,7 +43,6 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{ port: 7410 }]
-      from: [{ podSelector: {} }]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -87,11 +87,9 @@ impl Provider for Kubernetes {
     ) -> Result<(ClaimReply, Option<Box<dyn Pipe>>), SandboxError> {
         let ProviderSettings::Kubernetes(container, pod) = settings else { return Err(super::foreign_settings()) };
         let (cluster, order) = (self.cluster().await?, Order::new(address.id.clone(), claim, container, pod));
-        let helpers = async {
-            let needs_proof = container.network == "none" && !pod.accept_open_network;
-            if needs_proof { self.seal.helpers(cluster, container, pod).await.map(Some) } else { Ok(None) }
-        };
-        let (_, helpers) = tokio::try_join!(cluster.start(&order), helpers)?;
+        cluster.start(&order).await?;
+        let needs_proof = container.network == "none" && !pod.accept_open_network;
+        let helpers = if needs_proof { Some(self.seal.helpers(cluster, container, pod).await?) } else { None };
         let (reply, mut pipe) = cluster.claim(&address.id, claim).await?;
         if let Some(helpers) = helpers {
             helpers.prove(cluster, &mut pipe).await?;

@@ -42,17 +42,18 @@ pub struct Helpers {
 }
 
 impl Seal {
-    /// If they must be made, they have this agent's image and nodes.
+    /// If they must be made, they have this agent's image and nodes, and other agents wait for them. So call this only
+    /// once the agent's own pod has started.
     pub async fn helpers(
         &self,
         cluster: &Arc<Cluster>,
         container: &ContainerSettings,
         pod: &PodSettings,
     ) -> Result<Helpers, SandboxError> {
-        let (kept, cluster, container, pod) = (self.0.clone(), cluster.clone(), container.clone(), pod.clone());
+        let (cluster, container, pod) = (cluster.clone(), container.clone(), pod.clone());
+        let mut kept = self.0.clone().lock_owned().await;
         // In a task of its own, so that a turn that is cancelled leaves no pod behind.
         let find_or_make = async move {
-            let mut kept = kept.lock().await;
             match kept.take() {
                 // Other proofs may still be using an old pair, so it is left to end at its deadline.
                 Some(helpers) if helpers.since.elapsed() >= RENEW_AFTER => {}

@@ -12,6 +12,7 @@ use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::error::ErrorKind;
 
 const IMAGE_FAULTS: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
+const FINAL_IMAGE_FAULTS: [&str; 5] = ["InvalidImageName", "ErrImageNeverPull", "not found", "denied", "nauthorized"];
 
 #[derive(Clone)]
 pub struct Status {
@@ -99,14 +100,15 @@ fn stage(status: &PodStatus) -> Stage {
         return Stage::Running(address);
     }
     let waiting = init.waiting.or(main.waiting).unwrap_or_default();
-    if waiting.reason.as_deref().is_some_and(|reason| IMAGE_FAULTS.contains(&reason)) {
-        return Stage::Ended(
-            SandboxErrorKind::ImageMissing
-                .because(format!("the node cannot pull the image: {}", said(&waiting.reason, &waiting.message)))
-                .with_remedy(
-                    "push it to a registry that the nodes reach, and check the agent's `image` and `pod.pull_secrets`",
-                ),
-        );
+    if let Some(reason) = waiting.reason.as_deref().filter(|reason| IMAGE_FAULTS.contains(reason)) {
+        let complaint = said(&waiting.reason, &waiting.message);
+        let error =
+            SandboxErrorKind::ImageMissing.because(format!("the node cannot pull the image: {complaint}")).with_remedy(
+                "push it to a registry that the nodes reach, and check the agent's `image` and `pod.pull_secrets`",
+            );
+        // The kubelet tries again, which helps if the registry was only busy or away.
+        let is_final = FINAL_IMAGE_FAULTS.iter().any(|words| reason == *words || complaint.contains(words));
+        return if is_final { Stage::Ended(error) } else { Stage::Starting(error) };
     }
     Stage::Starting(
         match status.conditions.iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False") {
@@ -139,4 +141,30 @@ fn disruption(status: &PodStatus) -> Option<SandboxError> {
 
 fn evicted(why: &str, remedy: &str) -> SandboxError {
     SandboxErrorKind::Evicted.because(format!("the sandbox's pod was evicted: {why}")).with_remedy(remedy)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pull_is_given_up_only_if_trying_again_cannot_help() {
+        for (reason, message, is_final) in [
+            ("ErrImagePull", "pull QPS exceeded", false),
+            ("ImagePullBackOff", "429 Too Many Requests", false),
+            ("ErrImagePull", "registry.example.org/a:1: not found", true),
+            ("ErrImagePull", "401 Unauthorized", true),
+            ("InvalidImageName", "", true),
+        ] {
+            let status =
+                json!({ "containerStatuses": [{ "state": { "waiting": { "reason": reason, "message": message } } }] });
+            match stage(&serde_json::from_value(status).unwrap()) {
+                Stage::Ended(error) if is_final => assert_eq!(error.kind, SandboxErrorKind::ImageMissing),
+                Stage::Starting(error) if !is_final => assert_eq!(error.kind, SandboxErrorKind::ImageMissing),
+                _ => panic!("{reason}: {message}"),
+            }
+        }
+    }
 }

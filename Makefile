@@ -60,8 +60,9 @@ test-long: tools debug ## The long forms of the tests that `make test` runs with
 	CAIRN_TEST_TURNS=1000 CAIRN_TEST_REPOSITORIES=100 CAIRN_CHAOS_TURNS=60 CAIRN_CHAOS_FAULTS=12 \
 	$(SUITE) many_turns_leave_few_packs_and_little_waste chaos agree_with_git
 
+test-kubernetes: ONLY ?= kubernetes::
 test-kubernetes: tools debug ## The provider and the chart, on a real node. It needs root and cgroup v1.
-	RUST_TEST_THREADS=3 scripts/with-test-node.sh $(CARGO) test --locked --workspace --test suite -- --ignored kubernetes::
+	RUST_TEST_THREADS=3 scripts/with-test-node.sh $(CARGO) test --locked --workspace --test suite -- --ignored $(ONLY)
 
 test-engines: ENGINE = scripts/with-test-engine.sh $(1) $(CARGO) test --locked --workspace --test suite -- --include-ignored
 test-engines: tools debug ## The provider suite, whole turns and random histories on Podman, Docker 26 and gVisor. It needs root.

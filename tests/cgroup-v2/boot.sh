@@ -19,6 +19,6 @@ cp "$recipe/init.sh" root/init
 install --strip "$supervisor" root/usr/local/bin/cairn-supervisor
 (cd root && find . | busybox cpio -o -H newc 2>/dev/null) >initrd
 
-exec qemu-system-x86_64 -accel tcg -cpu max -m 512 -nodefaults -display none -no-reboot \
+exec qemu-system-x86_64 -accel tcg -cpu max -m 2048 -nodefaults -display none -no-reboot \
     -serial file:console -chardev stdio,id=pipe,signal=off -serial chardev:pipe \
     -kernel "$kernel" -initrd initrd -append 'console=ttyS0 panic=-1 quiet'

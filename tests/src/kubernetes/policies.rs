@@ -107,8 +107,8 @@ fn matches(peer: &NetworkPolicyPeer, side: &str, namespace: &str, pods: &[Pod]) 
         let option = if side == "-s" { "--src-range" } else { "--dst-range" };
         let exceptions = block.except.iter().flatten().map(|range| {
             let (first, bits) = range.split_once('/').unwrap();
-            let last =
-                first.parse::<std::net::Ipv4Addr>().unwrap().to_bits() | (u32::MAX >> bits.parse::<u32>().unwrap());
+            let hosts = u32::MAX.checked_shr(bits.parse().unwrap()).unwrap_or(0);
+            let last = first.parse::<std::net::Ipv4Addr>().unwrap().to_bits() | hosts;
             format!(" -m iprange ! {option} {first}-{}", std::net::Ipv4Addr::from_bits(last))
         });
         return vec![format!("{side} {}{}", block.cidr, exceptions.collect::<String>())];

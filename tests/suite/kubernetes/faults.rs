@@ -44,7 +44,8 @@ async fn a_pod_that_waits_for_a_node_holds_up_no_other_and_goes_with_an_interrup
     let setup = Setup::default().config("agents.absent = { harness = 'shell', pod.node_selector.pool = 'absent' }");
     let rig = namespace.host(setup).await.start().await;
     let mut doctor = rig.command(&["doctor", "--config", rig.config_file.to_str().unwrap()]);
-    let mut doctor = doctor.env("KUBECONFIG", node_folder().join("kubeconfig")).spawn().unwrap();
+    doctor.env("KUBECONFIG", node_folder().join("kubeconfig")).stdout(std::process::Stdio::null());
+    let mut doctor = doctor.spawn().unwrap();
     namespace.pod().await;
     kill_process(Pid::from_raw(doctor.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
     assert_eq!(doctor.wait().await.unwrap().code(), Some(130));

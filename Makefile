@@ -100,7 +100,7 @@ bench: tools ## The benchmark. docs/performance.md has the method.
 
 bench-kubernetes: tools ## Pods beside Docker, and the cost of many sessions, on the test node
 	$(CARGO) build --locked --workspace --release --bins --features bench
-	tests/bench/prepare.sh
+	tests/bench/prepare.sh usual
 	target/release/cairn image build --tag cairn-test:release
 	CAIRN_TEST_IMAGE=cairn-test:release scripts/with-test-node.sh target/release/cairn-bench pods sizing
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the benchmark's workspaces and installs its peers, once, in ~/.cache/cairn/bench. It needs Debian 12
-# and micromamba.
+# and micromamba. With the argument `usual`, it makes only that workspace.
 set -euo pipefail
 
 bench=$HOME/.cache/cairn/bench
@@ -59,6 +59,9 @@ ENTRYPOINT []
 DOCKERFILE
 }
 
+make_once usual usual
+[[ ${1:-} != usual ]] || exit 0
+
 if ! command -v zstd >/dev/null; then
     as_root=()
     ((EUID == 0)) || as_root=(sudo)
@@ -66,7 +69,6 @@ if ! command -v zstd >/dev/null; then
 fi
 [[ -x restic/bin/restic ]] ||
     micromamba create --quiet --yes --prefix "$bench/restic" --override-channels --channel conda-forge restic=0.18.1
-make_once usual usual
 make_once large large
 make_once usual.git repository usual
 make_once large.git repository large

@@ -13,14 +13,14 @@ use crate::samples::{Results, Unit, timed};
 
 const TURNS: usize = 2000;
 const AT_ONCE: usize = 16;
-/// It covers two rounds of the replica's slowest loops but the collector's.
 const IDLE_TIME: Duration = Duration::from_secs(60);
 
 pub async fn many_sessions(results: &mut Results) {
     let (api, _supervisors) = (cluster::serve().await, supervisors::serve().await);
     let kubeconfig = cluster::kubeconfig(&api);
     let rig = Setup::postgres()
-        .config("lease = '15s'\nkubernetes = { namespace = 'none', context = 'none', direct = true }")
+        .config("lease = '15s'\ngc_interval = '1h'")
+        .config("kubernetes = { namespace = 'none', context = 'none', direct = true }")
         .every_agent("provider = 'kubernetes'\nimage = 'none'\nwarm = '1h'\npod.accept_open_network = true")
         .env("KUBECONFIG", kubeconfig.path().to_str().unwrap())
         .start()
@@ -47,6 +47,11 @@ pub async fn many_sessions(results: &mut Results) {
         let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rig.pid())).unwrap().count();
         add("the replica's open files", Unit::Count, descriptors as f64);
         add("the database's size", Unit::Bytes, idle.bytes);
+
+        rig.collect(false).await;
+        let (after, changed) = (Spent::now(&rig, &mut database).await, sessions as f64);
+        add("the replica's CPU to collect a session", Unit::Seconds, (after.replica - idle.replica) / changed);
+        add("Postgres's CPU to collect a session", Unit::Seconds, (after.postgres - idle.postgres) / changed);
     }
     rig.finish().await;
 }

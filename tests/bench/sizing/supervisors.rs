@@ -1,4 +1,4 @@
-//! A stand-in for every pod's supervisor. It runs nothing: each turn is at once 20 pieces of text and 8 KiB of new files.
+//! A stand-in for every pod's supervisor. It runs nothing: each turn is at once 20 pieces of text and a new file of 4 KiB.
 
 use std::collections::HashMap;
 use std::io;
@@ -67,10 +67,10 @@ impl Sink for Objects {
 }
 
 impl Objects {
-    /// A root with one new file of 4 KiB, if it is given a name.
-    fn root(&self, file: Option<&str>) -> Entry {
-        let file = file.map(|name| {
-            let content = format!("\"{}\"\n", hex::encode(cairn_tests::files::noise(rand::random(), 2046)));
+    /// `file` is the name of the root's only file, and the seed of its content.
+    fn root(&self, file: Option<(&str, u64)>) -> Entry {
+        let file = file.map(|(name, seed)| {
+            let content = format!("\"{}\"\n", hex::encode(cairn_tests::files::noise(seed, 2046)));
             let digest = Digest::of(Kind::Chunk, content.as_bytes());
             self.put(Kind::Chunk, digest, content.as_bytes()).unwrap();
             Entry {
@@ -104,7 +104,8 @@ impl SupervisorService for Service {
 
     async fn read_capture(&self, _: Request<ReadCaptureRequest>) -> Reply<ReadCaptureResponse> {
         let objects = Objects::default();
-        let [workspace, home, native] = [Some("file"), None, Some(TRANSCRIPT)].map(|file| objects.root(file));
+        let [workspace, home, native] =
+            [Some(("file", rand::random())), None, Some((TRANSCRIPT, 0))].map(|file| objects.root(file));
         let captured = Captured { roots: Some((&Roots { workspace, home, native }).into()), ..Captured::default() };
         Ok(ReadCaptureResponse { objects: objects.0.into_inner().unwrap(), captured: Some(captured) }.into())
     }

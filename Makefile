@@ -73,8 +73,10 @@ test-engines: tools debug ## The provider suite, whole turns and random historie
 test-cgroup-v2: tools debug ## The supervisor on a kernel with cgroup v2. It needs qemu-system-x86_64.
 	$(CARGO) test --locked --workspace --test suite -- --ignored cgroup_v2
 
+# One test reads Postgres's counts once the server's connections have closed, and a pooler keeps them open.
 test-pgbouncer: tools debug ## The tests of replicas and teams, with PgBouncer in front of Postgres
-	CAIRN_TEST_PGBOUNCER=1 $(SUITE) replicas:: team:: limits::database:: --skip chaos
+	CAIRN_TEST_PGBOUNCER=1 $(SUITE) replicas:: team:: limits::database:: --skip chaos \
+		--skip a_submission_does_not_count_a_long_queue
 
 test-upgrade: tools debug ## The last release's binaries and image beside today's
 	release=$$(scripts/build-release.sh $(RELEASE)) && \

@@ -14,15 +14,22 @@ is_watched=''
 bold='' green='' plain=''
 [[ ! -t 1 || -n ${NO_COLOR:-} ]] || bold=$'\e[1m' green=$'\e[32m' plain=$'\e[0m'
 
-# This demo's containers, and no others.
+# own LISTING...: what Docker lists of this demo's, and no others.
+own() {
+    docker "$@" --quiet --filter "label=cairn.deployment=$(<"$work/data/store/cairn-deployment")"
+}
+
 containers() {
-    docker ps --all --quiet --filter "label=cairn.deployment=$(<"$work/data/store/cairn-deployment")"
+    own ps --all
 }
 
 clean_up() {
     kill "${started[@]}" 2>/dev/null || true
     wait
-    [[ ! -e $work/data/store/cairn-deployment ]] || containers | xargs --no-run-if-empty docker rm --force --volumes >/dev/null
+    if [[ -e $work/data/store/cairn-deployment ]]; then
+        containers | xargs --no-run-if-empty docker rm --force --volumes >/dev/null
+        own volume ls | xargs --no-run-if-empty docker volume rm >/dev/null
+    fi
     rm -rf "$work"
 }
 trap clean_up EXIT

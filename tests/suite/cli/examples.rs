@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use cairn_tests::rig::{Rig, TOKEN, binary, image, tool};
+use cairn_tests::rig::{Rig, TOKEN, binary, docker, image, tool};
 use tempfile::TempDir;
 
 use super::{Launch, checkout, isolated};
@@ -48,12 +48,17 @@ async fn the_demo_checks_its_claims_and_cleans_up() {
     let demo = async |image: &str| {
         let mut command = isolated(checkout().join("scripts/demo.sh"), home.path());
         command.arg(binary("cairn-scripted-model").parent().unwrap()).arg(image).env("TMPDIR", home.path());
+        command.args(["sh", "-c", r#"echo "cairn.deployment=$(cat ~/data/store/cairn-deployment)" && exec "$@""#, "-"]);
         command.args([&tool("cairn-python"), &script, pictures.path()]).finish().await
     };
     let shown = demo(image().await).await.ok().printed("scripted").printed("6 of 6").printed("/#code=");
     assert_eq!(shown.stdout.matches("\nchecked: ").count(), 11, "{shown:#?}");
     let names = |folder: &Path| BTreeSet::from_iter(fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name()));
     assert_eq!(names(pictures.path()), names(&checkout().join("docs/pictures")));
+    let label = shown.stdout.lines().find(|line| line.starts_with("cairn.deployment=")).unwrap();
+    let its_own = format!("--filter=label={label}");
+    assert_eq!(docker::run(&["ps", "--all", "--quiet", &its_own]).await, "");
+    assert_eq!(docker::run(&["volume", "ls", "--quiet", &its_own]).await, "");
     assert!(!demo("cairn-test:absent").await.failed("image_missing").stdout.contains("checked:"));
     assert_eq!(names(home.path()), BTreeSet::new());
 }

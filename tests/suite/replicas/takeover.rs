@@ -179,6 +179,26 @@ async fn a_database_crash_delays_a_turn_and_its_watchers() {
 }
 
 #[tokio::test]
+async fn an_outage_of_the_database_fails_no_run_on_its_last_attempt_or_after_its_prompt() {
+    let rig = Setup::postgres().start().await;
+    let (first, last) = (begin_gated(&rig, "s", "one").await, rig.begin("shell", "s", "echo two >> log").await);
+    let used_up = "UPDATE runs SET attempts = 3 WHERE attempts = 0";
+    let updated = sqlx::query(used_up).execute(&mut rig.postgres.as_ref().unwrap().connect().await).await;
+    assert_eq!(updated.unwrap().rows_affected(), 1);
+    rig.arm("after_lease", "error");
+    rig.open_gate().await;
+    first.end().await.completed();
+    assert_eq!(last.end().await.completed().run.attempts, 4);
+    rig.reached("after_lease").await;
+
+    rig.arm("before_capture", "error");
+    assert_eq!(rig.shell("s", "echo three >> log; cat log").await, "one\ntwo\nthree");
+    rig.reached("before_capture").await;
+    assert_eq!(rig.shell("s", "cat log").await, "one\ntwo\nthree");
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn a_write_whose_reply_was_lost_happens_once() {
     for setup in Setup::each_database() {
         let rig = setup.start().await;

@@ -4,9 +4,9 @@
 
 use std::time::Duration;
 
-use cairn_shared::Failure;
 use cairn_shared::harness::HarnessKind;
 use cairn_shared::turn::{Mode, StopReason};
+use cairn_shared::{Failure, Reason};
 use tracing::{info, warn};
 
 use super::Turn;
@@ -16,7 +16,7 @@ use crate::engine::layers::LayerNeed;
 use crate::engine::steps::{Captured, TurnError};
 use crate::model::{CheckpointOrigin, LayerContents, Phase, RunFailure, RunStatus, Work};
 
-/// The most attempts that a run gets. After the last, even a transient error fails it.
+/// The most attempts that a run gets. After the last, any error fails it but an outage of the database.
 const MAX_ATTEMPTS: u32 = 4;
 /// The wait before the second attempt. It doubles for each later one.
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
@@ -68,6 +68,10 @@ impl Turn {
         let Work { attempts, is_prompted, .. } = self.leased.run.state;
         if !is_prompted && error.is_worth_retrying() && attempts < MAX_ATTEMPTS {
             self.retry_later(error.into(), attempts).await
+        } else if error.reason() == Reason::DatabaseUnavailable {
+            // An outage says nothing against the run, and failing it would lose its work. The pause keeps it from spinning.
+            tokio::time::sleep(FIRST_RETRY_DELAY).await;
+            self.hand_over().await
         } else {
             self.waiting.send_replace(false);
             let (coordinator, lease, waiting) = (self.coordinator.clone(), self.leased.lease, self.waiting.subscribe());

@@ -35,7 +35,7 @@ impl Turn {
         use Reason::*;
         let is_wanted = self.leased.run.state.is_prompted && !self.leased.agent.keep_salvage.0.is_zero();
         let is_possible = match error.reason() {
-            Superseded | DatabaseUnavailable | SandboxLost | SandboxUnreachable => false,
+            Superseded | SandboxLost | SandboxUnreachable => false,
             // The capture has just failed for this reason.
             CheckpointTooLarge | CheckpointInvalid | StoreUnavailable | StoreFull => false,
             ReplicaCrashed => self.may_salvage_after_crashes().await,

@@ -120,6 +120,20 @@ async fn a_turn_on_a_layer_keeps_to_the_agents_sizes() {
 }
 
 #[tokio::test]
+async fn a_turn_that_fits_in_memory_only_because_of_its_layer_is_refused() {
+    let mut rig = layered(Setup::default()).config("agents.shell.memory = '128MiB'").start().await;
+    let survey = rig.shell("s", &format!("yes one | head -c 64M > data; {SURVEY}")).await;
+    rig.until_logged("a layer is ready", 1).await;
+    rig.stop("s").await;
+    let over = rig.turn("shell", "s", &format!("yes two | head -c 64M > more; {FILE_SYSTEM}")).await;
+    assert!(over.text().contains("overlayfs") && over.failed("out_of_memory").contains("would take about"));
+
+    rig.restart_with(|setup| setup.config("docker.layers_size = '0'")).await;
+    assert_cold(&rig, "s", &survey, "tmpfs").await;
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn layers_keep_to_their_budget_and_go_with_their_sessions() {
     let rig = layered(Setup::default()).config("lease = '1s'\ndocker.layers_size = '5MiB'").start().await;
     let (first, _) = (plant(&rig, "a").await, plant(&rig, "b").await);

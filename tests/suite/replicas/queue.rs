@@ -186,6 +186,10 @@ async fn any_replica_cancels_and_the_session_goes_on() {
     let last = last.end().await.completed();
     assert_eq!((last.text().as_str(), last.checkpoint().turn), ("kept\n", 2));
     assert_eq!(other.cancel(&last.run).await.state(), RunState::Completed);
+
+    // With no run behind it, nothing but the cancel can end this sandbox.
+    other.cancel(&begin_gated(&rig, "s", "lost").await.run).await;
+    until("the last sandbox to be destroyed", async || rig.containers().await.is_empty()).await;
     rig.finish().await;
 }
 

@@ -84,7 +84,7 @@ impl<'a> Person<'a> {
             let (intent, mark) = (intents[index % intents.len()], format!("mark-{}-{round}-", self.number));
             let (run, text) = self.follow(intent, &mark).await;
             self.deeds.push(format!("{intent:?}: {:?} {}", run.state(), reason_of(&run)).trim_end().to_owned());
-            assert!(["", "sandbox_lost", "script_failed"].contains(&reason_of(&run)), "{:?}", run.error);
+            assert!(["", "sandbox_lost", "script_failed"].contains(&reason_of(&run)), "{run:?}");
             if run.state() == RunState::Completed {
                 match intent {
                     Allow | Deny => assert_eq!(run.answer.matches(&format!("PS: {mark}")).count(), 1, "{}", run.answer),

@@ -8,12 +8,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use cairn_shared::sync::lock;
 use cairn_shared::{Failure, Reason};
-use hyper::body::{Body, Frame, Incoming};
+use hyper::body::{Body, Frame};
 use tokio::time::{Instant, Sleep, sleep};
 use tonic::Status;
 
 use super::MAX_REQUEST_BYTES;
 use super::connections::CallGuard;
+use super::keep_alive::WatchedBody;
 use super::quotas::Quotas;
 use crate::support::quota::Share;
 use crate::support::reply::SMALL_MESSAGE_BYTES;
@@ -39,7 +40,7 @@ pub struct Call {
 }
 
 pub struct RequestBody {
-    inner: Incoming,
+    inner: WatchedBody,
     call: Arc<Call>,
     /// Set if the whole body is one message, with no prefix: how much of it has arrived.
     unframed: Option<usize>,
@@ -91,7 +92,7 @@ impl Call {
 }
 
 impl RequestBody {
-    pub fn new(inner: Incoming, call: Arc<Call>, may_fall_silent: bool) -> Self {
+    pub fn new(inner: WatchedBody, call: Arc<Call>, may_fall_silent: bool) -> Self {
         let time_between_messages = if may_fall_silent { SILENCE_TIMEOUT } else { NEXT_MESSAGE_TIMEOUT };
         Self {
             inner,

@@ -24,6 +24,7 @@ use super::browser::Site;
 use super::connect::{self, Exchange};
 use super::connections::Connection;
 use super::console::Console;
+use super::keep_alive::{WatchedBody, announce_close};
 use super::quotas::Quotas;
 use super::{Api, routes};
 use crate::engine::Coordinator;
@@ -67,6 +68,10 @@ impl Dispatcher {
     }
 
     pub async fn answer(&self, connection: &Arc<Connection>, request: Request<Incoming>) -> Response<Body> {
+        announce_close(request, |request| self.dispatch(connection, request)).await
+    }
+
+    async fn dispatch(&self, connection: &Arc<Connection>, request: Request<WatchedBody>) -> Response<Body> {
         let (head, body) = request.into_parts();
         if head.headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/grpc")) {
             self.answer_grpc(connection, head, body).await
@@ -77,7 +82,7 @@ impl Dispatcher {
         }
     }
 
-    async fn answer_grpc(&self, connection: &Arc<Connection>, mut head: Parts, body: Incoming) -> Response<Body> {
+    async fn answer_grpc(&self, connection: &Arc<Connection>, mut head: Parts, body: WatchedBody) -> Response<Body> {
         let (call, body) = match self.admit(connection, &mut head, body).await {
             Ok(admitted) => admitted,
             Err(failure) => return Status::from(failure).into_http(),
@@ -85,7 +90,7 @@ impl Dispatcher {
         self.route(head, Body::new(body), &call).await.map(|body| Body::new(ResponseBody::new(body, call)))
     }
 
-    async fn answer_connect(&self, connection: &Arc<Connection>, mut head: Parts, body: Incoming) -> Response<Body> {
+    async fn answer_connect(&self, connection: &Arc<Connection>, mut head: Parts, body: WatchedBody) -> Response<Body> {
         let exchange = match Exchange::of(&head, &self.rpcs) {
             Ok(exchange) => exchange,
             Err(refusal) => return *refusal,
@@ -109,7 +114,7 @@ impl Dispatcher {
         &self,
         connection: &Arc<Connection>,
         head: &mut Parts,
-        body: Incoming,
+        body: WatchedBody,
     ) -> Result<(Arc<Call>, RequestBody), Failure> {
         let role = role_needed(head.uri.path());
         let guard = connection.begin_call(role.is_some())?;

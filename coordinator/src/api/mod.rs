@@ -15,6 +15,7 @@ mod console;
 mod dispatcher;
 mod environments;
 mod import;
+mod keep_alive;
 mod messages;
 mod overview;
 mod paging;

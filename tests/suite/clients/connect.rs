@@ -21,21 +21,50 @@ async fn curl_needs_only_a_token_and_bad_requests_are_explained() {
     rig.finish().await;
 }
 
+/// Sends `requests` on a new connection, and returns all that comes back until the server closes it.
+async fn replies_to(rig: &Rig, requests: &str) -> String {
+    let (mut connection, mut replies) = (TcpStream::connect(rig.address).await.unwrap(), Vec::new());
+    connection.write_all(requests.as_bytes()).await.unwrap();
+    // A reset is as good as a close.
+    drop(timeout(WAIT_TIMEOUT, connection.read_to_end(&mut replies)).await.expect("it is never closed"));
+    String::from_utf8(replies).unwrap()
+}
+
+/// The first lines of a call's head.
+fn post(rpc: &str) -> String {
+    format!("POST /cairn.v1.RunService/{rpc} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n")
+}
+
 #[tokio::test]
 async fn a_request_that_never_ends_is_refused_and_a_head_that_never_ends_is_closed() {
     let rig = Rig::start().await;
-    let reply_to = async |request: &str| {
-        let (mut connection, mut reply) = (TcpStream::connect(rig.address).await.unwrap(), Vec::new());
-        connection.write_all(request.as_bytes()).await.unwrap();
-        // A reset is as good as a close.
-        drop(timeout(WAIT_TIMEOUT, connection.read_to_end(&mut reply)).await.expect("it is never closed"));
-        String::from_utf8(reply).unwrap()
-    };
-    let head = "POST /cairn.v1.RunService/GetRun HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n";
+    let head = post("GetRun");
     let half = format!("{head}authorization: Bearer {TOKEN}\r\ncontent-length: 20\r\n\r\n{{");
-    let (to_half, to_head) = tokio::join!(reply_to(&half), reply_to(head));
+    let (to_half, to_head) = tokio::join!(replies_to(&rig, &half), replies_to(&rig, &head));
     assert!(to_half.contains("call_too_slow"), "{to_half}");
     assert_eq!(to_head, "");
+    rig.finish().await;
+}
+
+#[tokio::test]
+async fn a_reply_announces_a_close_only_if_its_request_was_left_unread() {
+    let rig = Rig::start().await;
+    let (call, page) = (post("GetRun"), "GET / HTTP/1.1\r\nhost: localhost\r\n");
+    let bad_token = format!("{call}authorization: Bearer wrong\r\n");
+    for head in [&post("Absent"), &call, &bad_token, page] {
+        let reply = replies_to(&rig, &format!("{head}content-length: 2\r\n\r\n")).await;
+        assert!(reply.contains("connection: close\r\n"), "{head}\n{reply}");
+    }
+
+    let call = format!("{call}authorization: Bearer {TOKEN}\r\n");
+    let requests = [
+        format!("{page}\r\n"),
+        format!("{call}content-length: 2\r\n\r\n{{}}"),
+        format!("{call}transfer-encoding: chunked\r\n\r\n2\r\n{{}}\r\n0\r\n\r\n"),
+        format!("{page}connection: close\r\n\r\n"),
+    ];
+    let replies = replies_to(&rig, &requests.concat()).await;
+    assert_eq!(replies.matches("HTTP/1.1 ").count(), requests.len(), "{replies}");
     rig.finish().await;
 }
 

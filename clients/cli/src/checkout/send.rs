@@ -66,6 +66,11 @@ impl Exchange {
             let spinner = self.output.spinner("sending");
             kept = self.server.runtime.block_on(self.apply_in_visit(&head, &patch))?;
             drop(spinner);
+        }
+        // The session may have the edits already, from a `send` whose reply was lost. They count as sent all the same,
+        // or the next edit to those lines would conflict with them.
+        let conflicts = merge.conflicts();
+        if !changed.is_empty() || (!edited.is_empty() && conflicts.is_empty()) {
             keep_tree(git, &yours)?;
             keep_tree(git, &merge.tree)?;
             self.record
@@ -76,7 +81,7 @@ impl Exchange {
             self.record.save()?;
         }
 
-        let (turn, conflicts) = (text::reference(&kept.name), merge.conflicts());
+        let turn = text::reference(&kept.name);
         if self.output.json {
             let (changed, conflicts): (Vec<_>, Vec<_>) =
                 (changed.iter().map(|path| shown(path)).collect(), conflicts.iter().map(|path| shown(path)).collect());

@@ -74,6 +74,25 @@ async fn a_conflict_is_left_as_git_leaves_one_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_send_whose_reply_was_lost_is_repeated_and_causes_no_conflict_later() {
+    let (laptop, rig) = (Laptop::with("echo start >a").await, Rig::start().await);
+    laptop.start(&rig, "s", "touch b").await;
+    let send_twice = async |line: &str| {
+        laptop.sh(&format!("echo {line} >a; cp .git/cairn.json ../before")).await;
+        laptop.cairn(&rig, &["send"]).await.ok().said("sent 1 file");
+        // This leaves the checkout as it is when the reply never comes.
+        laptop.sh("mv ../before .git/cairn.json").await;
+        laptop.cairn(&rig, &["send"]).await.ok().said("already has all of your edits");
+    };
+    send_twice("first").await;
+    send_twice("second").await;
+    assert_eq!(rig.shell("s", "cat a; echo agent >a").await, "second");
+    laptop.cairn(&rig, &["apply"]).await.ok();
+    assert_eq!(laptop.sh("cat a; ls").await, "agent\na\nb");
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn line_ends_follow_the_checkout() {
     let (laptop, _server, rig) = connected(Setup::default(), r"seq 9 >lf; seq 9 | sed 's/$/\r/' >crlf").await;
     laptop.sh(r"git config core.autocrlf true; rm lf; git checkout -q lf; sed -i s/1/mine/ lf crlf").await;

@@ -57,6 +57,13 @@ async fn a_replica_that_is_killed_during_a_stream_loses_and_doubles_no_text() {
 }
 
 #[tokio::test]
+async fn text_that_is_sent_again_after_a_lost_reply_reaches_the_agent_once() {
+    let rig = Setup::default().config(AGENTS).start().await;
+    Script::run(&rig, "browser_faults.lost_replies", &[]).await;
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn two_tabs_give_a_request_one_answer() {
     let rig = Setup::default().config(AGENTS).start().await;
     Script::run(&rig, "browser_faults.two_tabs", &[]).await;

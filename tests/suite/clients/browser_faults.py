@@ -43,6 +43,33 @@ def killed_replica():
         same(len(cairn_json("runs", "--agent", "shell")), 2)
 
 
+def lost_replies():
+    """By the time that the text is sent again, the run that it would steer has begun, or has ended."""
+
+    def lose_reply(call, text):
+        page.route(f"**/{call}", lambda route: (route.fetch(), route.abort()), times=1)
+        box.fill(text)
+        box.press("Enter")
+        expect(page.get_by_role("alert")).to_be_visible()
+
+    with chromium() as browser, signed_in(browser) as page:
+        cairn("run", "--agent", "careful", "--session", "app", "Hello")
+        page.goto("/sessions/admin/app")
+        box = page.get_by_label("Prompt", exact=True)
+        lose_reply("CreateRun", "RUN: touch made")
+        expect(button(page, "Allow")).to_be_enabled()
+        write(page, "RUN: touch made")
+
+        lose_reply("SteerRun", "PS: hurry")
+        button(page, "Allow").click()
+        shows(page, "Turn 2")
+        expect(button(page, "Interrupt")).to_have_count(0)
+        write(page, "PS: hurry")
+        [last, _] = cairn_json("runs")
+        events = cairn_json("watch", last["name"])
+        same([event["steer"]["text"] for event in events if "steer" in event], ["PS: hurry"])
+
+
 def two_tabs():
     with chromium() as browser, signed_in(browser) as first:
         cairn("run", "--detach", "--agent", "careful", "--session", "app", "RUN: echo ran >>log")

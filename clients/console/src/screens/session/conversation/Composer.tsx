@@ -1,6 +1,7 @@
 // Where a person prompts, steers, interrupts and queues.
 
-import { call, reasonOf } from "../../../api/connect";
+import { useRef } from "react";
+import { ApiError, call, reasonOf } from "../../../api/connect";
 import { useAction } from "../../../api/hooks";
 import type { Run } from "../../../api/types";
 import { draftKey, PromptBox, useDraft } from "../../../runs/PromptBox";
@@ -11,11 +12,16 @@ import { useStored } from "../../../ui/stored";
 import { toast, toastFailure } from "../../../ui/Toasts";
 import { useSession } from "../context";
 
+/** A draft as it was sent: as a steer to a run, or without one as the next prompt. */
+type Attempt = { text: string; files: File[]; steered: Run | undefined };
+
 export function Composer({ live, queued, onSent }: { live: Run | undefined; queued: Run[]; onSent: () => void }) {
   const { session, id, owner, isScript, reload } = useSession();
   const [draft, action, stopping] = [useDraft(draftKey(`${session.owner}/${id}`)), useAction(), useAction()];
   const [isPlan, setIsPlan] = useStored(`plan ${session.owner}/${id}`, false);
   const canSteer = live !== undefined && !isScript && draft.files.length === 0;
+  /** An attempt whose reply was lost may have arrived. Sent again the same way, it has the same id, and counts once. */
+  const unconfirmed = useRef<Attempt>();
 
   /** Returns false if the agent has finished, so that the text must be the next prompt. */
   const steer = async (run: Run) => {
@@ -37,7 +43,17 @@ export function Composer({ live, queued, onSent }: { live: Run | undefined; queu
   };
   const send = (isLater: boolean) =>
     action.run(async () => {
-      if (!(canSteer && !isLater && (await steer(live)))) await submit();
+      const [{ text, files }, earlier] = [draft, unconfirmed.current];
+      const isRepeat = earlier?.text === text && earlier.files === files;
+      const attempt = isRepeat ? earlier : { text, files, steered: canSteer && !isLater ? live : undefined };
+      unconfirmed.current = undefined;
+      try {
+        if (attempt.steered && !(await steer(attempt.steered))) attempt.steered = undefined;
+        if (!attempt.steered) await submit();
+      } catch (error) {
+        if (error instanceof ApiError && error.isTransient) unconfirmed.current = attempt;
+        throw error;
+      }
       draft.clear();
       reload();
       onSent();

@@ -2,7 +2,7 @@
 
 use super::{Database, Pools, Signal, each, one, sql};
 use crate::db::{DbError, DbErrorKind};
-use crate::model::Name;
+use crate::model::{Name, ReplicaId};
 use crate::support::error::ErrorKind;
 
 /// For this many lease periods after its heartbeat expires, a replica is assumed to be possibly alive. After an outage
@@ -65,6 +65,16 @@ impl Database {
             self.local.subscribers.wake(Signal::Reload);
         }
         Ok(())
+    }
+
+    pub fn replica(&self) -> ReplicaId {
+        self.replica
+    }
+
+    /// Those that may be alive.
+    pub async fn replicas(&self) -> Result<Vec<ReplicaId>, DbError> {
+        let select = sql!("SELECT id FROM replicas WHERE expires_at > {now} - $1", self.lease * SILENT_LEASES);
+        each(&self.read(select).await?, |replica| replica.get("id"))
     }
 
     /// False while a replica that lacks the feature may be alive.

@@ -79,8 +79,8 @@ struct Registration {
 impl Sandboxes {
     pub fn new(config: &Config, db: Database, deployment: &str) -> Self {
         Self {
+            providers: Providers::new(config, deployment, Some(db.replica())),
             db,
-            providers: Providers::new(config, deployment),
             warm_memory: ArcSwapOption::from_pointee(config.limits.warm_memory),
             connections: Mutex::default(),
             spares: spares::Spares::default(),

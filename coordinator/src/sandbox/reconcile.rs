@@ -78,8 +78,23 @@ impl Sandboxes {
             }
             let recorded = self.db.recorded_sandboxes().await?;
             unwanted.extend(seen.into_iter().filter(|address| !recorded.contains(&address.id)));
+            if trusts_heartbeats {
+                unwanted.extend(self.helpers_of_dead_replicas().await?);
+            }
         }
         Ok(unwanted)
+    }
+
+    /// A replica that keeps crashing would otherwise fill a cluster with them. A replica is recorded before it makes
+    /// any, so here too the rows are read second.
+    async fn helpers_of_dead_replicas(&self) -> Result<Vec<Address>, SandboxError> {
+        let helpers: Vec<_> =
+            ProviderKind::ALL.into_iter().flat_map(|kind| self.providers.get(kind).helpers()).collect();
+        if helpers.is_empty() {
+            return Ok(Vec::new());
+        }
+        let alive = self.db.replicas().await?;
+        Ok(helpers.into_iter().filter(|(replica, _)| !alive.contains(replica)).map(|(_, address)| address).collect())
     }
 
     /// Destroys a sandbox and returns its id. After a failure it waits first, which delays the loop's next attempt.

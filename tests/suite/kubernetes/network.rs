@@ -1,6 +1,7 @@
 //! The proof that a pod has no way out.
 
 use cairn_tests::kubernetes::{NODE_ADDRESS, node_folder};
+use cairn_tests::rig::until;
 use cairn_tests::web::{WebServer, reply};
 
 use super::*;
@@ -46,6 +47,24 @@ async fn a_cluster_that_enforces_no_policy_is_refused_unless_that_is_accepted() 
     );
     assert_eq!(server.visits().len(), 0);
     assert_eq!(rig.turn("open", "s", &script).await.completed().run.answer, "reached");
+    rig.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "needs the test node: make test-kubernetes"]
+async fn a_killed_replicas_listener_and_witness_are_removed_and_a_live_ones_stay() {
+    let namespace = Namespace::enforced().await;
+    let mut rig = namespace.host(Setup::postgres()).await.start().await;
+    let helpers = async || namespace.pods("cairn.role!=sandbox").await;
+    rig.shell("s", "true").await;
+    let (lasting, mut other) = (helpers().await, rig.add_replica().await);
+    // A visit's sandbox is made by the replica that serves the call.
+    other.exec("s", "true").await;
+    assert_eq!((lasting.len(), helpers().await.len()), (2, 4));
+    other.kill().await;
+    until("only the live replica's pods to be left", async || helpers().await == lasting).await;
+    rig.restart().await;
+    namespace.until_none("cairn.role!=sandbox").await;
     rig.finish().await;
 }
 

@@ -22,7 +22,7 @@ async fn it_keeps_the_contract_directly_and_through_the_api_server() -> Result<(
     let settings =
         AgentFile { provider: ProviderKind::Kubernetes, image, pod, ..AgentFile::default() }.parse().unwrap().provider;
     for is_direct in [true, false] {
-        let [provider, peer] = [(); 2].map(|()| Kubernetes::new(&namespace.config(is_direct), "contract"));
+        let [provider, peer] = [(); 2].map(|()| Kubernetes::new(&namespace.config(is_direct), "contract", None));
         contract(&provider, &peer, &settings).await?;
         tokio::join!(provider.close(), peer.close());
     }

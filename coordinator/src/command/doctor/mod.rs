@@ -61,7 +61,7 @@ pub async fn run(file: Option<&Path>, tries_models: bool, output: Output) -> Res
             let listening = trusted.and(super::serve::check_listener(&config).await);
             report.add("configuration", listening.map(|()| format!("{source}, with the agents {agents}")))?;
             // A deployment id of its own, so that no running replica's reconciler destroys the test sandboxes.
-            let providers = Providers::new(&config, &format!("doctor-{}", Name::random()));
+            let providers = Providers::new(&config, &format!("doctor-{}", Name::random()), None);
             let checks = async {
                 check_sandboxes(&config, &providers, &mut report).await?;
                 check_data(&config, &mut report).await?;

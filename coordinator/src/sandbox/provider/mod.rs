@@ -15,7 +15,7 @@ use self::agentcore::AgentCore;
 use self::docker::Docker;
 use self::kubernetes::Kubernetes;
 use crate::config::Config;
-use crate::model::{Address, ProviderKind, ProviderSettings};
+use crate::model::{Address, ProviderKind, ProviderSettings, ReplicaId};
 use crate::sandbox::SandboxError;
 use crate::support::Pipe;
 
@@ -103,6 +103,11 @@ pub trait Provider: Send + Sync {
     /// This deployment's sandboxes, and those that left only volumes behind, where the provider can tell.
     async fn list(&self) -> Result<Vec<Address>, SandboxError>;
 
+    /// What the provider keeps running for each replica's own use, which `destroy` removes. It makes no call.
+    fn helpers(&self) -> Vec<(ReplicaId, Address)> {
+        Vec::new()
+    }
+
     /// Before the replica exits: removes what the provider keeps for its own use.
     async fn close(&self) {}
 }
@@ -143,11 +148,11 @@ pub trait LayerHost: Provider {
 }
 
 impl Providers {
-    pub fn new(config: &Config, deployment: &str) -> Self {
+    pub fn new(config: &Config, deployment: &str, replica: Option<ReplicaId>) -> Self {
         Self {
             docker: Arc::new(Docker::new(&config.docker, deployment)),
             agentcore: Arc::new(AgentCore::new(&config.agentcore)),
-            kubernetes: Arc::new(Kubernetes::new(&config.kubernetes, deployment)),
+            kubernetes: Arc::new(Kubernetes::new(&config.kubernetes, deployment, replica)),
         }
     }
 

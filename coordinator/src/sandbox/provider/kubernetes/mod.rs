@@ -25,7 +25,7 @@ use self::seal::Seal;
 use self::status::Stage;
 use super::{Blueprint, Condition, Eviction, Provider, greeting};
 use crate::config::KubernetesConfig;
-use crate::model::{Address, ProviderKind, ProviderSettings};
+use crate::model::{Address, ProviderKind, ProviderSettings, ReplicaId};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
 use crate::support::backoff::Backoff;
@@ -41,12 +41,12 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
-    pub fn new(config: &KubernetesConfig, deployment: &str) -> Self {
+    pub fn new(config: &KubernetesConfig, deployment: &str, replica: Option<ReplicaId>) -> Self {
         Self {
             config: config.clone(),
             deployment: deployment.to_owned(),
             cluster: OnceCell::new(),
-            seal: Seal::default(),
+            seal: Seal::new(replica),
         }
     }
 
@@ -73,7 +73,7 @@ impl Provider for Kubernetes {
     async fn blueprint(&self, settings: &ProviderSettings) -> Result<Blueprint, SandboxError> {
         let ProviderSettings::Kubernetes(container, pod) = settings else { return Err(super::foreign_settings()) };
         let (id, claim_digest) = (String::new(), String::new());
-        let order = Order { id, claim_digest, role: Role::Sandbox, container, pod };
+        let order = Order { id, claim_digest, role: Role::Sandbox, replica: None, container, pod };
         let described = format!("{:?} {} {}", self.config.namespace, pod.accept_open_network, order.describe(""));
         let fingerprint = hex::encode(Sha256::digest(described));
         Ok(Blueprint { fingerprint, locator: container.image.clone(), lifetime: None, has_layers: false })
@@ -151,7 +151,13 @@ impl Provider for Kubernetes {
             !status.is_being_deleted && (status.is_sandbox || is_spent)
         };
         let ids = self.cluster().await?.pods.ids_where(is_listed).into_iter();
-        Ok(ids.map(|id| Address { provider: ProviderKind::Kubernetes, id, locator: String::new() }).collect())
+        Ok(ids.map(address).collect())
+    }
+
+    fn helpers(&self) -> Vec<(ReplicaId, Address)> {
+        let Some(Cluster { pods, .. }) = self.cluster.get().map(Arc::as_ref) else { return Vec::new() };
+        let ids = pods.ids_where(|status| status.replica.is_some() && !status.is_being_deleted);
+        ids.into_iter().filter_map(|id| Some((pods.get(&id)?.replica?, address(id)))).collect()
     }
 
     async fn close(&self) {
@@ -159,4 +165,8 @@ impl Provider for Kubernetes {
             self.seal.close(cluster).await;
         }
     }
+}
+
+fn address(id: String) -> Address {
+    Address { provider: ProviderKind::Kubernetes, id, locator: String::new() }
 }

@@ -6,18 +6,19 @@ use cairn_shared::handshake::{POD_PORT, POD_SUBFOLDER, claim_digest};
 use cairn_shared::proto::supervisor::v1::Claim;
 use serde_json::{Value, json};
 
-use crate::model::{ContainerSettings, PodSettings, Toleration, WorkspaceStorage};
+use crate::model::{ContainerSettings, PodSettings, ReplicaId, Toleration, WorkspaceStorage};
 use crate::support::units::Size;
 
 pub const DEPLOYMENT_LABEL: &str = "cairn.deployment";
 pub const ROLE_LABEL: &str = "cairn.role";
+pub const REPLICA_LABEL: &str = "cairn.replica";
 /// The chart's network policies select pods by it.
 const NETWORK_LABEL: &str = "cairn.network";
 const NAME_PREFIX: &str = "cairn-";
 const SUPERVISOR: &str = "/usr/local/bin/cairn-supervisor";
 /// How long Kubernetes lets an evicted sandbox live, for its turn to end or be salvaged.
 const GRACE_SECONDS: u32 = 60;
-/// Kubernetes ends a listener or a witness after this, in case its replica has died.
+/// Kubernetes ends a listener or a witness after this, in case no replica is left to remove it.
 pub const HELPER_LIFETIME: Duration = Duration::from_secs(3600);
 const HELPER_MEMORY: Size = Size::mib(64);
 
@@ -33,6 +34,8 @@ pub struct Order<'a> {
     pub id: String,
     pub claim_digest: String,
     pub role: Role,
+    /// Whose listener or witness it is. Those of `cairn doctor` are no replica's.
+    pub replica: Option<ReplicaId>,
     pub container: &'a ContainerSettings,
     pub pod: &'a PodSettings,
 }
@@ -57,7 +60,7 @@ impl Role {
 
 impl<'a> Order<'a> {
     pub fn new(id: String, claim: &Claim, container: &'a ContainerSettings, pod: &'a PodSettings) -> Self {
-        Self { id, claim_digest: claim_digest(claim), role: Role::Sandbox, container, pod }
+        Self { id, claim_digest: claim_digest(claim), role: Role::Sandbox, replica: None, container, pod }
     }
 
     pub fn describe(&self, deployment: &str) -> Value {
@@ -67,6 +70,9 @@ impl<'a> Order<'a> {
         for (label, value) in [(DEPLOYMENT_LABEL, deployment), (ROLE_LABEL, self.role.name()), (NETWORK_LABEL, network)]
         {
             labels[label] = value.into();
+        }
+        if let Some(replica) = self.replica {
+            labels[REPLICA_LABEL] = replica.to_string().into();
         }
         labels["sidecar.istio.io/inject"] = "false".into();
         let toleration = |Toleration { key, value, effect }: &Toleration| json!({ "key": key, "operator": if value.is_some() { "Equal" } else { "Exists" }, "value": value, "effect": effect });

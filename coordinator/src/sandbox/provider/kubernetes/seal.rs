@@ -18,7 +18,7 @@ use super::cluster::Cluster;
 use super::greeting;
 use super::pod::{HELPER_LIFETIME, Order, Role};
 use super::status::{Stage, Status};
-use crate::model::{ContainerSettings, PodSettings};
+use crate::model::{ContainerSettings, PodSettings, ReplicaId};
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::Pipe;
 use crate::support::error::ErrorKind;
@@ -30,8 +30,10 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const RENEW_AFTER: Duration = HELPER_LIFETIME.saturating_sub(Duration::from_secs(15 * 60));
 const ACCEPT: &str = "or set the agent's pod.accept_open_network = true to run it without the proof";
 
-#[derive(Default)]
-pub struct Seal(Arc<Mutex<Option<Helpers>>>);
+pub struct Seal {
+    replica: Option<ReplicaId>,
+    kept: Arc<Mutex<Option<Helpers>>>,
+}
 
 #[derive(Clone)]
 pub struct Helpers {
@@ -43,6 +45,10 @@ pub struct Helpers {
 }
 
 impl Seal {
+    pub fn new(replica: Option<ReplicaId>) -> Self {
+        Self { replica, kept: Arc::default() }
+    }
+
     /// If they must be made, they have this agent's image and nodes, and other agents wait for them. So call this only
     /// once the agent's own pod has started.
     pub async fn helpers(
@@ -52,7 +58,7 @@ impl Seal {
         pod: &PodSettings,
     ) -> Result<Helpers, SandboxError> {
         let (cluster, container, pod) = (cluster.clone(), container.clone(), pod.clone());
-        let mut kept = self.0.clone().lock_owned().await;
+        let (replica, mut kept) = (self.replica, self.kept.clone().lock_owned().await);
         // In a task of its own, so that a turn that is cancelled leaves no pod behind.
         let find_or_make = async move {
             match kept.take() {
@@ -62,13 +68,13 @@ impl Seal {
                 Some(helpers) => helpers.discard(&cluster).await,
                 None => {}
             }
-            Ok(kept.insert(Helpers::make(&cluster, &container, &pod).await?).clone())
+            Ok(kept.insert(Helpers::make(&cluster, replica, &container, &pod).await?).clone())
         };
         tokio::spawn(find_or_make).await?
     }
 
     pub async fn close(&self, cluster: &Cluster) {
-        let kept = self.0.try_lock().ok().and_then(|mut kept| kept.take());
+        let kept = self.kept.try_lock().ok().and_then(|mut kept| kept.take());
         if let Some(helpers) = kept {
             helpers.discard(cluster).await;
         }
@@ -90,14 +96,19 @@ impl Helpers {
         witnessed
     }
 
-    async fn make(cluster: &Cluster, container: &ContainerSettings, pod: &PodSettings) -> Result<Self, SandboxError> {
+    async fn make(
+        cluster: &Cluster,
+        replica: Option<ReplicaId>,
+        container: &ContainerSettings,
+        pod: &PodSettings,
+    ) -> Result<Self, SandboxError> {
         let claim = Claim {
             version: handshake::VERSION.into(),
             nonce: rand::random::<[u8; 32]>().into(),
             client_certificate: Identity::generate().map_err(SandboxError::internal)?.certificate,
             idle_seconds: HELPER_LIFETIME.as_secs().try_into().map_err(SandboxError::internal)?,
         };
-        let order = |role| Order { role, ..Order::new(random_id(), &claim, container, pod) };
+        let order = |role| Order { role, replica, ..Order::new(random_id(), &claim, container, pod) };
         let (listener, witness, since) = (order(Role::Listener), order(Role::Witness), Instant::now());
         let made = async {
             let (address, _) = tokio::try_join!(cluster.start(&listener), cluster.start(&witness))?;

@@ -6,7 +6,8 @@ use std::time::SystemTime;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::pod::{ROLE_LABEL, Role};
+use super::pod::{REPLICA_LABEL, ROLE_LABEL, Role};
+use crate::model::ReplicaId;
 use crate::sandbox::provider::Eviction;
 use crate::sandbox::{SandboxError, SandboxErrorKind};
 use crate::support::error::ErrorKind;
@@ -21,6 +22,8 @@ pub struct Status {
     pub eviction: Option<Eviction>,
     pub is_being_deleted: bool,
     pub is_sandbox: bool,
+    /// Whose listener or witness it is.
+    pub replica: Option<ReplicaId>,
     pub created_at: SystemTime,
 }
 
@@ -48,12 +51,13 @@ impl Status {
                 (stage, deleted_at.map(|ends_at| Eviction { error, ends_at }))
             }
         };
-        let role = facts.labels.as_ref().and_then(|labels| labels.get(ROLE_LABEL));
+        let label = |name| facts.labels.as_ref()?.get(name);
         Self {
             stage,
             eviction,
             is_being_deleted: deleted_at.is_some(),
-            is_sandbox: role.is_some_and(|role| role == Role::Sandbox.name()),
+            is_sandbox: label(ROLE_LABEL).is_some_and(|role| role == Role::Sandbox.name()),
+            replica: label(REPLICA_LABEL).and_then(|id| id.parse().ok()).map(ReplicaId),
             created_at: time(&facts.creation_timestamp).unwrap_or_else(SystemTime::now),
         }
     }
@@ -67,6 +71,7 @@ impl Status {
             stage: ended.unwrap_or_else(|| Stage::Ended(SandboxError::lost("its pod was deleted"))),
             is_being_deleted: true,
             is_sandbox: true,
+            replica: None,
             created_at: SystemTime::UNIX_EPOCH,
         }
     }

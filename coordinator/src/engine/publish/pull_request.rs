@@ -40,13 +40,14 @@ pub async fn open_pull_request(
     timeout(LOCK_TIMEOUT, acquire).await.map_err(|_| busy())??;
     let renew = async {
         sleep(lease / 4).await;
-        while let Ok(true) = db.lock_pull_requests(session, &holder, lease).await {
+        while db.lock_pull_requests(session, &holder, lease).await? {
             sleep(lease / 4).await;
         }
+        Err(busy())
     };
     let opened = tokio::select! {
         opened = find_or_create(coordinator, &forge, target, base, title.trim()) => opened,
-        () = renew => Err(busy()),
+        lost = renew => lost,
     };
     let _ = db.lock_pull_requests(session, &holder, Duration::ZERO).await;
     opened.map(Some)

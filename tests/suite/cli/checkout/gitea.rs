@@ -1,6 +1,9 @@
 //! The whole loop, with both real CLIs and a real Gitea.
 
 use cairn_tests::gitea::Gitea;
+use cairn_tests::rig::reason;
+use cairn_tests::rig::v1::PublishRequest;
+use cairn_tests::rig::v1::publish_service_client::PublishServiceClient;
 use serde_json::{Value, json};
 
 use super::*;
@@ -90,6 +93,18 @@ async fn no_crash_or_second_caller_makes_two_pull_requests_and_lfs_objects_trave
         laptop.cairn(&rig, &publish(session)).await.ok();
     }
     assert_eq!(count().await, 2);
+
+    // An outage that ends the lock is not blamed on a second caller.
+    rig.arm("before_pull_request", "hold");
+    rig.shell("outage", "touch new").await;
+    let request = PublishRequest { checkpoint: "outage".into(), pull_request: true, ..Default::default() };
+    let mut publishing = PublishServiceClient::new(rig.transport());
+    let call = tokio::spawn(async move { publishing.publish(request).await });
+    rig.reached("before_pull_request").await;
+    rig.postgres.as_mut().unwrap().stop();
+    assert_eq!(reason(call.await.unwrap()), "database_unavailable");
+    rig.postgres.as_mut().unwrap().resume().await;
+    rig.restart().await;
 
     let sum = rig
         .shell(

@@ -110,8 +110,11 @@ properties: ## The property tests, long, with 2 GiB and an hour for each crate. 
 lint: tools ## rustfmt, clippy, shellcheck, ruff, mypy, buf, Biome and tsc
 	scripts/lint.sh
 
-chaos: tools debug ## The long chaos run. CAIRN_CHAOS_SEED repeats one.
-	CAIRN_CHAOS_TURNS=5000 CAIRN_CHAOS_FAULTS=1000 $(SUITE) chaos --nocapture
+chaos: TURNS ?= 5000
+chaos: FAULTS ?= 1000
+chaos: tools debug ## The long chaos run. It needs root and cgroup v1. CAIRN_CHAOS_SEED repeats one.
+	CAIRN_CHAOS_TURNS=$(TURNS) CAIRN_CHAOS_FAULTS=$(FAULTS) scripts/with-test-docker.sh scripts/with-test-node.sh \
+	$(CARGO) test --locked --workspace --test suite -- --ignored --nocapture chaos
 
 bench: tools ## The benchmark. docs/performance.md has the method.
 	$(CARGO) build --locked --workspace --release --bins --features bench

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use rand::seq::IndexedRandom;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
@@ -27,6 +28,15 @@ impl Relay {
         Self::start(
             move |mut client| async move { Ok(copy_bidirectional(&mut client, &mut connect(target).await?).await?) },
         )
+        .await
+    }
+
+    /// A load balancer, which takes each connection to any of the targets as they then are.
+    pub async fn among(targets: Arc<Mutex<Vec<SocketAddr>>>) -> Self {
+        Self::start(move |mut client| {
+            let target = *targets.lock().unwrap().choose(&mut rand::rng()).unwrap();
+            async move { Ok(copy_bidirectional(&mut client, &mut connect(target).await?).await?) }
+        })
         .await
     }
 

@@ -21,7 +21,7 @@ use tokio::process::{Child, ChildStdout, Command};
 use tokio::time::timeout;
 
 /// A Python function that is running.
-struct Script {
+pub struct Script {
     child: Child,
     cues: Lines<BufReader<ChildStdout>>,
     log: PathBuf,
@@ -32,7 +32,7 @@ fn checkout() -> PathBuf {
 }
 
 /// Python, in an empty home folder, set up for the rig's first replica and with `cairn` on its PATH.
-fn python(rig: &Rig) -> Command {
+pub fn python(rig: &Rig) -> Command {
     let home = tempfile::tempdir_in(rig.folder()).unwrap().keep();
     let inherited = std::env::var_os("PATH").unwrap();
     let path = [binary("cairn").parent().unwrap().to_owned()].into_iter().chain(std::env::split_paths(&inherited));
@@ -48,8 +48,11 @@ fn python(rig: &Rig) -> Command {
 impl Script {
     /// `function` is written as `module.name`.
     fn start(rig: &Rig, function: &str, arguments: &[&str]) -> Self {
+        Self::start_in(python(rig), rig, function, arguments)
+    }
+
+    pub fn start_in(mut command: Command, rig: &Rig, function: &str, arguments: &[&str]) -> Self {
         let (module, log) = (function.split_once('.').unwrap().0, rig.folder().join(format!("{function}.log")));
-        let mut command = python(rig);
         command.args(["-c", &format!("import sys, {module}; {function}(*sys.argv[1:])")]).args(arguments);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&log).unwrap());
         let mut child = command.spawn().unwrap();
@@ -61,21 +64,27 @@ impl Script {
     }
 
     /// Waits until the function calls `cue(name)`, and keeps it there until `work` is done.
-    async fn on_cue(&mut self, name: &str, work: impl Future<Output = ()>) {
+    pub async fn on_cue(&mut self, name: &str, work: impl Future<Output = ()>) {
         let cue = timeout(3 * WAIT_TIMEOUT, self.cues.next_line()).await.expect("the script hangs").unwrap();
         assert_eq!(cue.as_deref(), Some(name), "{}", fs::read_to_string(&self.log).unwrap());
         work.await;
         self.child.stdin.as_mut().unwrap().write_all(b"\n").await.unwrap();
     }
 
-    async fn finish(mut self) {
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    /// Closes its standard input, and waits for it to succeed. Returns the line that it printed after its cues.
+    pub async fn finish(mut self) -> Option<String> {
         let status = timeout(5 * WAIT_TIMEOUT, self.child.wait()).await.expect("the script hangs").unwrap();
         assert!(status.success(), "{}", fs::read_to_string(&self.log).unwrap());
+        timeout(WAIT_TIMEOUT, self.cues.next_line()).await.expect("its output stays open").unwrap()
     }
 }
 
-/// Every agent starts from a Gitea repository, and may publish there. Its branches `trunk` and `topic` have `total.py`.
-async fn with_repository(setup: Setup) -> (Gitea, Rig) {
+/// Its branches `trunk` and `topic` have `total.py`.
+pub async fn gitea_with_branches() -> Gitea {
     let (gitea, folder) = (Gitea::start().await, tempfile::tempdir().unwrap());
     let script = format!(
         "git init -q -b trunk; git config user.name Test; git config user.email test@example.invalid
@@ -84,6 +93,12 @@ async fn with_repository(setup: Setup) -> (Gitea, Rig) {
         gitea.url_with_token()
     );
     assert!(clean("bash", folder.path()).args(["-ec", &script]).status().await.unwrap().success());
+    gitea
+}
+
+/// Every agent starts from that repository, and may publish there.
+async fn with_repository(setup: Setup) -> (Gitea, Rig) {
+    let gitea = gitea_with_branches().await;
     let repository =
         format!("repository = {{ url = '{}', token_env = 'READ', write_token_env = 'WRITE' }}", gitea.url());
     let setup = setup.every_agent(&repository).envs([("READ", &*gitea.read_token), ("WRITE", &gitea.write_token)]);

@@ -2,58 +2,47 @@
 //! The seed fixes the faults and their order, though not the timing. Hostile clients and schemas run beside them all along.
 
 mod books;
+mod faults;
 mod people;
+mod surroundings;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use cairn_tests::git::{GitServer, clean};
+use cairn_tests::git::GitServer;
 use cairn_tests::hostile::{branching_schema, deep_schema, silent_connections, stalled_import};
 use cairn_tests::rig::v1::*;
-use cairn_tests::rig::{Client, Replica, Rig, Setup, TOKEN, docker, eventually, setting, until};
+use cairn_tests::rig::{Client, Setup, eventually, setting, until};
 use cairn_tests::web::{WebServer, reply};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
-use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::{Instant, sleep, timeout};
 
+use self::faults::{FAULTS, Fault, inject};
 use self::people::Person;
+use self::surroundings::{Outsiders, Surroundings};
 use crate::interactive::with_approvals;
 
 const SESSIONS: usize = 8;
+/// How many more the long run has.
+const SESSIONS_IN_PODS: usize = 2;
 const LEASE: Duration = Duration::from_secs(2);
 const APP: &str = "acme/app.git";
-const FAULTS: [Fault; 8] = {
-    use Fault::*;
-    [Kill, Terminate, Freeze, RemoveContainer, Cancel, RestartDatabase, Reload, Rebuild]
-};
 const CONFIG: &str = "lease = '2s'\ngc_delay = '0s'\ngc_interval = '3s'\ndocker.layer_threshold = '512KiB'
     spending.per_owner = { usd = 1000, period = 'day' }
     agents.shell = { keep_checkpoints = 5, ask_hosts = true }
     [agents.prepared]\nharness = 'shell'\nkeep_checkpoints = 5\nask_hosts = true\nspare = 1\nservices = ['echo']
     setup = 'head -c 1M /dev/urandom >dependencies'";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fault {
-    Kill,
-    Terminate,
-    Freeze,
-    RemoveContainer,
-    Cancel,
-    RestartDatabase,
-    /// These two are ordinary for an administrator, and replace what running turns rely on.
-    Reload,
-    Rebuild,
-}
-
 /// What the clients and the faults share.
 struct Scene {
     replicas: RefCell<Vec<Client>>,
-    addresses: RefCell<Vec<SocketAddr>>,
+    addresses: Arc<Mutex<Vec<SocketAddr>>>,
     unfinished: RefCell<BTreeMap<usize, Run>>,
     completed: Cell<u64>,
     /// Kills and freezes so far, which other replicas cannot tell from crashes.
@@ -63,13 +52,26 @@ struct Scene {
     is_over: Cell<bool>,
     git: GitServer,
     guest_token: String,
+    surroundings: Option<Surroundings>,
 }
 
 #[tokio::test]
 async fn sessions_hold_exactly_their_completed_runs() {
+    run(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the test node: make chaos"]
+async fn so_they_do_in_pods_and_through_every_client() {
+    run(Some(Surroundings::start().await)).await;
+}
+
+async fn run(surroundings: Option<Surroundings>) {
+    let kinds: Vec<_> = FAULTS.into_iter().chain(surroundings.as_ref().map(|_| Fault::RemovePod)).collect();
+    let sessions = SESSIONS + surroundings.as_ref().map_or(0, |_| SESSIONS_IN_PODS);
     let seed = setting("CAIRN_CHAOS_SEED", 1);
     // By default each kind of fault comes once. `make chaos` adds many more, in random order.
-    let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 30), setting("CAIRN_CHAOS_FAULTS", FAULTS.len() as u64));
+    let (turns, faults) = (setting("CAIRN_CHAOS_TURNS", 30), setting("CAIRN_CHAOS_FAULTS", kinds.len() as u64));
     let git = GitServer::start(Some("git-token"), None).await;
     git.create(APP).await;
     git.commit(APP, "trunk", "README", "first").await;
@@ -80,7 +82,10 @@ async fn sessions_hold_exactly_their_completed_runs() {
         echo.url(),
         git.url(APP)
     );
-    let setup = with_approvals(Setup::postgres()).config(CONFIG).config(books::CONFIG).config(&servers);
+    let mut setup = with_approvals(Setup::postgres()).config(CONFIG).config(books::CONFIG).config(&servers);
+    if let Some(surroundings) = &surroundings {
+        setup = surroundings.add_to(setup).await;
+    }
     let mut rig = setup.env("TOKEN", "git-token").start().await;
     rig.cli_ok(&["environment", "build", "prepared"]).await;
     rig.add_schedule("clock", "*/5 * * * * *", "echo fired >>log").await.unwrap();
@@ -90,7 +95,7 @@ async fn sessions_hold_exactly_their_completed_runs() {
     let mut replicas = join_all((0..3).map(|_| rig.add_replica())).await;
     let scene = Scene {
         replicas: RefCell::new(replicas.iter().map(|replica| Client::clone(replica)).collect()),
-        addresses: RefCell::new(replicas.iter().map(|replica| replica.address).collect()),
+        addresses: Arc::new(Mutex::new(replicas.iter().map(|replica| replica.address).collect())),
         unfinished: RefCell::default(),
         completed: Cell::new(0),
         crashes: Cell::new(0),
@@ -99,6 +104,11 @@ async fn sessions_hold_exactly_their_completed_runs() {
         is_over: Cell::new(false),
         git,
         guest_token,
+        surroundings,
+    };
+    let mut outsiders = match &scene.surroundings {
+        Some(surroundings) => surroundings.invite(&rig, &replicas[0], scene.addresses.clone()).await,
+        None => Outsiders::default(),
     };
 
     let harm = async {
@@ -108,10 +118,10 @@ async fn sessions_hold_exactly_their_completed_runs() {
             // Each takeover begins a costly check anew, so on a busy machine such a turn can end only between faults.
             until("a hostile round", async || scene.hostile_round_began.get().elapsed() < LEASE * 10).await;
             // Each kind comes once before chance takes over.
-            let fault = FAULTS
+            let fault = kinds
                 .get(usize::try_from(number).unwrap())
                 .copied()
-                .unwrap_or(FAULTS[random.random_range(0..FAULTS.len())]);
+                .unwrap_or(kinds[random.random_range(0..kinds.len())]);
             inject(fault, &mut rig, &mut replicas, &scene, &mut random).await;
             *done.entry(fault).or_insert(0) += 1;
         }
@@ -119,8 +129,9 @@ async fn sessions_hold_exactly_their_completed_runs() {
         scene.is_over.set(true);
         done
     };
-    let conversations = join_all((0..SESSIONS).map(|session| Person::new(&scene, session, seed).work()));
-    let (done, people, attacks) = tokio::join!(harm, conversations, harass(&scene, &token));
+    let conversations = join_all((0..sessions).map(|session| Person::new(&scene, session, seed).work()));
+    let (done, people, attacks, errands) =
+        tokio::join!(harm, conversations, harass(&scene, &token), outsiders.work(&scene));
     assert!(attacks > 0);
     for replica in &mut replicas {
         assert!(replica.is_running());
@@ -136,6 +147,10 @@ async fn sessions_hold_exactly_their_completed_runs() {
         person.verify(&replicas[0]).await;
         person.deeds.into_iter().for_each(|deed| *outcomes.entry(deed).or_insert(0) += 1);
     }
+    if let Some(surroundings) = &scene.surroundings {
+        Outsiders::remove_strays(&replicas[0]).await;
+        surroundings.check_no_pod_is_left().await;
+    }
     rig.setup = rig.setup.clone().config("agents.prepared.spare = 0");
     replicas.iter().for_each(|replica| replica.rewrite_config(&rig.setup));
     replicas[0].reload().await.unwrap();
@@ -147,6 +162,7 @@ async fn sessions_hold_exactly_their_completed_runs() {
     assert!(layers > 0, "no layer was made");
     println!("seed {seed}: {outcomes:?}; faults {done:?}");
     println!("{takeovers} turns taken over; {attacks} hostile rounds; {firings} scheduled runs");
+    errands.iter().for_each(|errand| println!("{errand}"));
     rig.finish().await;
 }
 
@@ -156,7 +172,7 @@ async fn harass(scene: &Scene, token: &str) -> usize {
     let mut rounds = 0;
     while !scene.is_over.get() {
         scene.hostile_round_began.set(Instant::now());
-        let address = scene.addresses.borrow()[rounds % 3];
+        let address = scene.addresses.lock().unwrap()[rounds % 3];
         let _connections = silent_connections(address, 300).await;
         let client = Client::new(address, token);
         let _imports: Vec<_> = (0..100).map(|number| stalled_import(&client, &b"x"[..number % 2])).collect();
@@ -183,60 +199,4 @@ async fn harass(scene: &Scene, token: &str) -> usize {
         rounds += 1;
     }
     rounds
-}
-
-async fn inject(fault: Fault, rig: &mut Rig, replicas: &mut [Replica], scene: &Scene, random: &mut StdRng) {
-    assert!(replicas.iter_mut().all(Replica::is_running), "a replica died by itself");
-    let (victim, pick) = (random.random_range(0..replicas.len()), random.random_range(0..1000));
-    if matches!(fault, Fault::Kill | Fault::Freeze) {
-        scene.crashes.update(|count| count + 1);
-    }
-    match fault {
-        Fault::Kill => replicas[victim].kill().await,
-        Fault::Terminate => replicas[victim].terminate().await,
-        Fault::Freeze => {
-            replicas[victim].signal(Signal::STOP);
-            sleep(LEASE * 3 / 2).await;
-            replicas[victim].signal(Signal::CONT);
-        }
-        Fault::RemoveContainer => {
-            let containers =
-                eventually("a container", async || Some(rig.containers().await).filter(|all| !all.is_empty())).await;
-            // Docker itself can deadlock on a pause that lands during a removal, so none may begin.
-            replicas.iter().for_each(|replica| replica.signal(Signal::STOP));
-            docker::remove(&containers[pick % containers.len()]).await;
-            replicas.iter().for_each(|replica| replica.signal(Signal::CONT));
-        }
-        Fault::Cancel => {
-            let nth = || scene.unfinished.borrow().values().cycle().nth(pick).map(|run| run.name.clone());
-            let name = eventually("a run", async || nth()).await;
-            let cancel =
-                async || replicas[victim].runs().cancel_run(CancelRunRequest { name: name.clone() }).await.is_ok();
-            until("the cancel", cancel).await;
-        }
-        Fault::RestartDatabase => {
-            let postgres = rig.postgres.as_mut().unwrap();
-            postgres.stop();
-            postgres.resume().await;
-        }
-        Fault::Reload => {
-            rig.setup = rig.setup.clone().config(&format!("agents.shell.env.RELOADED = '{pick}'"));
-            for replica in &*replicas {
-                replica.rewrite_config(&rig.setup);
-                replica.signal(Signal::HUP);
-            }
-        }
-        Fault::Rebuild => {
-            // As JSON, which is how the console asks.
-            let url = format!("{}/cairn.v1.EnvironmentService/BuildEnvironment", replicas[victim].url());
-            let mut curl = clean("curl", rig.folder());
-            curl.args(["--silent", "--fail", "--oauth2-bearer", TOKEN, "--json", r#"{"name": "prepared"}"#, &url]);
-            until("the build to be queued", async || curl.output().await.unwrap().status.success()).await;
-        }
-    }
-    if matches!(fault, Fault::Kill | Fault::Terminate) {
-        replicas[victim] = rig.add_replica().await;
-        scene.replicas.borrow_mut()[victim] = Client::clone(&replicas[victim]);
-        scene.addresses.borrow_mut()[victim] = replicas[victim].address;
-    }
 }

@@ -14,7 +14,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-use super::{APP, LEASE, Scene};
+use super::{APP, LEASE, SESSIONS, Scene};
 use crate::replicas::reason_of;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,7 +62,8 @@ impl<'a> Person<'a> {
         match self.number {
             0 => "codex-asks",
             1..=3 => "prepared",
-            _ => "shell",
+            4..SESSIONS => "shell",
+            _ => "pod",
         }
     }
 
@@ -82,10 +83,19 @@ impl<'a> Person<'a> {
                 _ => self.random.random_range(0..intents.len()),
             };
             let (intent, mark) = (intents[index % intents.len()], format!("mark-{}-{round}-", self.number));
+            let crashes_before = self.scene.crashes.get();
             let (run, text) = self.follow(intent, &mark).await;
             self.deeds.push(format!("{intent:?}: {:?} {}", run.state(), reason_of(&run)).trim_end().to_owned());
-            assert!(["", "sandbox_lost", "script_failed"].contains(&reason_of(&run)), "{run:?}");
+            let is_explained = match reason_of(&run) {
+                "sandbox_evicted" => self.agent() == "pod",
+                // A pod starts slowly enough for a fault to meet each of a run's four attempts.
+                "sandbox_unreachable" => self.agent() == "pod" && run.attempts >= 4,
+                "replica_crashed" => self.agent() == "pod" && self.scene.crashes.get() - crashes_before >= 4,
+                reason => ["", "sandbox_lost", "script_failed"].contains(&reason),
+            };
+            assert!(is_explained, "{run:?}");
             if run.state() == RunState::Completed {
+                self.deeds.push(format!("completed by {}", self.agent()));
                 match intent {
                     Allow | Deny => assert_eq!(run.answer.matches(&format!("PS: {mark}")).count(), 1, "{}", run.answer),
                     _ => {

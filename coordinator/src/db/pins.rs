@@ -76,7 +76,7 @@ impl Pin {
     /// index shows that the lineage already has a collector.
     pub(super) fn insertion(&self, scope: PinScope<'_>, is_collector: bool) -> Query {
         let insert = "INSERT INTO pins (id, lineage_id, replica_id, collector, is_narrow, manifest, created_at)
-                      SELECT $1, id, $3, $4, $5, $6, {now} FROM lineages WHERE id = $2 ON CONFLICT DO NOTHING
+                      SELECT $1, id, $3, $4, $5, $6, {now} FROM lineages WHERE id = $2 {keep} ON CONFLICT DO NOTHING
                       RETURNING (SELECT base_id FROM lineages WHERE lineages.id = $2) AS base_id";
         let manifest = if let PinScope::Checkpoint(manifest) = scope { manifest.encode() } else { Vec::new() };
         sql!(

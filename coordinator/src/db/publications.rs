@@ -48,6 +48,7 @@ impl Database {
                       VALUES ($1, $2, $3, $4, $5, {now}) ON CONFLICT (session_id, branch, commit_id)
                       DO UPDATE SET foreign_commit = excluded.foreign_commit, turn = excluded.turn, created_at = {now}";
         let mut tx = self.begin().await?;
+        tx.keep_session(of.session_id).await?;
         tx.run(sql!(upsert, of.session_id, branch, &*new.commit, &*new.foreign_commit, new.turn)).await?;
         let detail = format!("{} to {branch}", new.commit);
         tx.audit(Action::SessionPush, Some(&of.owner), &of.summary.name.to_string(), &detail).await?;
@@ -96,7 +97,10 @@ impl Database {
         let upsert = "INSERT INTO pull_request_locks (session_id, holder, expires_at) VALUES ($1, $2, {now} + $3)
                       ON CONFLICT (session_id) DO UPDATE SET holder = excluded.holder, expires_at = excluded.expires_at
                       WHERE pull_request_locks.holder = $2 OR pull_request_locks.expires_at <= {now} RETURNING holder";
-        Ok(!self.write(sql!(upsert, session, holder, time)).await?.is_empty())
+        let mut tx = self.begin().await?;
+        tx.keep_session(session).await?;
+        let is_held = !tx.run(sql!(upsert, session, holder, time)).await?.is_empty();
+        tx.commit().await.map(|()| is_held)
     }
 
     /// The review items in the prompts of runs that have completed, or still may.
@@ -109,10 +113,12 @@ impl Database {
     /// Call it before the run is submitted. The items count only once the run exists.
     pub async fn record_review_items(&self, session: SessionId, run: &Name, items: &[&str]) -> Result<(), DbError> {
         let rows = items.iter().map(|item| [session.into(), (*item).into(), run.into()]).collect();
+        let mut tx = self.begin().await?;
+        tx.keep_session(session).await?;
         for mut insert in Query::inserts("INSERT INTO review_items (session_id, item, run_name) VALUES ", rows) {
             insert.text += " ON CONFLICT DO NOTHING";
-            self.write(insert).await?;
+            tx.run(insert).await?;
         }
-        Ok(())
+        tx.commit().await
     }
 }

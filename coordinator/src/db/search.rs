@@ -85,7 +85,7 @@ impl Tx {
     /// Makes a run findable by its agent and its metadata, and gives its session a title if that has none.
     pub(super) async fn label_run(&mut self, run: &Run) -> Result<(), DbError> {
         let insert = "INSERT INTO run_labels (run_id, digest, owner, created_at)
-                      SELECT id, $2, owner, created_at FROM runs WHERE id = $1 ON CONFLICT DO NOTHING";
+                      SELECT id, $2, owner, created_at FROM runs WHERE id = $1 {keep} ON CONFLICT DO NOTHING";
         for label in labels(Some(&run.agent), &run.metadata) {
             self.run(sql!(insert, run.id, label)).await?;
         }

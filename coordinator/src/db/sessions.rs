@@ -202,6 +202,14 @@ impl Tx {
         self.run(sql!("SELECT id FROM sessions WHERE id = $1 {lock}", id)).await.map(drop)
     }
 
+    /// Keeps the session's row until the transaction ends, so that new rows can refer to it.
+    pub(super) async fn keep_session(&mut self, id: SessionId) -> Result<(), DbError> {
+        if self.run(sql!("SELECT id FROM sessions WHERE id = $1 {keep}", id)).await?.is_empty() {
+            return Err(DbErrorKind::SessionNotFound.because("the session was removed during the call"));
+        }
+        Ok(())
+    }
+
     pub(super) async fn session(&mut self, id: SessionId) -> Result<Session, DbError> {
         session(&one(self.run(sql!(format!("{SELECT_SESSIONS} WHERE s.id = $1"), id)).await?)?)
     }

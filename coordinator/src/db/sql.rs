@@ -1,7 +1,8 @@
 //! One way to run a query on SQLite and on Postgres.
 //!
-//! A query may use `{now}`, `{lock}` and `{skip_locked}`, which is all that differs between the two. SQLite needs no
-//! row locks, because it has one writer at a time.
+//! A query may use `{now}`, `{lock}`, `{skip_locked}` and `{keep}`, which is all that differs between the two. `{keep}`
+//! stops a row from being deleted, so that another may refer to it. SQLite needs no row locks, because it has one writer
+//! at a time.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -107,15 +108,18 @@ macro_rules! fetch {
 
 impl Connection<'_> {
     pub async fn fetch(self, Query { text, values }: Query) -> Result<Vec<Row>, DbError> {
-        let fill = |now, lock, skip| text.replace("{now}", now).replace("{lock}", lock).replace("{skip_locked}", skip);
+        let fill = |now, [lock, skip, keep]: [&str; 3]| {
+            text.replace("{now}", now).replace("{lock}", lock).replace("{skip_locked}", skip).replace("{keep}", keep)
+        };
         match self {
             Self::Postgres(connection) => {
                 // Unlike now(), this moves during a transaction, so it is right after waiting for a lock.
                 let now = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)";
-                fetch!(fill(now, "FOR UPDATE", "FOR UPDATE SKIP LOCKED"), values, connection, Row::Postgres)
+                let locks = ["FOR UPDATE", "FOR UPDATE SKIP LOCKED", "FOR KEY SHARE"];
+                fetch!(fill(now, locks), values, connection, Row::Postgres)
             }
             Self::Sqlite(connection) => {
-                fetch!(fill("CAST(unixepoch('subsec') * 1000 AS INTEGER)", "", ""), values, connection, Row::Sqlite)
+                fetch!(fill("CAST(unixepoch('subsec') * 1000 AS INTEGER)", [""; 3]), values, connection, Row::Sqlite)
             }
         }
     }

@@ -19,6 +19,23 @@ async fn await_heartbeats(database: &mut PgConnection, count: usize) {
 }
 
 #[tokio::test]
+async fn a_check_of_the_store_passes_over_a_lineage_that_is_collected_as_it_arrives() {
+    let rig = Setup::postgres().start().await;
+    let postgres = rig.postgres.as_ref().unwrap();
+    let (mut database, mut collector) = (postgres.connect().await, postgres.connect().await);
+    sqlx::raw_sql("INSERT INTO lineages (id, collected_version) VALUES (7, 1)").execute(&mut database).await.unwrap();
+    sqlx::raw_sql("BEGIN; DELETE FROM lineages WHERE id = 7").execute(&mut collector).await.unwrap();
+    let finish_collecting = async {
+        let waiting = "SELECT COUNT(*) FROM pg_locks WHERE NOT granted";
+        until("the check to wait", async || number(&mut database, waiting).await > 0).await;
+        sqlx::raw_sql("COMMIT").execute(&mut collector).await.unwrap();
+    };
+    let ((damage, _), ()) = tokio::join!(rig.check(false), finish_collecting);
+    assert_eq!(damage, []);
+    rig.finish().await;
+}
+
+#[tokio::test]
 async fn idle_watchers_ask_the_database_nothing() {
     let rig = Setup::postgres().start().await;
     let postgres = rig.postgres.as_ref().unwrap();

@@ -2,8 +2,8 @@
 
 use cairn_tests::gitea::Gitea;
 use cairn_tests::rig::reason;
-use cairn_tests::rig::v1::PublishRequest;
 use cairn_tests::rig::v1::publish_service_client::PublishServiceClient;
+use cairn_tests::rig::v1::{DeleteSessionRequest, PublishRequest};
 use serde_json::{Value, json};
 
 use super::*;
@@ -94,13 +94,20 @@ async fn no_crash_or_second_caller_makes_two_pull_requests_and_lfs_objects_trave
     }
     assert_eq!(count().await, 2);
 
-    // An outage that ends the lock is not blamed on a second caller.
-    rig.arm("before_pull_request", "hold");
-    rig.shell("outage", "touch new").await;
-    let request = PublishRequest { checkpoint: "outage".into(), pull_request: true, ..Default::default() };
-    let mut publishing = PublishServiceClient::new(rig.transport());
-    let call = tokio::spawn(async move { publishing.publish(request).await });
-    rig.reached("before_pull_request").await;
+    // What else ends the lock is named, and is not blamed on a second caller.
+    let hold_publishing = async |rig: &Rig, session: &str| {
+        rig.arm("before_pull_request", "hold");
+        rig.shell(session, "touch new").await;
+        let request = PublishRequest { checkpoint: session.into(), pull_request: true, ..Default::default() };
+        let mut publishing = PublishServiceClient::new(rig.transport());
+        let call = tokio::spawn(async move { publishing.publish(request).await });
+        rig.reached("before_pull_request").await;
+        call
+    };
+    let call = hold_publishing(&rig, "removed").await;
+    rig.sessions().delete_session(DeleteSessionRequest { name: "removed".into() }).await.unwrap();
+    assert_eq!(reason(call.await.unwrap()), "session_not_found");
+    let call = hold_publishing(&rig, "outage").await;
     rig.postgres.as_mut().unwrap().stop();
     assert_eq!(reason(call.await.unwrap()), "database_unavailable");
     rig.postgres.as_mut().unwrap().resume().await;

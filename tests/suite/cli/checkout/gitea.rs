@@ -95,19 +95,19 @@ async fn no_crash_or_second_caller_makes_two_pull_requests_and_lfs_objects_trave
     assert_eq!(count().await, 2);
 
     // What else ends the lock is named, and is not blamed on a second caller.
-    let hold_publishing = async |rig: &Rig, session: &str| {
+    let begin_publishing = |rig: &Rig, session: &str| {
         rig.arm("before_pull_request", "hold");
-        rig.shell(session, "touch new").await;
         let request = PublishRequest { checkpoint: session.into(), pull_request: true, ..Default::default() };
         let mut publishing = PublishServiceClient::new(rig.transport());
-        let call = tokio::spawn(async move { publishing.publish(request).await });
-        rig.reached("before_pull_request").await;
-        call
+        tokio::spawn(async move { publishing.publish(request).await })
     };
-    let call = hold_publishing(&rig, "removed").await;
+    tokio::join!(rig.shell("removed", "touch new"), rig.shell("outage", "touch new"));
+    let call = begin_publishing(&rig, "removed");
+    rig.reached("before_pull_request").await;
     rig.sessions().delete_session(DeleteSessionRequest { name: "removed".into() }).await.unwrap();
     assert_eq!(reason(call.await.unwrap()), "session_not_found");
-    let call = hold_publishing(&rig, "outage").await;
+    let call = begin_publishing(&rig, "outage");
+    rig.reached("before_pull_request").await;
     rig.postgres.as_mut().unwrap().stop();
     assert_eq!(reason(call.await.unwrap()), "database_unavailable");
     rig.postgres.as_mut().unwrap().resume().await;

@@ -36,12 +36,15 @@ async fn a_costly_schema_gets_its_verdict_or_a_named_limit_and_no_replica_notice
 /// Submits a turn whose answer takes seconds to check, and stops its checker so that it would take for ever.
 async fn stop_the_checker(rig: &Rig, agent: &str) -> (Run, String) {
     let run = rig.submit(Submission { agent: agent.into(), ..branching_schema(agent, 20, json!(1)) }).await.unwrap();
-    let child = async || {
+    let child = || {
         let threads = std::fs::read_dir(format!("/proc/{}/task", rig.pid())).unwrap().flatten();
         let mut lists = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
         lists.find_map(|list| list.split_whitespace().next()?.parse::<i32>().ok())
     };
-    let checker = eventually("the checker", child).await;
+    // A child that is stopped before it has become the checker also stops the replica's thread that started it.
+    let is_checker =
+        |pid: &i32| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|name| name == b"cairn-schema-checker\0");
+    let checker = eventually("the checker", async || child().filter(is_checker)).await;
     kill_process(Pid::from_raw(checker).unwrap(), Signal::STOP).unwrap();
     (run, format!("/proc/{checker}"))
 }

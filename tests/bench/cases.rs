@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
+use cairn_tests::rig::v1::ForkSessionRequest;
 use cairn_tests::rig::v1::event::Kind;
-use cairn_tests::rig::v1::{DeleteSessionRequest, ForkSessionRequest};
 use cairn_tests::rig::{Client, Rig, Setup, docker, until};
 use cairn_tests::s3::{self, Product, RealS3};
 use futures::future::join_all;
@@ -74,7 +74,7 @@ pub async fn workspace(results: &mut Results, workspace: &Workspace) {
     let (mut rig, name) = (setup().start().await, workspace.name);
     for round in 0..CAPTURES {
         if round > 0 {
-            rig.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+            rig.remove("s").await;
             until("its layer to go", async || rig.layers().await.is_empty()).await;
         }
         let turn = capture(&rig, workspace).await;

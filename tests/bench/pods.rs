@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use cairn_tests::kubernetes::Namespace;
-use cairn_tests::rig::v1::DeleteSessionRequest;
 use cairn_tests::rig::{Rig, until};
 
 use crate::cases::{self, USUAL};
@@ -20,7 +19,7 @@ pub async fn beside_docker(results: &mut Results) {
     for round in 0..5 {
         if round > 0 {
             for rig in [&docker, &pods] {
-                rig.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+                rig.remove("s").await;
             }
             namespace.until_none("cairn.role=sandbox").await;
             until("the layer to go", async || docker.layers().await.is_empty()).await;

@@ -182,6 +182,10 @@ impl Client {
         self.sessions().stop_session(StopSessionRequest { name: session.to_owned() }).await.unwrap();
     }
 
+    pub async fn remove(&self, session: &str) {
+        self.sessions().delete_session(DeleteSessionRequest { name: session.to_owned() }).await.unwrap();
+    }
+
     pub async fn fork(&self, checkpoint: &str, session: &str) -> Result<Session, Status> {
         let request =
             ForkSessionRequest { checkpoint: checkpoint.into(), session: session.into(), ..Default::default() };

@@ -3,7 +3,7 @@
 use cairn_tests::rig::v1::*;
 use cairn_tests::rig::{Rig, Setup, reason, until};
 
-use super::{remove, rewind, store_bytes};
+use super::{rewind, store_bytes};
 
 #[tokio::test]
 async fn files_and_conversation_go_back_together() {
@@ -54,7 +54,7 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
         assert_eq!(reason(rig.fork("prepared", "copy").await), "session_exists");
         assert_eq!(reason(rig.fork("prepared@9", "other").await), "checkpoint_not_found");
 
-        remove(&rig, "prepared").await;
+        rig.remove("prepared").await;
         assert_eq!(rig.containers().await, [""; 0]);
         rig.collect(false).await;
         assert_eq!(rig.shell("copy", "sha256sum data").await, sum);
@@ -62,8 +62,8 @@ async fn a_fork_copies_nothing_and_outlives_its_parent() {
 
         let busy = rig.begin("shell", "copy", "sleep 600").await;
         assert_eq!(reason(rewind(&rig, "copy@0").await), "session_busy");
-        remove(&rig, "copy").await;
-        remove(&rig, "c").await;
+        rig.remove("copy").await;
+        rig.remove("c").await;
         assert_eq!(reason(rig.runs().get_run(GetRunRequest { name: busy.run.name }).await), "run_not_found");
         until("the data to go", async || rig.collect(false).await.busy_lineages == 0 && rig.packs().is_empty()).await;
         rig.finish().await;

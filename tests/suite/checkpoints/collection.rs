@@ -7,7 +7,7 @@ use cairn_tests::rig::{Client, Rig, Setup, TOKEN, setting, submission, until};
 use futures::future::join_all;
 use prost::Message;
 
-use super::{remove, store_bytes};
+use super::store_bytes;
 
 const EAGER: &str = "gc_delay = '0s'\nagents.shell.keep_checkpoints = 1";
 
@@ -66,7 +66,7 @@ async fn a_fork_and_a_reader_keep_what_they_began_with() {
     rig.arm("before_fork", "hold");
     let remove_source = async {
         rig.reached("before_fork").await;
-        remove(&rig, "s").await;
+        rig.remove("s").await;
         assert_eq!(rig.collect(false).await.busy_lineages, 1);
         rig.release("before_fork");
     };
@@ -77,7 +77,7 @@ async fn a_fork_and_a_reader_keep_what_they_began_with() {
     let request = ReadFileRequest { checkpoint: "copy".into(), path: "data".into(), ..Default::default() };
     let mut pieces = Client::new(rig.address, TOKEN).checkpoints().read_file(request).await.unwrap().into_inner();
     let mut length = pieces.message().await.unwrap().unwrap().data.len();
-    remove(&rig, "copy").await;
+    rig.remove("copy").await;
     assert_eq!(rig.collect(false).await.busy_lineages, 1);
     while let Some(piece) = pieces.message().await.unwrap() {
         length += piece.data.len();
@@ -162,7 +162,7 @@ async fn a_session_removed_during_a_collection_is_collected_by_the_next() {
     rig.arm("before_sweep", "hold");
     let remove_meanwhile = async {
         rig.reached("before_sweep").await;
-        remove(&rig, "s").await;
+        rig.remove("s").await;
         rig.release("before_sweep");
     };
     tokio::join!(rig.collect(false), remove_meanwhile);
@@ -177,7 +177,7 @@ async fn a_repack_that_fails_holds_up_no_deletion() {
     rig.shell("s", "head -c 1M /dev/urandom > waste; echo kept > kept").await;
     rig.shell("s", "rm waste").await;
     rig.shell("removed", "head -c 4M /dev/urandom > data").await;
-    remove(&rig, "removed").await;
+    rig.remove("removed").await;
     rig.arm("before_put_pack", "error");
     assert!(rig.store().collect_garbage(CollectGarbageRequest::default()).await.is_err());
     assert!(store_bytes(&rig) < 2 << 20);

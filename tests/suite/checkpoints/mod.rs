@@ -15,10 +15,6 @@ async fn rewind(client: &Client, checkpoint: &str) -> Result<Session, Status> {
     Ok(client.sessions().rewind_session(request).await?.into_inner().session.unwrap())
 }
 
-async fn remove(client: &Client, session: &str) {
-    client.sessions().delete_session(DeleteSessionRequest { name: session.into() }).await.unwrap();
-}
-
 fn store_bytes(rig: &Rig) -> u64 {
     rig.packs().iter().filter_map(|pack| pack.metadata().ok()).map(|pack| pack.len()).sum()
 }

@@ -1,6 +1,6 @@
 //! Warm and spare sandboxes, and the reconciler.
 
-use cairn_tests::rig::v1::{DeleteSessionRequest, SandboxState, StopSessionRequest};
+use cairn_tests::rig::v1::{SandboxState, StopSessionRequest};
 use cairn_tests::rig::{Rig, Setup, docker, eventually, reason, until};
 
 use super::begin_gated;
@@ -114,7 +114,7 @@ async fn leaks_are_removed_but_only_this_deployments() {
 
     let running = begin_gated(&rig, "s", "x").await;
     assert_eq!(reason(rig.sessions().stop_session(StopSessionRequest { name: "s".into() }).await), "session_busy");
-    rig.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+    rig.remove("s").await;
     drop(running);
     until("all to be gone", async || rig.containers().await.is_empty() && rig.volumes().await.is_empty()).await;
 

@@ -108,7 +108,7 @@ async fn usage_is_priced_grouped_and_outlives_its_sessions() {
         let novel = bob.turn("novel", "n", "hello").await.completed();
         assert_has(&novel.statuses().join("\n"), "the model \"novel\" has no price");
         assert_eq!(novel.run.usage.map(|it| (it.cost_usd, it.unpriced_requests)), Some((Some(0.00225), 1)));
-        ann.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+        ann.remove("s").await;
 
         for (client, grouping, expected) in [
             (&**rig, UsageGrouping::Owner, &[("ann", 1), ("bob", 3)][..]),

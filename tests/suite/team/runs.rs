@@ -83,7 +83,7 @@ async fn runs_are_found_by_any_filter_with_what_they_do_and_cancelled_by_the_sam
         assert_eq!((asked.status.code(), &*ids(&ann, in_states(&[RunState::Cancelled])).await), (Some(2), ""));
         rig.cli_ok(&[&cancel[..], &["--yes"]].concat()).await;
         assert_eq!(ids(&rig, RunFilter { all_owners: true, ..in_states(&[RunState::Cancelled]) }).await, "bobs asks");
-        ann.sessions().delete_session(DeleteSessionRequest { name: "first".into() }).await.unwrap();
+        ann.remove("first").await;
         assert_eq!(ids(&ann, RunFilter::default()).await, "behind asks other");
         rig.finish().await;
     }

@@ -75,7 +75,7 @@ async fn a_guest_works_in_a_session_under_their_own_name() {
         bob.unshare("f", "bob").await.unwrap();
         assert_eq!(reason(ann.unshare("f", "bob").await), "share_not_found");
         // A new session of the same name is not shared.
-        ann.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+        ann.remove("s").await;
         ann.shell("s", "true").await;
         assert_eq!(sessions(&bob, true).await, ["bob/s"]);
         rig.finish().await;

@@ -67,7 +67,7 @@ async fn events_arrive_signed_at_those_who_may_hear_of_them() {
         ann.turn("shell", "s", "echo private; false").await.failed("script_failed");
         ann.cancel(&ann.submit(submission("shell", "s", "sleep 600")).await.unwrap()).await;
         ann.submit(submission("shell", "s", "sleep 600")).await.unwrap();
-        ann.sessions().delete_session(DeleteSessionRequest { name: "s".into() }).await.unwrap();
+        ann.remove("s").await;
 
         until("the events", async || receiver.visits().len() == 9).await;
         let mut events = Vec::new();

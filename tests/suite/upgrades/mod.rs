@@ -71,7 +71,7 @@ async fn use_everything(rig: &Rig, round: &str) {
         team.read("s", "file").await.unwrap();
         team.sessions().list_sessions(ListSessionsRequest::default()).await.unwrap();
         team.runs().list_runs(ListRunsRequest { parent: "s".into(), ..Default::default() }).await.unwrap();
-        team.sessions().delete_session(DeleteSessionRequest { name: format!("fork-{number}") }).await.unwrap();
+        team.remove(&format!("fork-{number}")).await;
         rig.tokens().list_tokens(ListTokensRequest::default()).await.unwrap();
         rig.collect(false).await;
     }

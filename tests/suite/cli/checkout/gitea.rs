@@ -2,8 +2,8 @@
 
 use cairn_tests::gitea::Gitea;
 use cairn_tests::rig::reason;
+use cairn_tests::rig::v1::PublishRequest;
 use cairn_tests::rig::v1::publish_service_client::PublishServiceClient;
-use cairn_tests::rig::v1::{DeleteSessionRequest, PublishRequest};
 use serde_json::{Value, json};
 
 use super::*;
@@ -104,7 +104,7 @@ async fn no_crash_or_second_caller_makes_two_pull_requests_and_lfs_objects_trave
     tokio::join!(rig.shell("removed", "touch new"), rig.shell("outage", "touch new"));
     let call = begin_publishing(&rig, "removed");
     rig.reached("before_pull_request").await;
-    rig.sessions().delete_session(DeleteSessionRequest { name: "removed".into() }).await.unwrap();
+    rig.remove("removed").await;
     assert_eq!(reason(call.await.unwrap()), "session_not_found");
     let call = begin_publishing(&rig, "outage");
     rig.reached("before_pull_request").await;

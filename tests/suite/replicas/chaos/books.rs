@@ -70,7 +70,7 @@ pub async fn check_schedule(admin: &Client) -> usize {
     admin.schedules().delete_schedule(DeleteScheduleRequest { name: "clock".into() }).await.unwrap();
     let fired = admin.shell("clock", "touch log; cat log").await.lines().count();
     assert_eq!(admin.session("clock").await.head, format!("sessions/clock/checkpoints/{}", fired + 1));
-    admin.sessions().delete_session(DeleteSessionRequest { name: "clock".into() }).await.unwrap();
+    admin.remove("clock").await;
     fired
 }
 

@@ -140,7 +140,7 @@ async fn run(surroundings: Option<Surroundings>) {
     books::check_audit(&replicas[0], scene.recoveries.get()).await;
     books::check_webhooks(&replicas[0], &receiver).await;
     let hostile = replicas[0].with_token(&token);
-    hostile.sessions().delete_session(DeleteSessionRequest { name: "hostile".into() }).await.unwrap();
+    hostile.remove("hostile").await;
 
     let mut outcomes = BTreeMap::new();
     for person in people {

@@ -112,7 +112,7 @@ impl Outsiders {
             }
             let request = ListSessionsRequest { page_size: 1000, ..Default::default() };
             for Session { name, .. } in owner.sessions().list_sessions(request).await.unwrap().into_inner().sessions {
-                owner.sessions().delete_session(DeleteSessionRequest { name }).await.unwrap();
+                owner.remove(&name).await;
             }
         }
     }
